@@ -1,0 +1,12 @@
+//! Commands that launch and follow jobs.
+
+use crate::failure::Result;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {}
+
+impl Command {
+    pub(crate) fn run(self) -> Result {
+        match self {}
+    }
+}

@@ -1,0 +1,1 @@
+//! Carries GPU tensors over NCCL.

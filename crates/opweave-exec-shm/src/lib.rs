@@ -1,0 +1,1 @@
+//! Carries tensors between the processes of one host through shared memory.

@@ -1,0 +1,1 @@
+//! Carries tensors between hosts over TCP.

@@ -1,0 +1,1 @@
+//! Runs an actor's part of a plan.

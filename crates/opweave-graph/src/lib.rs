@@ -1,0 +1,1 @@
+//! Graphs of actors' tasks, and the graph file.

@@ -1,0 +1,1 @@
+//! What a job is: its specification, id and status, and the job file.

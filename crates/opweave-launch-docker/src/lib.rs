@@ -1,0 +1,1 @@
+//! Runs opweave jobs as Docker containers.

@@ -1,0 +1,1 @@
+//! Runs opweave jobs on Slurm.

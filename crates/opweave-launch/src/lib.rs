@@ -1,0 +1,1 @@
+//! One launcher and one handle for every backend.

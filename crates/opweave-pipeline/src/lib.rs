@@ -1,0 +1,1 @@
+//! Named pipeline schedules as graphs, and PyTorch's schedule CSV.

@@ -1,0 +1,1 @@
+//! Picks a job queue through chainable transforms.

@@ -1,0 +1,1 @@
+//! Draws a plan or a run as text, SVG or a trace.

@@ -1,0 +1,1 @@
+//! Running a plan, with the default transports wired in.

@@ -1,0 +1,1 @@
+//! Launching jobs, with the default launchers wired in.
