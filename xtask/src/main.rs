@@ -1,3 +1,54 @@
-//! The project's own checks and benchmarks.
+//! The project's own checks and benchmarks: `cargo xtask --help`.
 
-fn main() {}
+#![allow(clippy::print_stderr)]
+
+mod bench;
+mod layers;
+mod lint;
+mod python;
+mod shell;
+mod test;
+mod workspace;
+
+use std::path::{self, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::shell::{Run, cargo};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run the tests that need only the Rust toolchain
+    Test(test::Args),
+    /// Run rustfmt, clippy, rustdoc, ruff and mypy, and check how the crates depend on each other
+    Lint,
+    /// Check the planner against a folder of cases with known answers
+    Corpus { dir: PathBuf },
+    /// Measure opweave beside its peers
+    Bench(bench::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Test(args) => test::run(&args),
+        Task::Lint => lint::run(),
+        Task::Corpus { dir } => corpus(dir),
+        Task::Bench(args) => bench::run(&args),
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn corpus(dir: PathBuf) -> Result<()> {
+    cargo("run --locked --release --package opweave-corpus --")
+        .arg(path::absolute(dir)?)
+        .run()
+}

@@ -1,0 +1,53 @@
+//! Checks that the published crates depend on each other one way, as docs/architecture.md says.
+
+use anyhow::{Context, Result, ensure};
+
+use crate::workspace::Workspace;
+
+/// The opweave crates that `name` may use, without their prefix. `*` is all but those on top.
+fn may_use(name: &str) -> Option<&'static str> {
+    Some(match name {
+        "text" | "select" | "meet" | "gpus" => "",
+        "job" | "graph" => "text",
+        "store" => "job",
+        "launch" => "text job select store",
+        "schedule" => "text graph",
+        "pipeline" | "timeline" => "text graph schedule",
+        "exec" => "graph schedule meet",
+        "opweave" => "*",
+        "cli" => "opweave",
+        "python" => "opweave cli",
+        _ if name.starts_with("launch-") => "text job select store launch gpus",
+        _ if name.starts_with("exec-") => "graph meet exec",
+        _ => return None,
+    })
+}
+
+fn short(name: &str) -> &str {
+    name.strip_prefix("opweave-").unwrap_or(name)
+}
+
+pub(crate) fn check(workspace: &Workspace) -> Result<()> {
+    for package in workspace
+        .packages
+        .iter()
+        .filter(|package| package.publish.is_none())
+    {
+        let name = &package.name;
+        let allowed = may_use(short(name)).with_context(|| format!("{name} has no layer"))?;
+        let used = package
+            .dependencies
+            .iter()
+            .filter(|used| used.kind.is_none());
+        for used in used
+            .map(|used| &used.name)
+            .filter(|used| used.starts_with("opweave"))
+        {
+            let is_allowed = allowed
+                .split(' ')
+                .any(|one| one == "*" || one == short(used));
+            ensure!(is_allowed, "{name} must not depend on {used}");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,53 @@
+//! `cargo xtask lint`.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Run, cargo, command, root};
+use crate::workspace::{Workspace, files};
+use crate::{layers, python, test};
+
+pub(crate) fn run() -> Result<()> {
+    let workspace = Workspace::load()?;
+    layers::check(&workspace)?;
+    every_ignored_test_is_in_a_suite()?;
+    cargo("fmt --all --check").run()?;
+    cargo("fmt --manifest-path fuzz/Cargo.toml --check").run()?;
+    cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings").run()?;
+    cargo("doc --locked --workspace --lib --examples --all-features --no-deps")
+        .env("RUSTDOCFLAGS", "-D warnings")
+        .run()?;
+    lint_python(&workspace)
+}
+
+fn lint_python(workspace: &Workspace) -> Result<()> {
+    let python = python::environment(workspace, "lint", &["ruff", "mypy"])?;
+    let tool = |words: &str| {
+        let mut tool = command(&python);
+        tool.arg("-m").args(words.split(' '));
+        tool
+    };
+    tool("ruff check").run()?;
+    tool("ruff format --check").run()?;
+    tool("mypy").args(files(&["*.py", ":!*/tests/*"])?).run()
+}
+
+/// An ignored test anywhere else would never run.
+fn every_ignored_test_is_in_a_suite() -> Result<()> {
+    let suites = test::suites()?;
+    for file in files(&["*.rs"])? {
+        let text = fs::read_to_string(root().join(&file)).unwrap_or_default();
+        let ignores = text
+            .lines()
+            .any(|line| line.trim_start().starts_with("#[ignore"));
+        let in_suite = suites
+            .iter()
+            .any(|suite| file.contains(&format!("/tests/{suite}")));
+        ensure!(
+            !ignores || in_suite,
+            "{file} has an ignored test, but belongs to no suite"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! What Cargo and git know about the workspace.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use crate::shell::{Run, cargo, command};
+
+#[derive(Deserialize)]
+pub(crate) struct Workspace {
+    pub(crate) packages: Vec<Package>,
+    pub(crate) target_directory: PathBuf,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Package {
+    pub(crate) name: String,
+    pub(crate) dependencies: Vec<Dependency>,
+    /// An empty list for `publish = false`.
+    pub(crate) publish: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Dependency {
+    pub(crate) name: String,
+    /// `dev`, `build`, or none for an ordinary one.
+    pub(crate) kind: Option<String>,
+}
+
+impl Workspace {
+    pub(crate) fn load() -> Result<Self> {
+        let json = cargo("metadata --format-version 1 --no-deps").read()?;
+        Ok(serde_json::from_str(&json)?)
+    }
+}
+
+/// The project's files that match git's `patterns`, relative to the root.
+pub(crate) fn files(patterns: &[&str]) -> Result<Vec<String>> {
+    let list = [
+        "ls-files",
+        "-z",
+        "--cached",
+        "--others",
+        "--exclude-standard",
+        "--",
+    ];
+    let names = command("git").args(list).args(patterns).read()?;
+    Ok(names.split_terminator('\0').map(str::to_owned).collect())
+}
