@@ -1,0 +1,133 @@
+//! What a job asks of a queue.
+
+use std::collections::BTreeMap;
+
+use crate::InstanceType;
+
+/// How many replicas a job has, and what each one needs. What is not asked for counts as 0.
+///
+/// ```
+/// use opweave_select::Need;
+///
+/// let trainers = Need::new(4).with_gpus(8).with_device("efa", 4);
+/// let job = trainers.and(Need::new(1).with_cpus(0.5));
+/// assert_eq!(job.replicas(), 5);
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Need {
+    pub(crate) roles: Vec<Role>,
+}
+
+/// Replicas that all need the same.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Role {
+    pub(crate) replicas: u64,
+    /// Only amounts above 0.
+    pub(crate) amounts: BTreeMap<Resource, u64>,
+    pub(crate) instance_type: Option<String>,
+}
+
+/// Scarcest first, which is the order in which a shortage is reported.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Resource {
+    Gpus,
+    Device(String),
+    /// Thousandths, so that ten replicas of 0.1 CPUs add up to exactly one.
+    MilliCpus,
+    MemoryMib,
+}
+
+impl Need {
+    /// `replicas` replicas, and at least one, that ask for nothing yet.
+    pub fn new(replicas: u64) -> Self {
+        let role = Role {
+            replicas: replicas.max(1),
+            ..Role::default()
+        };
+        Self { roles: vec![role] }
+    }
+
+    /// Sets each replica's CPUs, to the nearest thousandth.
+    pub fn with_cpus(self, cpus: f64) -> Self {
+        self.with(Resource::MilliCpus, (cpus * 1000.0).round() as u64)
+    }
+
+    /// Sets each replica's memory.
+    pub fn with_memory_mib(self, memory_mib: u64) -> Self {
+        self.with(Resource::MemoryMib, memory_mib)
+    }
+
+    /// Sets each replica's GPUs.
+    pub fn with_gpus(self, gpus: u64) -> Self {
+        self.with(Resource::Gpus, gpus)
+    }
+
+    /// Sets how many of a device, such as `neuron` or `efa`, each replica needs.
+    pub fn with_device(self, name: impl Into<String>, count: u64) -> Self {
+        self.with(Resource::Device(name.into()), count)
+    }
+
+    /// Allows only hosts of this instance type.
+    pub fn with_instance_type(mut self, name: impl Into<String>) -> Self {
+        let name = name.into();
+        for role in &mut self.roles {
+            role.instance_type = Some(name.clone());
+        }
+        self
+    }
+
+    /// A job made of both sets of replicas. Where each replica takes a whole instance, one
+    /// instance type has to suit them all.
+    pub fn and(mut self, other: Need) -> Self {
+        self.roles.extend(other.roles);
+        self
+    }
+
+    /// The number of replicas in all.
+    pub fn replicas(&self) -> u64 {
+        let counts = self.roles.iter().map(|role| role.replicas);
+        counts.fold(0, u64::saturating_add)
+    }
+
+    fn with(mut self, resource: Resource, amount: u64) -> Self {
+        for role in &mut self.roles {
+            match amount {
+                0 => role.amounts.remove(&resource),
+                _ => role.amounts.insert(resource.clone(), amount),
+            };
+        }
+        self
+    }
+}
+
+/// One replica that asks for nothing.
+impl Default for Need {
+    fn default() -> Self {
+        Self::new(1)
+    }
+}
+
+impl Role {
+    pub(crate) fn allows(&self, host: &InstanceType) -> bool {
+        let name = self.instance_type.as_ref();
+        name.is_none_or(|name| *name == host.name)
+    }
+
+    /// Whether one replica fits on an empty `host`.
+    pub(crate) fn fits(&self, host: &InstanceType) -> bool {
+        let mut amounts = self.amounts.iter();
+        self.allows(host) && amounts.all(|(resource, &amount)| amount <= resource.on(host))
+    }
+}
+
+impl Resource {
+    /// How much of this `host` has.
+    pub(crate) fn on(&self, host: &InstanceType) -> u64 {
+        match self {
+            Self::Gpus => host.gpus,
+            Self::Device(name) => host.devices.get(name).copied().unwrap_or(0),
+            Self::MilliCpus => host.vcpus.saturating_mul(1000),
+            Self::MemoryMib => host.memory_mib,
+        }
+    }
+}

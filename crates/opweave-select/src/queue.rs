@@ -1,0 +1,278 @@
+//! A queue, its environments and their instance types. The fields are the queue file's keys.
+
+use std::collections::BTreeMap;
+
+/// A place where jobs wait for hosts: a Batch job queue, a Slurm partition, the local machine.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(deny_unknown_fields))]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct JobQueue {
+    /// What patterns are matched against.
+    pub name: String,
+    /// Where the queue is. Two regions may each have a queue of one name.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub region: Option<String>,
+    /// Whether it takes new jobs.
+    #[cfg_attr(feature = "serde", serde(default = "yes"))]
+    pub enabled: bool,
+    /// Why it does not, where there is more to say than "disabled".
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "Option::is_none")
+    )]
+    pub disabled_reason: Option<String>,
+    /// Among queues that share an environment, the highest is served first.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub priority: i64,
+    /// How many jobs wait for hosts.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub waiting_jobs: u64,
+    /// The vCPUs that those jobs ask for.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub waiting_vcpus: u64,
+    /// Why the first waiting job cannot be placed, which holds up every job behind it.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub blocked: Option<String>,
+    /// The pools of hosts that serve the queue, in the order in which they are tried.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub environments: Vec<Environment>,
+}
+
+/// A pool of hosts. A job runs within one environment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(deny_unknown_fields))]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Environment {
+    /// Queues of one region that list the same name share these hosts.
+    pub name: String,
+    /// Whether it takes new jobs.
+    #[cfg_attr(feature = "serde", serde(default = "yes"))]
+    pub enabled: bool,
+    /// Why it does not, where there is more to say than "disabled".
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "Option::is_none")
+    )]
+    pub disabled_reason: Option<String>,
+    /// Whether it runs jobs of more than one replica.
+    #[cfg_attr(feature = "serde", serde(default = "yes"))]
+    pub multi_node: bool,
+    /// Whether replicas share hosts. If not, each takes a whole instance.
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "std::ops::Not::not")
+    )]
+    pub shared: bool,
+    /// The most vCPUs that it runs at once.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub max_vcpus: u64,
+    /// The vCPUs in use, by every queue that shares it.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub used_vcpus: u64,
+    /// The kinds of host that it offers. None means that they are unknown.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub instance_types: Vec<InstanceType>,
+    /// Further types or families that it offers, whose sizes are unknown.
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "Vec::is_empty")
+    )]
+    pub unknown_types: Vec<String>,
+}
+
+/// A kind of host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(deny_unknown_fields))]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct InstanceType {
+    /// Such as `p4d.24xlarge`.
+    pub name: String,
+    /// The vCPUs of one host.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub vcpus: u64,
+    /// The memory that jobs can use, which is less than the nominal size.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub memory_mib: u64,
+    /// The GPUs of one host.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub gpus: u64,
+    /// Other devices of one host, such as `neuron` and `efa`.
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "BTreeMap::is_empty")
+    )]
+    pub devices: BTreeMap<String, u64>,
+    /// How many such hosts a shared environment has. By default, as many as its `max_vcpus` allows.
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "Option::is_none")
+    )]
+    pub hosts: Option<u64>,
+}
+
+#[cfg(feature = "serde")]
+fn yes() -> bool {
+    true
+}
+
+impl JobQueue {
+    /// An enabled, empty queue with no environments yet.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            region: None,
+            enabled: true,
+            disabled_reason: None,
+            priority: 0,
+            waiting_jobs: 0,
+            waiting_vcpus: 0,
+            blocked: None,
+            environments: Vec::new(),
+        }
+    }
+
+    /// Sets the region.
+    pub fn with_region(mut self, region: impl Into<String>) -> Self {
+        self.region = Some(region.into());
+        self
+    }
+
+    /// Sets the priority.
+    pub fn with_priority(mut self, priority: i64) -> Self {
+        self.priority = priority;
+        self
+    }
+
+    /// Sets the backlog.
+    pub fn with_waiting(mut self, jobs: u64, vcpus: u64) -> Self {
+        (self.waiting_jobs, self.waiting_vcpus) = (jobs, vcpus);
+        self
+    }
+
+    /// Says why the first waiting job cannot be placed.
+    pub fn with_blocked(mut self, reason: impl Into<String>) -> Self {
+        self.blocked = Some(reason.into());
+        self
+    }
+
+    /// Adds an environment, after those that it has.
+    pub fn with_environment(mut self, environment: Environment) -> Self {
+        self.environments.push(environment);
+        self
+    }
+
+    /// Marks it as taking no jobs. `reason` is a clause, such as "it is being drained".
+    pub fn disabled(mut self, reason: impl Into<String>) -> Self {
+        (self.enabled, self.disabled_reason) = (false, Some(reason.into()));
+        self
+    }
+
+    /// (used + waiting vCPUs) ÷ max vCPUs over its environments, and infinite if it has no vCPUs.
+    pub fn utilization(&self) -> f64 {
+        let sum = |of: fn(&Environment) -> u64| -> f64 {
+            self.environments.iter().map(|e| of(e) as f64).sum()
+        };
+        let most = sum(|e| e.max_vcpus);
+        if most > 0.0 {
+            (sum(|e| e.used_vcpus) + self.waiting_vcpus as f64) / most
+        } else {
+            f64::INFINITY
+        }
+    }
+}
+
+impl Environment {
+    /// An enabled, idle environment that runs multi-node jobs, one replica to an instance.
+    pub fn new(name: impl Into<String>, max_vcpus: u64) -> Self {
+        Self {
+            name: name.into(),
+            enabled: true,
+            disabled_reason: None,
+            multi_node: true,
+            shared: false,
+            max_vcpus,
+            used_vcpus: 0,
+            instance_types: Vec::new(),
+            unknown_types: Vec::new(),
+        }
+    }
+
+    /// Sets the vCPUs in use.
+    pub fn with_used_vcpus(mut self, used_vcpus: u64) -> Self {
+        self.used_vcpus = used_vcpus;
+        self
+    }
+
+    /// Sets whether it runs jobs of more than one replica.
+    pub fn with_multi_node(mut self, multi_node: bool) -> Self {
+        self.multi_node = multi_node;
+        self
+    }
+
+    /// Sets whether replicas share hosts.
+    pub fn with_shared(mut self, shared: bool) -> Self {
+        self.shared = shared;
+        self
+    }
+
+    /// Adds a kind of host.
+    pub fn with_instance_type(mut self, instance_type: InstanceType) -> Self {
+        self.instance_types.push(instance_type);
+        self
+    }
+
+    /// Marks it as taking no jobs. `reason` is a clause, such as "its nodes are down".
+    pub fn disabled(mut self, reason: impl Into<String>) -> Self {
+        (self.enabled, self.disabled_reason) = (false, Some(reason.into()));
+        self
+    }
+
+    /// The vCPUs not in use.
+    pub fn free_vcpus(&self) -> u64 {
+        self.max_vcpus.saturating_sub(self.used_vcpus)
+    }
+
+    /// The free vCPUs ÷ the vCPUs of its smallest instance type, and 0 if its types are unknown.
+    pub fn free_hosts(&self) -> f64 {
+        let smallest = self.instance_types.iter().map(|t| t.vcpus.max(1)).min();
+        smallest.map_or(0.0, |vcpus| self.free_vcpus() as f64 / vcpus as f64)
+    }
+}
+
+impl InstanceType {
+    /// A host without GPUs or other devices.
+    pub fn new(name: impl Into<String>, vcpus: u64, memory_mib: u64) -> Self {
+        Self {
+            name: name.into(),
+            vcpus,
+            memory_mib,
+            gpus: 0,
+            devices: BTreeMap::new(),
+            hosts: None,
+        }
+    }
+
+    /// Sets the GPUs of one host.
+    pub fn with_gpus(mut self, gpus: u64) -> Self {
+        self.gpus = gpus;
+        self
+    }
+
+    /// Sets how many of a device one host has.
+    pub fn with_device(mut self, name: impl Into<String>, count: u64) -> Self {
+        self.devices.insert(name.into(), count);
+        self
+    }
+
+    /// Sets how many such hosts a shared environment has.
+    pub fn with_hosts(mut self, hosts: u64) -> Self {
+        self.hosts = Some(hosts);
+        self
+    }
+}
