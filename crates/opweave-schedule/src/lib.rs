@@ -1,1 +1,44 @@
 //! Turns a graph into a plan that cannot deadlock, and checks any schedule.
+//!
+//! An NCCL send or receive blocks until the peer takes part, so two actors that each send first
+//! hang for ever. [`plan`] rules that out before anything runs, and places each transfer where
+//! it costs least. [`check`] plays any [`Schedule`], however it was made, and is the only way to
+//! get a [`Plan`].
+//!
+//! ```
+//! use opweave_graph::{Graph, Task, Transport};
+//!
+//! // Each actor needs what the other produces.
+//! let graph = Graph::builder()
+//!     .transport(Transport::Nccl)
+//!     .task(Task::new("a0", "A"))
+//!     .task(Task::new("b0", "B"))
+//!     .task(Task::new("a1", "A").input("b0"))
+//!     .task(Task::new("b1", "B").input("a0"))
+//!     .build()?;
+//!
+//! let plan = opweave_schedule::plan(&graph)?;
+//! assert_eq!(plan.makespan(), 2.0);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod check;
+mod error;
+mod file;
+mod fingerprint;
+mod lists;
+mod lower;
+mod order;
+mod place;
+mod plan;
+mod schedule;
+mod story;
+mod timing;
+
+pub use check::check;
+pub use error::{Error, ErrorKind};
+#[cfg(feature = "schema")]
+pub use file::json_schema;
+pub use plan::{Plan, plan};
+pub use schedule::{Op, Schedule};
+pub use timing::{Span, Timing};

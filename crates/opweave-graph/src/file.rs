@@ -1,0 +1,124 @@
+//! Reading the graph file. Public only for `opweave-schedule`, whose plan file extends it.
+
+use std::fmt;
+
+use opweave_text::Source;
+use serde::Deserialize;
+use serde::de::{self, DeserializeOwned, Deserializer, IgnoredAny, SeqAccess, Visitor};
+
+use crate::{Collective, Error, Graph, GraphBuilder, MAX_TASKS, Task, Transport};
+
+/// The newest `version` of the graph and plan files.
+pub(crate) const VERSION: u32 = 1;
+
+impl Graph {
+    /// Reads a graph file: JSON, TOML or YAML. Of a plan file, it reads the graph alone.
+    ///
+    /// # Errors
+    ///
+    /// Names the file, the first thing that is wrong and, where it can be told, the line.
+    pub fn read(source: &Source) -> Result<Self, Error> {
+        read::<IgnoredAny>(source).map(|(graph, _)| graph)
+    }
+}
+
+/// The JSON schema of the graph file.
+#[cfg(feature = "schema")]
+pub fn json_schema() -> String {
+    schema::<serde_json::Value>("opweave graph", &[])
+}
+
+/// The schema of a file whose `schedule` is an `S`.
+#[cfg(feature = "schema")]
+pub fn schema<S: schemars::JsonSchema>(title: &str, also_required: &[&str]) -> String {
+    let mut schema = schemars::schema_for!(File<S>);
+    schema.insert("title".to_owned(), title.into());
+    schema.insert(
+        "required".to_owned(),
+        [&["tasks"], also_required].concat().into(),
+    );
+    format!("{:#}\n", schema.as_value())
+}
+
+/// Reads a graph, and its `schedule` as an `S`.
+pub fn read<S: DeserializeOwned>(source: &Source) -> Result<(Graph, Option<S>), Error> {
+    // The version is looked at first only when something is amiss: that saves a pass over the file.
+    let parsed = source.parse::<File<S>>();
+    if !parsed
+        .as_ref()
+        .is_ok_and(|file| file.version.is_none_or(|version| version == VERSION))
+    {
+        source.check_version(VERSION)?;
+    }
+    let file = parsed?;
+    let builder = GraphBuilder {
+        transport: file.transport.unwrap_or_default(),
+        latency: file.latency,
+        memory_limit: file.memory_limit,
+        actors: file.actors,
+        tasks: file.tasks,
+        collectives: file.collectives,
+        outputs: file.outputs,
+    };
+    let graph = builder.build().map_err(|error| error.in_file(source))?;
+    Ok((graph, file.schedule))
+}
+
+/// Tasks, the actors that compute them, and the values that flow between them.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields, expecting = "a graph, with `tasks`")]
+struct File<S> {
+    /// The version of the format.
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = VERSION)))]
+    version: Option<u32>,
+    /// The transport of the tasks and collectives that name none; by default `host`.
+    transport: Option<Transport>,
+    /// How long a transfer takes.
+    #[serde(default)]
+    latency: f64,
+    /// The most memory that an actor may hold after any task.
+    memory_limit: Option<f64>,
+    /// The actors in rank order; by default as first listed.
+    actors: Option<Vec<String>>,
+    /// The tasks. An actor computes its own in this order.
+    #[serde(deserialize_with = "limited_tasks")]
+    tasks: Vec<Task>,
+    /// Sets of tasks that run as one step.
+    #[serde(default)]
+    collectives: Vec<Collective>,
+    /// The tasks whose values an execution returns.
+    #[serde(default)]
+    outputs: Vec<String>,
+    /// In a plan: when the last actor ends. It is always worked out afresh.
+    #[serde(rename = "makespan")]
+    _makespan: Option<f64>,
+    /// In a plan: each actor's operations, in order.
+    schedule: Option<S>,
+}
+
+/// Stops at the limit, before the rest of the list takes any memory.
+fn limited_tasks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Task>, D::Error> {
+    struct Tasks;
+
+    impl<'de> Visitor<'de> for Tasks {
+        type Value = Vec<Task>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list of tasks")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<Task>, A::Error> {
+            let mut tasks = Vec::new();
+            while let Some(task) = list.next_element()? {
+                if tasks.len() == MAX_TASKS {
+                    return Err(de::Error::custom(crate::resolve::too_many_tasks()));
+                }
+                tasks.push(task);
+            }
+            Ok(tasks)
+        }
+    }
+
+    deserializer.deserialize_seq(Tasks)
+}

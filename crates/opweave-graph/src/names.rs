@@ -1,0 +1,79 @@
+//! A numbered set of names, kept in one buffer so that a large graph costs few allocations.
+
+use std::hash::BuildHasher;
+
+use hashbrown::hash_table::Entry;
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Names {
+    list: NameList,
+    table: HashTable<u32>,
+    hasher: DefaultHashBuilder,
+}
+
+#[derive(Clone, Debug, Default)]
+struct NameList {
+    text: String,
+    ends: Vec<usize>,
+}
+
+impl NameList {
+    #[inline]
+    fn get(&self, index: usize) -> &str {
+        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        &self.text[start..self.ends[index]]
+    }
+}
+
+impl Names {
+    pub(crate) fn with_capacity(names: usize) -> Self {
+        Self {
+            table: HashTable::with_capacity(names),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.list.ends.len()
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, index: usize) -> &str {
+        self.list.get(index)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &str> {
+        (0..self.len()).map(|index| self.get(index))
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<usize> {
+        let hash = self.hasher.hash_one(name);
+        let found = self
+            .table
+            .find(hash, |&index| self.get(index as usize) == name);
+        found.map(|&index| index as usize)
+    }
+
+    /// Adds a name and returns its number, or `None` if it is there already.
+    pub(crate) fn insert(&mut self, name: &str) -> Option<usize> {
+        let Self {
+            list,
+            table,
+            hasher,
+        } = self;
+        let entry = table.entry(
+            hasher.hash_one(name),
+            |&index| list.get(index as usize) == name,
+            |&index| hasher.hash_one(list.get(index as usize)),
+        );
+        let Entry::Vacant(entry) = entry else {
+            return None;
+        };
+        let index = list.ends.len();
+        entry.insert(index as u32);
+        list.text.push_str(name);
+        list.ends.push(list.text.len());
+        Some(index)
+    }
+}

@@ -1,0 +1,264 @@
+//! Turns names into ids, and refuses what is not well formed.
+
+use crate::collective::Group;
+use crate::graph::{Data, Row};
+use crate::names::Names;
+use crate::{
+    ActorId, Collective, CollectiveId, Error, GraphBuilder, MAX_EDGES, MAX_NAME_BYTES, MAX_NUMBER,
+    MAX_TASKS, Task, TaskId,
+};
+
+pub(crate) fn resolve(parts: &GraphBuilder) -> Result<Data, Error> {
+    let edge_count = check_size(&parts.tasks)?;
+    let setting = |key, value| {
+        amount(value).map_err(|why| Error::at(key, format!("`{key}` is {value:?}, but {why}")))
+    };
+    let mut data = Data {
+        transport: parts.transport,
+        latency: setting("latency", parts.latency)?,
+        memory_limit: parts
+            .memory_limit
+            .map(|limit| setting("memory_limit", limit))
+            .transpose()?,
+        actor_names: Names::default(),
+        task_names: Names::with_capacity(parts.tasks.len()),
+        rows: Vec::with_capacity(parts.tasks.len()),
+        edges: Vec::with_capacity(edge_count),
+        bind_order: Vec::new(),
+        groups: Vec::with_capacity(parts.collectives.len()),
+        outputs: Vec::new(),
+    };
+    for actor in parts.actors.iter().flatten() {
+        add_actor(&mut data, actor)?;
+    }
+    for task in &parts.tasks {
+        add_task(&mut data, task, parts.actors.is_some())?;
+    }
+    for (index, task) in parts.tasks.iter().enumerate() {
+        add_edges(&mut data, index, task)?;
+    }
+    for collective in &parts.collectives {
+        add_collective(&mut data, collective)?;
+    }
+    for output in &parts.outputs {
+        let id = find_task(&data, output, || "`outputs` names".to_owned())?;
+        data.outputs.push(id);
+    }
+    Ok(data)
+}
+
+pub(crate) fn too_many_tasks() -> String {
+    format!("the graph has more tasks than the limit of {MAX_TASKS}")
+}
+
+/// Returns the number of edges.
+fn check_size(tasks: &[Task]) -> Result<usize, Error> {
+    if tasks.is_empty() {
+        return Err(Error::at("tasks", "the graph has no tasks"));
+    }
+    if tasks.len() > MAX_TASKS {
+        return Err(Error::new(too_many_tasks()));
+    }
+    let edges = tasks
+        .iter()
+        .map(|task| task.inputs.len() + task.after.len())
+        .sum();
+    if edges > MAX_EDGES {
+        return Err(Error::new(format!(
+            "the graph has {edges} `inputs` and `after` entries, more than the limit of {MAX_EDGES}"
+        )));
+    }
+    Ok(edges)
+}
+
+/// Names end up in terminals, pictures and CSV cells, none of which can show a control character.
+fn check_name(what: &str, name: &str) -> Result<(), Error> {
+    if name.is_empty() {
+        return Err(Error::at("\"\"", format!("{what} has an empty name")));
+    }
+    if name.len() > MAX_NAME_BYTES {
+        let start: String = name.chars().take(20).collect();
+        let message = format!(
+            "the name of {what} is longer than the limit of {MAX_NAME_BYTES} bytes: {start:?}…"
+        );
+        return Err(Error::at(name, message));
+    }
+    if name.chars().any(char::is_control) {
+        return Err(Error::new(format!(
+            "the name of {what} holds a control character: {name:?}"
+        )));
+    }
+    Ok(())
+}
+
+fn signed_amount(value: f64) -> Result<f64, &'static str> {
+    if !value.is_finite() {
+        Err("it must be a finite number")
+    } else if value.abs() > MAX_NUMBER {
+        Err("the limit is 1e18")
+    } else {
+        // Adding zero turns -0 into 0, so that equal amounts have equal bits.
+        Ok(value + 0.0)
+    }
+}
+
+fn amount(value: f64) -> Result<f64, &'static str> {
+    if value < 0.0 {
+        Err("it must not be negative")
+    } else {
+        signed_amount(value)
+    }
+}
+
+pub(crate) fn cost(task: &str, value: f64) -> Result<f64, Error> {
+    amount(value).map_err(|why| {
+        Error::at(
+            task,
+            format!("the `cost` of task `{task}` is {value:?}, but {why}"),
+        )
+    })
+}
+
+fn add_actor(data: &mut Data, name: &str) -> Result<ActorId, Error> {
+    check_name("an actor", name)?;
+    let index = data
+        .actor_names
+        .insert(name)
+        .ok_or_else(|| Error::at(name, format!("`actors` lists `{name}` twice")))?;
+    data.bind_order.push(Vec::new());
+    Ok(ActorId::from_index(index))
+}
+
+fn add_task(data: &mut Data, task: &Task, actors_are_listed: bool) -> Result<(), Error> {
+    let Task {
+        name,
+        actor,
+        memory,
+        ..
+    } = task;
+    check_name("a task", name)?;
+    let index = data
+        .task_names
+        .insert(name)
+        .ok_or_else(|| Error::at(name, format!("two tasks are named `{name}`")))?;
+    let actor = match data.actor_names.find(actor) {
+        Some(index) => ActorId::from_index(index),
+        None if actors_are_listed => {
+            check_name("an actor", actor)?;
+            let message =
+                format!("task `{name}` is on actor `{actor}`, which `actors` does not list");
+            return Err(Error::unknown(actor, message, data.actor_names.iter()));
+        }
+        None => add_actor(data, actor)?,
+    };
+    data.bind_order[actor.index()].push(TaskId::from_index(index));
+    data.rows.push(Row {
+        cost: cost(name, task.cost)?,
+        memory: signed_amount(*memory).map_err(|why| {
+            Error::at(
+                name,
+                format!("the `memory` of task `{name}` is {memory:?}, but {why}"),
+            )
+        })?,
+        actor,
+        inputs_at: 0,
+        after_at: 0,
+        edges_end: 0,
+        collective: None,
+        transport: task.transport,
+        takes_input: task.takes_input,
+    });
+    Ok(())
+}
+
+/// `who` starts the error message, as in "task `b` takes input".
+fn find_task(data: &Data, name: &str, who: impl FnOnce() -> String) -> Result<TaskId, Error> {
+    if let Some(index) = data.task_names.find(name) {
+        return Ok(TaskId::from_index(index));
+    }
+    check_name("an unknown task", name)?;
+    let message = format!("{} `{name}`, but no task has that name", who());
+    Err(Error::unknown(name, message, data.task_names.iter()))
+}
+
+fn add_edges(data: &mut Data, index: usize, task: &Task) -> Result<(), Error> {
+    let name = &task.name;
+    data.rows[index].inputs_at = data.edges.len() as u32;
+    for input in &task.inputs {
+        let id = find_task(data, input, || format!("task `{name}` takes input"))?;
+        data.edges.push(id);
+    }
+    data.rows[index].after_at = data.edges.len() as u32;
+    for earlier in &task.after {
+        let id = find_task(data, earlier, || format!("task `{name}` runs after"))?;
+        if data.rows[id.index()].actor != data.rows[index].actor {
+            return Err(Error::at(
+                name,
+                format!(
+                    "task `{name}` runs after `{earlier}`, which is on another actor\n\
+                     hint: `after` orders the tasks of one actor; use `inputs` between actors"
+                ),
+            ));
+        }
+        data.edges.push(id);
+    }
+    data.rows[index].edges_end = data.edges.len() as u32;
+    Ok(())
+}
+
+fn add_collective(data: &mut Data, collective: &Collective) -> Result<(), Error> {
+    let id = CollectiveId::from_index(data.groups.len());
+    let what = format!("collective {} ({})", id.index() + 1, collective.kind);
+    let refuse = |message: String| Err(Error::at("collectives", message));
+
+    let mut tasks = Vec::with_capacity(collective.tasks.len());
+    for name in &collective.tasks {
+        let task = find_task(data, name, || format!("{what} lists"))?;
+        match data.rows[task.index()].collective.replace(id) {
+            None => tasks.push(task),
+            Some(other) if other == id => return refuse(format!("{what} lists `{name}` twice")),
+            Some(other) => {
+                return refuse(format!(
+                    "task `{name}` is in both collective {} and {what}",
+                    other.index() + 1
+                ));
+            }
+        }
+    }
+    let Some(&first) = tasks.first() else {
+        return refuse(format!("{what} has no tasks"));
+    };
+
+    let mut by_actor: Vec<_> = tasks
+        .iter()
+        .map(|task| (data.rows[task.index()].actor, task.index()))
+        .collect();
+    by_actor.sort_unstable();
+    if let Some(pair) = by_actor.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+        return refuse(format!(
+            "{what} needs its tasks on distinct actors, but `{}` and `{}` are both on `{}`",
+            data.task_names.get(pair[0].1),
+            data.task_names.get(pair[1].1),
+            data.actor_names.get(pair[0].0.index()),
+        ));
+    }
+
+    let root = match &collective.root {
+        Some(name) => find_task(data, name, || format!("{what} has the root"))?,
+        None => first,
+    };
+    if !tasks.contains(&root) {
+        let name = data.task_names.get(root.index());
+        return refuse(format!(
+            "{what} has the root `{name}`, which is not one of its tasks"
+        ));
+    }
+    data.groups.push(Group {
+        kind: collective.kind,
+        tasks,
+        op: collective.op.unwrap_or_default(),
+        root,
+        transport: collective.transport,
+    });
+    Ok(())
+}

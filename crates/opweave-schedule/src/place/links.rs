@@ -1,0 +1,85 @@
+//! The blocking transfers that are waiting to be made.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use ordered_float::OrderedFloat;
+
+/// A queue of transfers for each pair of actors, most urgent first.
+pub(super) struct Links<'a> {
+    ends: &'a [[u32; 2]],
+    queues: Vec<BinaryHeap<Waiting>>,
+    /// For each actor, its links whose queues are not empty.
+    active: Vec<Vec<u32>>,
+    /// Where each link stands in `active`, at either end.
+    places: Vec<[u32; 2]>,
+    added: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Waiting {
+    pub(super) urgency: OrderedFloat<f64>,
+    age: Reverse<u32>,
+    pub(super) transfer: u32,
+}
+
+impl<'a> Links<'a> {
+    pub(super) fn new(ends: &'a [[u32; 2]], actors: usize) -> Self {
+        Self {
+            ends,
+            queues: vec![BinaryHeap::new(); ends.len()],
+            active: vec![Vec::new(); actors],
+            places: vec![[0; 2]; ends.len()],
+            added: 0,
+        }
+    }
+
+    pub(super) fn add(&mut self, link: u32, transfer: u32, urgency: f64) {
+        let queue = &mut self.queues[link as usize];
+        if queue.is_empty() {
+            for (place, actor) in self.places[link as usize]
+                .iter_mut()
+                .zip(self.ends[link as usize])
+            {
+                *place = self.active[actor as usize].len() as u32;
+                self.active[actor as usize].push(link);
+            }
+        }
+        self.added = self.added.wrapping_add(1);
+        queue.push(Waiting {
+            urgency: OrderedFloat(urgency),
+            age: Reverse(self.added),
+            transfer,
+        });
+    }
+
+    /// Removes a link's most urgent transfer.
+    pub(super) fn take(&mut self, link: u32) {
+        let queue = &mut self.queues[link as usize];
+        queue.pop();
+        if !queue.is_empty() {
+            return;
+        }
+        for (place, actor) in self.places[link as usize]
+            .into_iter()
+            .zip(self.ends[link as usize])
+        {
+            let active = &mut self.active[actor as usize];
+            active.swap_remove(place as usize);
+            if let Some(&moved) = active.get(place as usize) {
+                let end = usize::from(self.ends[moved as usize][1] == actor);
+                self.places[moved as usize][end] = place;
+            }
+        }
+    }
+
+    /// For each peer that `actor` has transfers with: the peer, and the most urgent of them.
+    #[inline]
+    pub(super) fn of(&self, actor: usize) -> impl Iterator<Item = (usize, Waiting)> {
+        self.active[actor].iter().filter_map(move |&link| {
+            let [one, other] = self.ends[link as usize].map(|end| end as usize);
+            let waiting = self.queues[link as usize].peek()?;
+            Some((if one == actor { other } else { one }, *waiting))
+        })
+    }
+}
