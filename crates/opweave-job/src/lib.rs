@@ -1,1 +1,33 @@
-//! What a job is: its specification, id and status, and the job file.
+//! What a job is: its specification, its id and its status, and the files that describe it.
+//!
+//! These are plain values. Nothing here launches anything or knows how a backend works.
+//!
+//! ```
+//! use opweave_job::{JobSpec, Role};
+//!
+//! let job = JobSpec::new(Role::new(["python", "train.py"]).replicas(4).gpus(8)).named("train");
+//! job.validate()?;
+//! assert_eq!(job.world_size(), 4);
+//! # Ok::<(), opweave_job::Error>(())
+//! ```
+
+mod config;
+mod error;
+mod file;
+mod id;
+mod scalar;
+mod settings;
+mod spec;
+mod status;
+mod torchx;
+mod units;
+mod validate;
+
+pub use config::Config;
+pub use error::Error;
+pub use id::JobId;
+pub use settings::Settings;
+pub use spec::{DEFAULT_GRACE, JobSpec, Mount, Replica, Resources, Role};
+pub use status::{Reason, State, Status};
+pub use units::{Size, parse_duration};
+pub use validate::{MAX_REPLICAS, MAX_ROLES};

@@ -1,0 +1,172 @@
+//! Defaults for jobs, from the settings files.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use opweave_text::Source;
+use serde::Deserialize;
+
+use crate::file::{MAX_FILE_BYTES, VERSION};
+use crate::units::optional_duration;
+use crate::{Error, JobSpec, Settings, scalar, torchx};
+
+const KEYS: &[&str] = &[
+    "version",
+    "on",
+    "queue",
+    "retries",
+    "timeout",
+    "pending_timeout",
+    "grace",
+];
+
+/// Defaults for what a job leaves out, in layers. For each key, the first layer that has it wins.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    layers: Vec<Layer>,
+}
+
+/// Defaults for the keys of the same names in a job file.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default)]
+pub(crate) struct Layer {
+    /// The version of the file's format.
+    #[serde(rename = "version")]
+    _version: Option<u32>,
+    /// The backend.
+    pub(crate) on: Option<String>,
+    /// A queue's name or pattern, for this file's backend if it names one.
+    #[serde(deserialize_with = "scalar::optional")]
+    queue: Option<String>,
+    /// Whole-job restarts after the first attempt.
+    retries: Option<u32>,
+    /// How long an attempt may run.
+    #[serde(with = "optional_duration")]
+    #[cfg_attr(
+        feature = "schema",
+        schemars(with = "Option<crate::units::DurationSchema>")
+    )]
+    timeout: Option<Duration>,
+    /// How long an attempt may wait in one queue.
+    #[serde(with = "optional_duration")]
+    #[cfg_attr(
+        feature = "schema",
+        schemars(with = "Option<crate::units::DurationSchema>")
+    )]
+    pending_timeout: Option<Duration>,
+    /// The time from SIGTERM to SIGKILL.
+    #[serde(with = "optional_duration")]
+    #[cfg_attr(
+        feature = "schema",
+        schemars(with = "Option<crate::units::DurationSchema>")
+    )]
+    grace: Option<Duration>,
+    #[serde(flatten)]
+    pub(crate) settings: Settings,
+    #[serde(skip)]
+    pub(crate) from_torchx: bool,
+}
+
+impl Config {
+    /// Reads those of these files that exist, the first winning:
+    ///
+    /// 1. `opweave.toml` in the working directory;
+    /// 2. `opweave/opweave.toml` in `$XDG_CONFIG_HOME`, by default `~/.config`;
+    /// 3. the file that `$TORCHXCONFIG` names, or else `.torchxconfig` in the home folder and then
+    ///    in the working directory, which is TorchX's order.
+    pub fn load() -> Result<Self, Error> {
+        let folder = |name| {
+            env::var_os(name)
+                .map(PathBuf::from)
+                .filter(|path| path.is_absolute())
+        };
+        let home = folder("HOME");
+        let user = folder("XDG_CONFIG_HOME").or_else(|| Some(home.as_ref()?.join(".config")));
+        let read = |path: &Path| Source::read_at_most(path, MAX_FILE_BYTES);
+
+        let mut config = Self::default();
+        let own = [
+            Some("opweave.toml".into()),
+            user.map(|user| user.join("opweave/opweave.toml")),
+        ];
+        for path in own.into_iter().flatten().filter(|path| path.exists()) {
+            config = config.then_file(&read(&path)?)?;
+        }
+        let theirs: Vec<PathBuf> = match env::var_os("TORCHXCONFIG") {
+            // TorchX takes the empty name to mean no file.
+            Some(path) if path.is_empty() => Vec::new(),
+            Some(path) => vec![path.into()],
+            None => {
+                let folders = home.into_iter().chain([PathBuf::new()]);
+                folders
+                    .map(|folder| folder.join(".torchxconfig"))
+                    .filter(|path| path.exists())
+                    .collect()
+            }
+        };
+        for path in theirs {
+            config = config.then_torchx(&read(&path)?)?;
+        }
+        Ok(config)
+    }
+
+    /// Adds an `opweave.toml` below the layers so far. It has a job file's keys, less `name` and
+    /// `role`.
+    pub fn then_file(mut self, source: &Source) -> Result<Self, Error> {
+        if source.text().trim().is_empty() {
+            return Ok(self);
+        }
+        source.check_version(VERSION)?;
+        let mut layer: Layer = scalar::parse(source)?;
+        layer.settings.read_from(source, KEYS)?;
+        self.layers.push(layer);
+        Ok(self)
+    }
+
+    /// Adds a `.torchxconfig` below the layers so far.
+    pub fn then_torchx(mut self, source: &Source) -> Result<Self, Error> {
+        self.layers.push(torchx::read(source)?);
+        Ok(self)
+    }
+
+    /// Fills in what `job` leaves out, apart from the queue, which depends on the backend.
+    pub fn apply(&self, job: &mut JobSpec) {
+        for layer in &self.layers {
+            job.on = job.on.take().or_else(|| layer.on.clone());
+            job.retries = job.retries.or(layer.retries);
+            job.timeout = job.timeout.or(layer.timeout);
+            job.pending_timeout = job.pending_timeout.or(layer.pending_timeout);
+            job.grace = job.grace.or(layer.grace);
+            job.settings.fill_from(&layer.settings);
+        }
+    }
+
+    /// The queue's name or pattern for a job on `backend` that names none.
+    pub fn queue(&self, backend: &str) -> Option<&str> {
+        self.layers.iter().find_map(|layer| {
+            let is_for_backend = layer.on.as_deref().is_none_or(|on| on == backend);
+            let general = layer.queue.as_deref().filter(|_| is_for_backend);
+            layer.settings.queue(backend).or(general)
+        })
+    }
+
+    /// Refuses a table that belongs to none of `backends`.
+    pub fn check_backends(&self, backends: &[&str]) -> Result<(), Error> {
+        let mut own = self.layers.iter().filter(|layer| !layer.from_torchx);
+        own.try_for_each(|layer| layer.settings.check_backends(backends))
+    }
+}
+
+/// The schema of `opweave.toml`.
+#[cfg(feature = "schema")]
+impl schemars::JsonSchema for Config {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Config".into()
+    }
+
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        Layer::json_schema(generator)
+    }
+}

@@ -1,0 +1,250 @@
+//! TorchX's `.torchxconfig`, as defaults for opweave's backends.
+//!
+//! The file is INI as Python's ConfigParser reads it: with `:` as well as `=`, indented
+//! continuation lines, a `[DEFAULT]` section and `%(name)s` references. No INI crate reads that
+//! dialect, and a value read differently would send a job to the wrong place.
+
+use std::collections::BTreeMap;
+
+use opweave_text::Source;
+use serde_json::Value;
+
+use crate::Error;
+use crate::config::Layer;
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Text,
+    Integer,
+    Boolean,
+    List,
+}
+
+/// TorchX's section and key, then opweave's backend and key. Other keys are TorchX's own business.
+/// Where two rows fill one key, the later wins.
+const KEYS: &[(&str, &str, &str, &str, Kind)] = &[
+    ("aws_batch", "job_queue", "aws-batch", "queue", Kind::Text),
+    ("aws_batch", "queue", "aws-batch", "queue", Kind::Text),
+    ("aws_batch", "user", "aws-batch", "user", Kind::Text),
+    (
+        "aws_batch",
+        "privileged",
+        "aws-batch",
+        "privileged",
+        Kind::Boolean,
+    ),
+    ("aws_batch", "share_id", "aws-batch", "share_id", Kind::Text),
+    (
+        "aws_batch",
+        "priority",
+        "aws-batch",
+        "priority",
+        Kind::Integer,
+    ),
+    (
+        "aws_batch",
+        "job_role_arn",
+        "aws-batch",
+        "job_role_arn",
+        Kind::Text,
+    ),
+    (
+        "aws_batch",
+        "execution_role_arn",
+        "aws-batch",
+        "execution_role_arn",
+        Kind::Text,
+    ),
+    ("aws_batch", "ulimits", "aws-batch", "ulimits", Kind::List),
+    (
+        "kubernetes",
+        "namespace",
+        "kubernetes",
+        "namespace",
+        Kind::Text,
+    ),
+    (
+        "kubernetes",
+        "service_account",
+        "kubernetes",
+        "service_account",
+        Kind::Text,
+    ),
+    (
+        "kubernetes",
+        "priority_class",
+        "kubernetes",
+        "priority_class",
+        Kind::Text,
+    ),
+    ("slurm", "partition", "slurm", "queue", Kind::Text),
+];
+
+/// ConfigParser's own limit.
+const MAX_REFERENCE_DEPTH: u32 = 10;
+/// References can double a value at each level.
+const MAX_VALUE_BYTES: usize = 1 << 16;
+
+pub(crate) fn read(source: &Source) -> Result<Layer, Error> {
+    let ini = Ini::parse(source)?;
+    let mut layer = Layer::default();
+    layer.from_torchx = true;
+    layer.on = ini
+        .value("cli:run", "scheduler")?
+        .map(|(scheduler, _)| match scheduler.as_str() {
+            "local_cwd" => "local".to_owned(),
+            "local_docker" => "docker".to_owned(),
+            other => other.replace('_', "-"),
+        });
+    for &(section, key, backend, ours, kind) in KEYS {
+        let Some((text, line)) = ini.value(section, key)? else {
+            continue;
+        };
+        let value = convert(&text, kind).map_err(|expected| {
+            source
+                .error(format_args!("`{key}` in [{section}] must be {expected}"))
+                .on_line(line)
+        })?;
+        layer.settings.insert(backend, ours, value);
+    }
+    layer.settings.read_from(source, &[])?;
+    Ok(layer)
+}
+
+fn convert(text: &str, kind: Kind) -> Result<Value, &'static str> {
+    match kind {
+        Kind::Text => Ok(text.into()),
+        Kind::Integer => text
+            .parse::<i64>()
+            .map(Value::from)
+            .map_err(|_| "a whole number"),
+        Kind::Boolean => match text.to_ascii_lowercase().as_str() {
+            "true" | "1" | "yes" | "on" => Ok(true.into()),
+            "false" | "0" | "no" | "off" => Ok(false.into()),
+            _ => Err("true or false"),
+        },
+        Kind::List => {
+            let items = text.split([';', ',', '\n']).map(str::trim);
+            Ok(items.filter(|item| !item.is_empty()).collect())
+        }
+    }
+}
+
+/// Each key's value and line.
+type Section<'a> = BTreeMap<&'a str, (String, usize)>;
+
+struct Ini<'a> {
+    source: &'a Source,
+    sections: BTreeMap<&'a str, Section<'a>>,
+}
+
+impl<'a> Ini<'a> {
+    fn parse(source: &'a Source) -> Result<Self, Error> {
+        let mut sections: BTreeMap<&str, Section> = BTreeMap::new();
+        let mut section = None;
+        // The key that a more deeply indented line would continue.
+        let mut open: Option<(&str, usize)> = None;
+        for (raw, number) in source.text().lines().zip(1..) {
+            let bad = |message: String| Error::from(source.error(message).on_line(number));
+            let line = raw.trim();
+            if line.is_empty() || line.starts_with(['#', ';']) {
+                continue;
+            }
+            let indent = raw.chars().take_while(|c| c.is_whitespace()).count();
+            let continued = open.filter(|&(_, depth)| indent > depth).zip(section);
+            if let Some(((key, _), name)) = continued {
+                let (value, _) = sections.entry(name).or_default().entry(key).or_default();
+                value.extend(["\n", line]);
+            } else if let Some((name, _)) = line
+                .strip_prefix('[')
+                .and_then(|rest| rest.rsplit_once(']'))
+            {
+                if sections.contains_key(name) && name != "DEFAULT" {
+                    return Err(bad(format!("section [{name}] stands twice")));
+                }
+                sections.entry(name).or_default();
+                (section, open) = (Some(name), None);
+            } else {
+                let name = section.ok_or_else(|| bad("a `[section]` must come first".into()))?;
+                let (key, value) = line
+                    .split_once(['=', ':'])
+                    .ok_or_else(|| bad("expected `key = value`".into()))?;
+                let key = key.trim_end();
+                let entry = (value.trim_start().to_owned(), number);
+                if sections
+                    .entry(name)
+                    .or_default()
+                    .insert(key, entry)
+                    .is_some()
+                {
+                    return Err(bad(format!("`{key}` stands twice in [{name}]")));
+                }
+                open = Some((key, indent));
+            }
+        }
+        Ok(Self { source, sections })
+    }
+
+    /// A key's value and line, unless it is unset in one of TorchX's ways.
+    fn value(&self, section: &str, key: &str) -> Result<Option<(String, usize)>, Error> {
+        let Some((raw, line)) = self.raw(section, key) else {
+            return Ok(None);
+        };
+        if raw.starts_with("#FIXME") {
+            return Ok(None);
+        }
+        let mut text = String::new();
+        let mut budget = MAX_VALUE_BYTES;
+        self.expand(section, raw, 0, &mut text, &mut budget)
+            .map_err(|why| {
+                self.source
+                    .error(format_args!("`{key}`: {why}"))
+                    .on_line(*line)
+            })?;
+        let text = text.trim();
+        Ok((!text.is_empty() && text != "None").then(|| (text.to_owned(), *line)))
+    }
+
+    fn raw(&self, section: &str, key: &str) -> Option<&(String, usize)> {
+        let own = self.sections.get(section)?.get(key);
+        own.or_else(|| self.sections.get("DEFAULT")?.get(key))
+    }
+
+    fn expand(
+        &self,
+        section: &str,
+        raw: &str,
+        depth: u32,
+        text: &mut String,
+        budget: &mut usize,
+    ) -> Result<(), String> {
+        *budget = budget.checked_sub(raw.len() + 1).ok_or_else(|| {
+            format!("the value is longer than the limit of {MAX_VALUE_BYTES} bytes")
+        })?;
+        if depth > MAX_REFERENCE_DEPTH {
+            return Err(format!(
+                "references nest deeper than the limit of {MAX_REFERENCE_DEPTH}"
+            ));
+        }
+        let mut rest = raw;
+        while let Some((before, after)) = rest.split_once('%') {
+            text.push_str(before);
+            if let Some(after) = after.strip_prefix('%') {
+                text.push('%');
+                rest = after;
+                continue;
+            }
+            let reference = after
+                .strip_prefix('(')
+                .and_then(|after| after.split_once(")s"));
+            let (name, after) = reference.ok_or("write `%%` for a `%`")?;
+            let (value, _) = self
+                .raw(section, name)
+                .ok_or_else(|| format!("there is no key `{name}` to refer to"))?;
+            self.expand(section, value, depth + 1, text, budget)?;
+            rest = after;
+        }
+        text.push_str(rest);
+        Ok(())
+    }
+}

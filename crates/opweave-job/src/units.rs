@@ -1,0 +1,184 @@
+//! Sizes and durations, as people write them.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use crate::Error;
+
+/// An amount of memory.
+///
+/// It parses from a number and a unit, ignoring case and a space between them: `Gi` and `GiB` are
+/// binary, `G` and `GB` decimal, and likewise `K`, `M`, `T` and `P`. A bare number is refused,
+/// since other tools read it as bytes, MiB or GiB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Size(u64);
+
+const PREFIXES: [char; 5] = ['K', 'M', 'G', 'T', 'P'];
+
+impl Size {
+    /// So many bytes.
+    pub const fn from_bytes(bytes: u64) -> Self {
+        Self(bytes)
+    }
+
+    /// So many MiB.
+    pub const fn from_mib(mib: u64) -> Self {
+        Self(mib.saturating_mul(1 << 20))
+    }
+
+    /// The size in bytes.
+    pub const fn bytes(self) -> u64 {
+        self.0
+    }
+
+    /// The size in MiB, rounded up.
+    pub const fn mib(self) -> u64 {
+        self.0.div_ceil(1 << 20)
+    }
+}
+
+// Not bytesize: it goes through floating point and saturates, and a stored size must read back
+// exactly.
+impl FromStr for Size {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let bad = |why: &str| Error::new(format_args!("`{text}` is not a size: {why}"));
+        let trimmed = text.trim();
+        let number_ends = trimmed.find(|c: char| !c.is_ascii_digit() && c != '.');
+        let (number, unit) = trimmed.split_at(number_ends.unwrap_or(trimmed.len()));
+        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        let digits = format!("{whole}{fraction}").parse::<u64>();
+        let unit = unit.trim_start().to_ascii_uppercase();
+        if digits.is_ok() && unit.is_empty() {
+            return Err(bad("it needs a unit, such as MiB or GiB"));
+        }
+        let (Ok(digits), Some(unit)) = (digits, bytes_in(&unit)) else {
+            return Err(bad("write a number and a unit, such as 512MiB or 1.5GB"));
+        };
+        let scale = u32::try_from(fraction.len()).ok();
+        let bytes = scale
+            .and_then(|places| 10u128.checked_pow(places))
+            .map(|scale| (u128::from(digits) * u128::from(unit)).div_ceil(scale));
+        let bytes = bytes.and_then(|bytes| u64::try_from(bytes).ok());
+        bytes.map(Self).ok_or_else(|| bad("it is out of range"))
+    }
+}
+
+fn bytes_in(unit: &str) -> Option<u64> {
+    if unit == "B" {
+        return Some(1);
+    }
+    let (prefix, power) = PREFIXES
+        .into_iter()
+        .zip(1..)
+        .find(|(prefix, _)| unit.starts_with(*prefix))?;
+    match unit.strip_prefix(prefix)? {
+        "" | "B" => Some(1000u64.pow(power)),
+        "I" | "IB" => Some(1024u64.pow(power)),
+        _ => None,
+    }
+}
+
+/// Uses the largest unit that loses nothing.
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (prefix, power) in PREFIXES.into_iter().zip(1..6u32).rev() {
+            for (base, suffix) in [(1024u64, "iB"), (1000, "B")] {
+                let unit = base.pow(power);
+                if self.0 != 0 && self.0.is_multiple_of(unit) {
+                    return write!(f, "{}{prefix}{suffix}", self.0 / unit);
+                }
+            }
+        }
+        write!(f, "{}B", self.0)
+    }
+}
+
+impl Serialize for Size {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        crate::scalar::one(input)?
+            .parse()
+            .map_err(de::Error::custom)
+    }
+}
+
+#[cfg(feature = "schema")]
+impl schemars::JsonSchema for Size {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Size".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({
+            "type": "string",
+            "pattern": r"^\s*[0-9.]+\s*([KkMmGgTtPp][Ii]?[Bb]?|[Bb])\s*$",
+        })
+    }
+}
+
+/// A time such as `90s`, `10m` or `1h 30m`, or a number of seconds.
+#[cfg(feature = "schema")]
+#[derive(schemars::JsonSchema)]
+#[schemars(untagged, rename = "Duration")]
+#[expect(dead_code, reason = "only describes the file")]
+pub(crate) enum DurationSchema {
+    Text(String),
+    Seconds(u64),
+}
+
+/// Longer than any job, and short enough to add to a clock without overflow.
+const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+/// Parses a time such as `90s`, `10m`, `1h 30m` or `2days`. A bare number is seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, Error> {
+    let bad = |why: &str| Error::new(format_args!("`{text}` is not a time: {why}"));
+    let trimmed = text.trim();
+    // humantime reads `10M` as ten months.
+    let mut units = trimmed.split(|c: char| !c.is_alphabetic());
+    if units.any(|unit| unit == "M") {
+        return Err(bad("write `m` for minutes"));
+    }
+    let mut spelt = trimmed.to_lowercase();
+    if spelt.chars().all(|c| c.is_ascii_digit() || c == '.') {
+        spelt.push('s');
+    }
+    match humantime::parse_duration(&spelt) {
+        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
+        Ok(_) => Err(bad("the limit is 100 years")),
+        Err(_) => Err(bad("write a number and a unit, such as 90s, 10m or 12h")),
+    }
+}
+
+pub(crate) fn is_in_range(duration: Duration) -> bool {
+    duration <= MAX_DURATION
+}
+
+pub(crate) mod optional_duration {
+    use super::{Deserializer, Duration, Serialize, Serializer, de, parse_duration};
+
+    pub(crate) fn serialize<S: Serializer>(
+        duration: &Option<Duration>,
+        output: S,
+    ) -> Result<S::Ok, S::Error> {
+        let text = duration.map(|duration| humantime::format_duration(duration).to_string());
+        text.serialize(output)
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
+        input: D,
+    ) -> Result<Option<Duration>, D::Error> {
+        let text = crate::scalar::optional(input)?;
+        let parsed = text.map(|text| parse_duration(&text));
+        parsed.transpose().map_err(de::Error::custom)
+    }
+}
