@@ -1,1 +1,69 @@
-//! The ledger of a host's GPUs.
+//! The ledger of a host's GPUs, shared by all of one user's jobs.
+//!
+//! A launcher checks and reserves in one step, turns the reservation into an allocation before it
+//! expires, and frees the allocation once no process of the job is left. No GPU is ever in two
+//! hands, whatever number of processes use the ledger at once. A crashed holder's GPUs come back
+//! by themselves. The ledger is advice: it does not keep other programs off a GPU.
+//!
+//! ```
+//! use std::time::Duration;
+//! use opweave_gpus::{Error, Ledger};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! let ledger = Ledger::new(folder.path(), ["0", "1", "2", "3"]);
+//! let reservation = ledger.reserve("train", 3, Duration::from_secs(30))?;
+//! let allocation = ledger.allocate(reservation)?;
+//! assert_eq!(allocation.gpus(), ["0", "1", "2"]);
+//! assert!(matches!(ledger.reserve("eval", 2, Duration::from_secs(30)), Err(Error::Busy { .. })));
+//! ledger.free("train")?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod detect;
+mod ledger;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use detect::detect;
+pub use ledger::{Allocation, Holder, Ledger, Reservation};
+
+/// Why GPUs cannot be had.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Others hold them now. Asking again later may succeed.
+    #[error("waiting for {wanted} of this host's GPUs: {free} free, the rest held by {}", holders.join(", "))]
+    #[non_exhaustive]
+    Busy {
+        /// How many were asked for.
+        wanted: usize,
+        /// How many are free.
+        free: usize,
+        /// Who holds the others.
+        holders: Vec<String>,
+    },
+    /// The host does not have that many.
+    #[error(
+        "the job needs {wanted} GPUs, and this host has {present}\nhint: GPUs are those in CUDA_VISIBLE_DEVICES, or else those that `nvidia-smi -L` lists"
+    )]
+    #[non_exhaustive]
+    TooFew {
+        /// How many were asked for.
+        wanted: usize,
+        /// How many there are.
+        present: usize,
+    },
+    /// The reservation ran out, or was freed, before it was allocated.
+    #[error("the reservation of GPUs has expired")]
+    Expired,
+    /// The ledger cannot be read or written.
+    #[error("cannot use the GPU ledger in {}: {cause}", folder.display())]
+    #[non_exhaustive]
+    Io {
+        /// The ledger's folder.
+        folder: PathBuf,
+        /// What went wrong.
+        cause: io::Error,
+    },
+}
