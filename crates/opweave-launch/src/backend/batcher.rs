@@ -1,0 +1,135 @@
+//! One status call for many jobs.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared, WeakShared};
+use tokio::time::{Instant, sleep_until};
+
+use crate::Result;
+
+/// The pause between calls doubles after each failure, up to this many intervals.
+const MAX_BACKOFF: u32 = 16;
+
+type Answers<K, V> = Result<Arc<HashMap<K, V>>>;
+type Call<K, V> = BoxFuture<'static, Answers<K, V>>;
+type Fetch<K, V> = dyn Fn(Vec<K>) -> BoxFuture<'static, Result<HashMap<K, V>>> + Send + Sync;
+
+/// Gathers look-ups into calls that are an interval apart, however many jobs are followed.
+///
+/// A launcher keeps one and gives each [`Run`](super::Run) a clone. An answer is never older than
+/// its question. Calls do not overlap, and come further apart while they fail.
+pub struct Batcher<K, V>(Arc<Inner<K, V>>);
+
+struct Inner<K, V> {
+    interval: Duration,
+    max_keys: usize,
+    fetch: Box<Fetch<K, V>>,
+    /// The call that has not been made yet, and still takes keys.
+    open: Mutex<Option<Open<K, V>>>,
+    pace: tokio::sync::Mutex<Pace>,
+}
+
+struct Open<K, V> {
+    keys: Arc<Mutex<Option<Vec<K>>>>,
+    call: WeakShared<Call<K, V>>,
+}
+
+struct Pace {
+    next: Option<Instant>,
+    backoff: u32,
+}
+
+impl<K, V> Batcher<K, V>
+where
+    K: Clone + Eq + Hash + Send + Sync + 'static,
+    V: Clone + Send + Sync + 'static,
+{
+    /// `fetch` gets from 1 to `max_keys` distinct keys, and leaves out those that the backend does
+    /// not know.
+    pub fn new<F>(
+        interval: Duration,
+        max_keys: usize,
+        fetch: impl Fn(Vec<K>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<HashMap<K, V>>> + Send + 'static,
+    {
+        Self(Arc::new(Inner {
+            interval,
+            max_keys,
+            fetch: Box::new(move |keys| fetch(keys).boxed()),
+            open: Mutex::new(None),
+            pace: tokio::sync::Mutex::new(Pace {
+                next: None,
+                backoff: 1,
+            }),
+        }))
+    }
+
+    /// Looks `key` up in the next call that has room for it. That call's error is everybody's.
+    pub async fn get(&self, key: K) -> Result<Option<V>> {
+        Ok(self.join(key.clone()).await?.get(&key).cloned())
+    }
+
+    fn join(&self, key: K) -> Shared<Call<K, V>> {
+        let mut open = lock(&self.0.open);
+        if let Some(Open { keys, call }) = open.as_ref()
+            && let Some(call) = call.upgrade()
+            && let Some(keys) = lock(keys).as_mut()
+            && (keys.len() < self.0.max_keys || keys.contains(&key))
+        {
+            if !keys.contains(&key) {
+                keys.push(key);
+            }
+            return call;
+        }
+        let keys = Arc::new(Mutex::new(Some(vec![key])));
+        let call = Arc::clone(&self.0).call(Arc::clone(&keys)).boxed().shared();
+        *open = call.downgrade().map(|call| Open { keys, call });
+        call
+    }
+}
+
+impl<K, V> Inner<K, V> {
+    async fn call(self: Arc<Self>, keys: Arc<Mutex<Option<Vec<K>>>>) -> Answers<K, V> {
+        let mut pace = self.pace.lock().await;
+        if let Some(next) = pace.next {
+            sleep_until(next).await;
+        }
+        // Lets the look-ups that are being made right now join in.
+        tokio::task::yield_now().await;
+        let keys = lock(&keys).take().unwrap_or_default();
+        // Set now as well, in case everybody stops waiting before the answer comes.
+        pace.next = Some(Instant::now() + self.interval);
+        let answers = (self.fetch)(keys).await;
+        pace.backoff = match answers {
+            Ok(_) => 1,
+            Err(_) => (pace.backoff * 2).min(MAX_BACKOFF),
+        };
+        pace.next = Some(Instant::now() + self.interval * pace.backoff);
+        answers.map(Arc::new)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<K, V> Clone for Batcher<K, V> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<K, V> fmt::Debug for Batcher<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batcher")
+            .field("interval", &self.0.interval)
+            .finish_non_exhaustive()
+    }
+}

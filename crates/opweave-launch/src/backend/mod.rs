@@ -1,0 +1,232 @@
+//! What a backend implements: a [`Launcher`] that starts one attempt of a job, and the [`Run`] that
+//! it returns.
+//!
+//! Everything else is done for it, the same way on every backend: checking the job, choosing the
+//! queue, the id, secrets, records, stopping the gang, both time limits, retries, failover, putting
+//! up with failed calls, and writing the outcome once.
+//!
+//! One attempt goes through these calls:
+//!
+//! ```text
+//! accepts → queues → place → render                       a dry run ends here
+//!                          ↘ launch → poll … (terminate) … poll → finish → remove
+//! ```
+//!
+//! A later process joins in through [`Launcher::attach`].
+
+mod attempt;
+mod batcher;
+mod env;
+mod progress;
+mod queues;
+
+use std::time::Duration;
+
+/// Put this on each `impl` of [`Launcher`] and [`Run`].
+pub use async_trait::async_trait;
+use opweave_job::{JobSpec, Settings, Status};
+use opweave_select::JobQueue;
+use serde::{Serialize, de::DeserializeOwned};
+
+pub use self::attempt::{Attach, Attempt, Launch};
+pub use self::batcher::Batcher;
+pub use self::env::{Env, MASTER_PORT, OPWEAVE_PORT, RESULT_FILE_VAR, TOKEN_VAR, meeting_env};
+pub use self::progress::{Exit, Failure, Outcome, Progress};
+pub use self::queues::{Listing, Placement, QueueQuery, need};
+use crate::{Error, LogQuery, LogStream, Result};
+
+/// How often a [`Run`] is polled, unless it overrides [`Run::changed`].
+pub const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A backend. Making one must cost nothing: no client, file or network until a method needs it.
+///
+/// Its settings are its table of the job: [`Settings::get`] parses that into its own type.
+#[async_trait]
+pub trait Launcher: Send + Sync + 'static {
+    /// The name in `--on`, in job ids and of its table: `a-z`, `0-9` and `-`.
+    fn backend(&self) -> &str;
+
+    /// Whether it can honour every key of `job`, its own table included, and if not, which key it
+    /// cannot and why. Pure. The job has passed [`JobSpec::validate`].
+    fn accepts(&self, job: &JobSpec) -> Result<()>;
+
+    /// Whether it may be chosen for a job that names no backend. A cluster should not be.
+    fn is_default(&self) -> bool {
+        false
+    }
+
+    /// Whether a job may name a queue. If not, [`Launcher::queues`] may still describe the hosts,
+    /// and a job that fits none of them is refused.
+    fn has_queues(&self) -> bool {
+        false
+    }
+
+    /// What goes on working for `job` once no opweave process is left. Pure.
+    fn detached(&self, _job: &JobSpec) -> Detached {
+        Detached::default()
+    }
+
+    /// The queues whose names match the query's pattern. It may return others too. It is not called
+    /// for a job that names its queue without a wildcard.
+    async fn queues(&self, _query: &QueueQuery) -> Result<Listing> {
+        Ok(Listing::default())
+    }
+
+    /// Looks up what [`Launcher::render`] must know beyond the job, such as the region or the
+    /// queue's policy. Creates nothing.
+    ///
+    /// `queue` is the selectors' choice, holding only what fits the job; or just a name, where the
+    /// job gave one without a wildcard; or `None`, where it gave none. An error of kind
+    /// [`NoQueue`](crate::ErrorKind::NoQueue) passes on to the next-best queue.
+    async fn place(&self, _job: &JobSpec, _queue: Option<&JobQueue>) -> Result<Placement> {
+        Ok(Placement::default())
+    }
+
+    /// The request that [`Launcher::launch`] would make, in the backend's own notation, for a dry
+    /// run to print. Pure, and so without secrets or the job token.
+    fn render(&self, attempt: &Attempt) -> Result<String>;
+
+    /// Hands the attempt to the backend, and returns as soon as the backend has it. Waiting for
+    /// resources belongs to the [`Run`], as [`Progress::Queued`].
+    ///
+    /// An error must leave nothing behind. The future is never dropped half-way: if the launch is
+    /// cancelled meanwhile, what it returns is stopped and removed. A long step, such as pulling an
+    /// image, should give up early on [`Launch::cancelled`].
+    async fn launch(&self, launch: &Launch) -> Result<Box<dyn Run>>;
+
+    /// The run of an attempt that any process launched, without changing anything. Several
+    /// processes may be attached at once.
+    ///
+    /// With a locator, succeed even if the backend has forgotten the job, and let [`Run::poll`] say
+    /// so. Without one, search by [`Attach::name`]; finding nothing is an error of kind
+    /// [`NotFound`](crate::ErrorKind::NotFound).
+    async fn attach(&self, target: &Attach) -> Result<Box<dyn Run>>;
+
+    /// The user's opweave jobs that the backend knows of, so that those launched from another
+    /// machine can be listed too.
+    async fn list(&self, _settings: &Settings) -> Result<Vec<Status>> {
+        Ok(Vec::new())
+    }
+}
+
+/// One attempt on its backend. Methods may be called at the same time, and again after an error.
+///
+/// Dropping it must not stop a job that can outlive this process.
+#[async_trait]
+pub trait Run: Send + Sync + 'static {
+    /// What [`Launcher::attach`] needs to find this attempt again. It is stored in the job's
+    /// record, so it holds no secret and every later release must read it.
+    fn locator(&self) -> Locator;
+
+    /// Where the attempt stands now. Never waits for it.
+    ///
+    /// Not knowing is an error, never an outcome: the call is made again later, and the job's
+    /// status stays as it was. An attempt that is certainly gone without a trace has ended as
+    /// [`Reason::Lost`](opweave_job::Reason::Lost).
+    async fn poll(&self) -> Result<Progress>;
+
+    /// Returns when it is worth polling again. May be dropped at any point.
+    async fn changed(&self) {
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+
+    /// Sends every replica SIGTERM, or SIGKILL if `grace` is zero, or takes a waiting attempt out
+    /// of its queue. Does not wait for the end, and succeeds if that has already come.
+    ///
+    /// Pass `grace` on if the backend takes one. Either way this is called again with zero once
+    /// `grace` has passed. Logs should stay readable.
+    async fn terminate(&self, grace: Duration) -> Result<()>;
+
+    /// The output from its start, in chunks of bounded size, read only as fast as it is taken.
+    ///
+    /// When following, it waits for replicas that have not started, resumes after a dropped
+    /// connection, and ends once the attempt has ended and all of its output is delivered.
+    /// A replica that never started has no output, which is not an error.
+    async fn logs(&self, query: LogQuery) -> Result<LogStream>;
+
+    /// Called once the attempt has ended, before the outcome is written: gives back what it held,
+    /// such as GPUs or a network, but keeps its logs.
+    async fn finish(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Deletes all that is left of an ended attempt. What is already gone counts as deleted.
+    async fn remove(&self) -> Result<()>;
+
+    /// The current attempt, counted from 1, as of the last poll. Only for a backend that restarts
+    /// jobs itself ([`Detached::retries`]).
+    fn attempt(&self) -> Option<u32> {
+        None
+    }
+}
+
+/// What goes on working once no opweave process is left. By default, nothing but the job itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Detached {
+    /// The job runs on this machine, where a keeper process stays behind to do all of the below.
+    pub keeper: bool,
+    /// The backend stops the other replicas when one fails.
+    pub gang_stop: bool,
+    /// The backend enforces `timeout`.
+    pub timeout: bool,
+    /// The backend removes a job that waits past `pending_timeout`. Failover always needs a client.
+    pub pending_timeout: bool,
+    /// The backend restarts the whole job itself, so opweave never does.
+    pub retries: bool,
+}
+
+impl Detached {
+    /// Sets [`Detached::keeper`].
+    #[must_use]
+    pub fn keeper(self, keeper: bool) -> Self {
+        Self { keeper, ..self }
+    }
+
+    /// Sets [`Detached::gang_stop`].
+    #[must_use]
+    pub fn gang_stop(self, gang_stop: bool) -> Self {
+        Self { gang_stop, ..self }
+    }
+
+    /// Sets [`Detached::timeout`].
+    #[must_use]
+    pub fn timeout(self, timeout: bool) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Sets [`Detached::pending_timeout`].
+    #[must_use]
+    pub fn pending_timeout(self, pending_timeout: bool) -> Self {
+        Self {
+            pending_timeout,
+            ..self
+        }
+    }
+
+    /// Sets [`Detached::retries`].
+    #[must_use]
+    pub fn retries(self, retries: bool) -> Self {
+        Self { retries, ..self }
+    }
+}
+
+/// A backend's own note of where an attempt is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Locator(pub(crate) serde_json::Value);
+
+impl Locator {
+    /// Holds `value`. One that JSON cannot hold gives a locator that cannot be parsed.
+    pub fn new(value: &impl Serialize) -> Self {
+        Self(serde_json::to_value(value).unwrap_or_default())
+    }
+
+    /// The value that it was made from.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(&self.0).map_err(|error| {
+            Error::other(format_args!(
+                "the job's record does not say where the job is: {error}"
+            ))
+        })
+    }
+}

@@ -1,0 +1,72 @@
+//! A job's output, as a stream of byte chunks.
+
+use std::pin::Pin;
+
+use crate::Result;
+
+/// A job's output. Each replica's bytes on each stream come once and in order.
+pub type LogStream = Pin<Box<dyn futures::Stream<Item = Result<LogChunk>> + Send>>;
+
+/// Some of one replica's output. It need not be text, and need not end at the end of a line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LogChunk {
+    /// Who wrote it.
+    pub rank: u32,
+    /// Where they wrote it.
+    pub stream: Stream,
+    /// What they wrote.
+    pub bytes: Vec<u8>,
+}
+
+/// One of a replica's two output streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Stream {
+    /// Standard output, and both streams where a backend merges them.
+    Stdout,
+    /// Standard error.
+    Stderr,
+}
+
+/// Which output to read. By default, what all replicas have written so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LogQuery {
+    /// Only this replica's.
+    pub rank: Option<u32>,
+    /// Whether to go on until the job has ended.
+    pub follow: bool,
+}
+
+impl LogChunk {
+    /// `bytes` that `rank` wrote to `stream`.
+    pub fn new(rank: u32, stream: Stream, bytes: impl Into<Vec<u8>>) -> Self {
+        let bytes = bytes.into();
+        Self {
+            rank,
+            stream,
+            bytes,
+        }
+    }
+}
+
+impl LogQuery {
+    /// Reads only one replica's output.
+    #[must_use]
+    pub fn rank(mut self, rank: u32) -> Self {
+        self.rank = Some(rank);
+        self
+    }
+
+    /// Goes on until the job has ended.
+    #[must_use]
+    pub fn follow(mut self) -> Self {
+        self.follow = true;
+        self
+    }
+
+    /// Whether `rank`'s output is asked for.
+    pub fn wants(&self, rank: u32) -> bool {
+        self.rank.is_none_or(|only| only == rank)
+    }
+}
