@@ -133,8 +133,9 @@ impl<'a> Fleet<'a> {
 
     /// The outage that is under way or comes next.
     fn outage(&self, pool: usize) -> Option<(u64, u64)> {
-        let mut outages = self.workload.pools[pool].outages.iter().copied();
-        outages.find(|&(from, to)| to > self.now && from <= self.horizon)
+        let outages = &self.workload.pools[pool].outages;
+        let next = outages.get(outages.partition_point(|&(_, to)| to <= self.now));
+        next.copied().filter(|&(from, _)| from <= self.horizon)
     }
 
     fn outage_end(&self, pool: usize) -> Option<u64> {

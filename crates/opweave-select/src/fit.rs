@@ -10,10 +10,8 @@ pub(crate) fn narrow(queue: &mut JobQueue, need: &Need) -> bool {
     }
     queue.environments.retain(|e| may_run(e, need));
     for environment in &mut queue.environments {
-        let usable = usable_types(environment, need);
-        let mut usable = usable.into_iter();
-        let types = &mut environment.instance_types;
-        types.retain(|_| usable.next().unwrap_or(false));
+        let usable = usable(environment, need);
+        environment.instance_types.retain(usable);
     }
     true
 }
@@ -21,7 +19,7 @@ pub(crate) fn narrow(queue: &mut JobQueue, need: &Need) -> bool {
 pub(crate) fn may_run(environment: &Environment, need: &Need) -> bool {
     is_open(environment, need)
         && (may_have_other_types(environment, need)
-            || usable_types(environment, need).contains(&true))
+            || (environment.instance_types.iter()).any(usable(environment, need)))
 }
 
 pub(crate) fn is_open(environment: &Environment, need: &Need) -> bool {
@@ -40,23 +38,26 @@ fn may_have_other_types(environment: &Environment, need: &Need) -> bool {
     })
 }
 
-/// For each of the environment's instance types, whether the job can run on it.
-pub(crate) fn usable_types(environment: &Environment, need: &Need) -> Vec<bool> {
-    let types = environment.instance_types.iter();
-    if !environment.shared {
-        let usable = |host: &InstanceType| {
-            need.roles.iter().all(|role| role.fits(host))
-                && need.replicas().saturating_mul(host.vcpus) <= environment.max_vcpus
-        };
-        return types.map(usable).collect();
-    }
+/// The test of whether the job can run on one of the environment's instance types.
+pub(crate) fn usable<'a>(
+    environment: &Environment,
+    need: &'a Need,
+) -> impl Fn(&InstanceType) -> bool + use<'a> {
+    let (shared, max_vcpus) = (environment.shared, environment.max_vcpus);
     // Hosts that have been counted exist side by side. The others are alternatives, each of which
     // could take up the whole of `max_vcpus`.
-    let counted = types.clone().filter(|host| host.hosts.is_some());
-    let together = pack::fits(counted, environment.max_vcpus, need);
-    let usable = |host: &InstanceType| match host.hosts {
-        Some(hosts) => together && hosts > 0 && need.roles.iter().any(|role| role.fits(host)),
-        None => pack::fits([host], environment.max_vcpus, need),
-    };
-    types.map(usable).collect()
+    let types = environment.instance_types.iter();
+    let counted = types.filter(|host| host.hosts.is_some());
+    let together = shared && pack::fits(counted, max_vcpus, need);
+    move |host| {
+        let mut roles = need.roles.iter();
+        match (shared, host.hosts) {
+            (true, Some(hosts)) => together && hosts > 0 && roles.any(|role| role.fits(host)),
+            (true, None) => pack::fits([host], max_vcpus, need),
+            (false, _) => {
+                roles.all(|role| role.fits(host))
+                    && need.replicas().saturating_mul(host.vcpus) <= max_vcpus
+            }
+        }
+    }
 }

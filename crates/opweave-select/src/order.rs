@@ -70,9 +70,14 @@ impl Order {
         }
     }
 
-    pub(crate) fn sort(&self, queues: &mut [JobQueue], direction: Direction) {
+    pub(crate) fn sort(&self, queues: &mut Vec<JobQueue>, direction: Direction) {
         match self {
-            Self::Soonest(need) => sort(queues, direction, |q| soonest::wait(q, need)),
+            Self::Soonest(need) => {
+                let waits = soonest::waits(queues, need);
+                let mut pairs: Vec<_> = queues.drain(..).zip(waits).collect();
+                sort(&mut pairs, direction, |&(_, wait)| wait);
+                queues.extend(pairs.into_iter().map(|(queue, _)| queue));
+            }
             Self::FreeCapacity => sort(queues, direction, free_hosts),
             Self::Utilization => sort(queues, direction, |q| OrderedFloat(q.utilization())),
             Self::Backlog => sort(queues, direction, |q| q.waiting_jobs),
@@ -82,10 +87,10 @@ impl Order {
     }
 }
 
-fn sort<K: Ord>(queues: &mut [JobQueue], direction: Direction, key: impl Fn(&JobQueue) -> K) {
+fn sort<T, K: Ord>(items: &mut [T], direction: Direction, key: impl Fn(&T) -> K) {
     match direction {
-        Direction::Ascending => queues.sort_by_cached_key(key),
-        Direction::Descending => queues.sort_by_cached_key(|queue| Reverse(key(queue))),
+        Direction::Ascending => items.sort_by_cached_key(key),
+        Direction::Descending => items.sort_by_cached_key(|item| Reverse(key(item))),
     }
 }
 
