@@ -1,0 +1,149 @@
+//! A named schedule at a given size.
+
+use opweave_graph::{Graph, MAX_TASKS, Transport};
+
+use crate::order::{self, Size};
+use crate::{Action, Error, Named, Stage, stages};
+
+/// A named schedule for some ranks and microbatches. Nothing is checked until it is used.
+#[derive(Clone, Debug)]
+pub struct Pipeline {
+    schedule: Named,
+    size: Size,
+    stages: Vec<Stage>,
+    transport: Transport,
+    latency: f64,
+    memory_limit: Option<f64>,
+}
+
+impl Pipeline {
+    /// With one stage on each rank, or two where the schedule is made for several.
+    pub fn new(schedule: Named, ranks: usize, microbatches: usize) -> Self {
+        let chunks = schedule.fixed_chunks().unwrap_or(2);
+        Self {
+            schedule,
+            size: Size {
+                ranks,
+                microbatches,
+                chunks,
+            },
+            stages: vec![Stage::default()],
+            transport: Transport::Host,
+            latency: 0.0,
+            memory_limit: None,
+        }
+    }
+
+    /// Sets the number of stages on each rank.
+    #[must_use]
+    pub fn chunks(mut self, chunks: usize) -> Self {
+        self.size.chunks = chunks;
+        self
+    }
+
+    /// Sets costs and memory: one [`Stage`] for all, or one for each in the model's order.
+    #[must_use]
+    pub fn stages(mut self, stages: impl IntoIterator<Item = Stage>) -> Self {
+        self.stages = stages.into_iter().collect();
+        self
+    }
+
+    /// Sets how values cross between ranks, in place of `host`.
+    #[must_use]
+    pub fn transport(mut self, transport: Transport) -> Self {
+        self.transport = transport;
+        self
+    }
+
+    /// Sets how long a transfer takes.
+    #[must_use]
+    pub fn latency(mut self, latency: f64) -> Self {
+        self.latency = latency;
+        self
+    }
+
+    /// Sets the most memory that a rank may hold.
+    #[must_use]
+    pub fn memory_limit(mut self, limit: f64) -> Self {
+        self.memory_limit = Some(limit);
+        self
+    }
+
+    /// Each rank's actions, in the order that it computes them.
+    pub fn actions(&self) -> Result<Vec<Vec<Action>>, Error> {
+        self.check_size()?;
+        let of_rank = |rank| order::of_rank(self.schedule, self.size, rank);
+        Ok((0..self.size.ranks).map(of_rank).collect())
+    }
+
+    /// The schedule as a graph, with tasks named as [`Action`]s and actors `rank0`, `rank1`, ….
+    ///
+    /// F takes the value of the stage before. B and I take the value of their own F, and then the
+    /// gradient from the stage after. W takes the value of its I.
+    pub fn graph(&self) -> Result<Graph, Error> {
+        let rows = self.actions()?;
+        let (given, count) = (self.stages.len(), self.size.ranks * self.size.chunks);
+        if given != 1 && given != count {
+            return Err(Error::new(format_args!(
+                "costs or memory are given for {given} stages, but the pipeline has {count}\n\
+                 hint: give one value for all stages, or one for each"
+            )));
+        }
+        if let Some(stage) = self
+            .stages
+            .iter()
+            .position(|stage| stage.holds_negative_memory())
+        {
+            return Err(Error::new(format_args!(
+                "stage {stage} holds a negative amount of memory"
+            )));
+        }
+        let mut builder = stages::builder(&rows, |stage| self.stages[stage % given]);
+        builder.transport(self.transport).latency(self.latency);
+        if let Some(limit) = self.memory_limit {
+            builder.memory_limit(limit);
+        }
+        builder.build().map_err(Error::new)
+    }
+
+    fn check_size(&self) -> Result<(), Error> {
+        let Size {
+            ranks,
+            microbatches,
+            chunks,
+        } = self.size;
+        let schedule = self.schedule;
+        for (count, what) in [
+            (ranks, "rank"),
+            (microbatches, "microbatch"),
+            (chunks, "chunk"),
+        ] {
+            if count == 0 {
+                return Err(Error::new(format_args!(
+                    "a pipeline needs at least one {what}"
+                )));
+            }
+        }
+        if let Some(fixed) = schedule.fixed_chunks().filter(|&fixed| fixed != chunks) {
+            let holds = if fixed == 1 {
+                "one chunk"
+            } else {
+                "two chunks"
+            };
+            return Err(Error::new(format_args!(
+                "{schedule} has {holds} on each rank, not {chunks}\n\
+                 hint: interleaved-1f1b, looped-bfs and interleaved-zero-bubble take any number"
+            )));
+        }
+        // The least there can be: the graph counts exactly, once the size is safe to build.
+        let tasks = [ranks, microbatches, chunks]
+            .into_iter()
+            .fold(2, usize::saturating_mul);
+        if tasks > MAX_TASKS {
+            return Err(Error::new(format_args!(
+                "the pipeline would have more than the limit of {MAX_TASKS} tasks"
+            )));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+//! From each rank's actions to a graph: what every action reads, costs and holds.
+
+use std::collections::HashSet;
+
+use opweave_graph::{Graph, GraphBuilder, Task};
+
+use crate::{Action, Pass};
+
+/// What one stage's passes cost, and what they hold for one microbatch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stage {
+    forward: f64,
+    input: f64,
+    weight: f64,
+    backward: Option<f64>,
+    memory: f64,
+    weight_memory: Option<f64>,
+}
+
+impl Default for Stage {
+    /// F, I and W cost 1, and a microbatch holds 1 from its F until its B or W.
+    fn default() -> Self {
+        Self {
+            forward: 1.0,
+            input: 1.0,
+            weight: 1.0,
+            backward: None,
+            memory: 1.0,
+            weight_memory: None,
+        }
+    }
+}
+
+impl Stage {
+    /// Sets the cost of a pass. Unless it is set, B costs I and W together.
+    #[must_use]
+    pub fn cost(mut self, pass: Pass, cost: f64) -> Self {
+        match pass {
+            Pass::Forward => self.forward = cost,
+            Pass::Backward => self.backward = Some(cost),
+            Pass::Input => self.input = cost,
+            Pass::Weight => self.weight = cost,
+        }
+        self
+    }
+
+    /// Sets the memory that a forward pass leaves held.
+    #[must_use]
+    pub fn memory(mut self, memory: f64) -> Self {
+        self.memory = memory;
+        self
+    }
+
+    /// Sets the memory that is still held between I and W. Unless it is set, that is all of it.
+    #[must_use]
+    pub fn weight_memory(mut self, memory: f64) -> Self {
+        self.weight_memory = Some(memory);
+        self
+    }
+
+    fn cost_and_memory(self, pass: Pass) -> (f64, f64) {
+        let kept = self.weight_memory.unwrap_or(self.memory);
+        match pass {
+            Pass::Forward => (self.forward, self.memory),
+            Pass::Backward => (
+                self.backward.unwrap_or(self.input + self.weight),
+                -self.memory,
+            ),
+            Pass::Input => (self.input, kept - self.memory),
+            Pass::Weight => (self.weight, -kept),
+        }
+    }
+
+    /// The graph checks costs, but a task may free memory, so it cannot check this.
+    pub(crate) fn holds_negative_memory(self) -> bool {
+        self.memory < 0.0 || self.weight_memory.is_some_and(|kept| kept < 0.0)
+    }
+}
+
+/// How the actions of a pipeline feed each other.
+pub(crate) struct Flow {
+    stages: usize,
+    /// The I actions: wherever there is none, the gradient comes from a B.
+    halves: HashSet<Action>,
+}
+
+impl Flow {
+    pub(crate) fn new(rows: &[Vec<Action>]) -> Self {
+        let actions = rows.iter().flatten().copied();
+        Self {
+            stages: actions
+                .clone()
+                .map(|action| action.stage + 1)
+                .max()
+                .unwrap_or(0),
+            halves: actions
+                .filter(|action| action.pass == Pass::Input)
+                .collect(),
+        }
+    }
+
+    /// The action that gives the gradient of the input of `action`'s stage and microbatch.
+    pub(crate) fn gradient(&self, action: Action) -> Action {
+        let half = action.with_pass(Pass::Input);
+        if self.halves.contains(&half) {
+            half
+        } else {
+            action.with_pass(Pass::Backward)
+        }
+    }
+
+    /// What `action` takes from a neighbouring stage.
+    pub(crate) fn received(&self, action: Action) -> Option<Action> {
+        match action.pass {
+            Pass::Forward => action
+                .stage
+                .checked_sub(1)
+                .map(|before| action.on_stage(before)),
+            Pass::Backward | Pass::Input if action.stage + 1 < self.stages => {
+                Some(self.gradient(action.on_stage(action.stage + 1)))
+            }
+            _ => None,
+        }
+    }
+
+    /// Its own stage's earlier pass, then what it receives.
+    pub(crate) fn inputs(&self, action: Action) -> impl Iterator<Item = Action> + use<> {
+        let own = match action.pass {
+            Pass::Forward => None,
+            Pass::Backward | Pass::Input => Some(action.with_pass(Pass::Forward)),
+            Pass::Weight => Some(action.with_pass(Pass::Input)),
+        };
+        own.into_iter().chain(self.received(action))
+    }
+}
+
+pub(crate) fn actor(rank: usize) -> String {
+    format!("rank{rank}")
+}
+
+/// A graph in which rank `r` computes `rows[r]` in order.
+pub(crate) fn builder(rows: &[Vec<Action>], stage: impl Fn(usize) -> Stage) -> GraphBuilder {
+    let flow = Flow::new(rows);
+    let mut builder = Graph::builder();
+    builder.actors((0..rows.len()).map(actor));
+    for (rank, row) in rows.iter().enumerate() {
+        let actor = actor(rank);
+        builder.tasks(row.iter().map(|&action| {
+            let (cost, memory) = stage(action.stage).cost_and_memory(action.pass);
+            let inputs = flow.inputs(action).map(|input| input.to_string());
+            Task::new(action.to_string(), &actor)
+                .inputs(inputs)
+                .cost(cost)
+                .memory(memory)
+        }));
+    }
+    builder
+}

@@ -1,0 +1,159 @@
+use opweave_graph::Transport;
+use opweave_pipeline::{Action, Named, Pass, Pipeline, Stage};
+use opweave_schedule::{Plan, plan};
+
+fn peak(plan: &Plan) -> usize {
+    plan.graph()
+        .actors()
+        .map(|actor| plan.peak_memory(actor) as usize)
+        .max()
+        .unwrap()
+}
+
+fn chunk_counts(schedule: Named) -> Vec<usize> {
+    schedule
+        .fixed_chunks()
+        .map_or(vec![1, 2, 3], |fixed| vec![fixed])
+}
+
+#[test]
+fn every_schedule_is_whole_and_runs_at_every_small_size() {
+    for &schedule in Named::ALL {
+        for chunks in chunk_counts(schedule) {
+            for (ranks, microbatches) in (1..=6).flat_map(|p| (1..=3 * p + 2).map(move |m| (p, m)))
+            {
+                let size = format!("{schedule} {ranks} x {microbatches} x {chunks}");
+                let pipeline = Pipeline::new(schedule, ranks, microbatches).chunks(chunks);
+                let graph = pipeline.graph().expect(&size);
+                plan(&graph).expect(&size);
+                let work: f64 = graph.tasks().map(|task| task.cost()).sum();
+                assert_eq!(work, (3 * ranks * chunks * microbatches) as f64, "{size}");
+                assert_eq!(
+                    graph.tasks().map(|task| task.memory()).sum::<f64>(),
+                    0.0,
+                    "{size}"
+                );
+            }
+        }
+    }
+}
+
+/// The bubbles and peaks that the schedules' authors state, with F = I = W = 1.
+#[test]
+fn bubbles_and_peaks_are_the_published_ones() {
+    for (p, m) in [(2, 6), (3, 9), (3, 11), (5, 10), (5, 17), (6, 24)] {
+        for (schedule, v, bubble, most_held) in [
+            (Named::GPipe, 1, 3 * (p - 1), Some(m)),
+            (Named::OneForwardOneBackward, 1, 3 * (p - 1), Some(p)),
+            (Named::ZeroBubble, 1, p - 1, Some(p)),
+            (Named::LoopedBfs, 3, 3 * (p - 1), Some(3 * m)),
+            (
+                Named::Interleaved1F1B,
+                3,
+                3 * (p - 1),
+                (m % p == 0).then_some(4 * p - 1),
+            ),
+            (
+                Named::InterleavedZeroBubble,
+                3,
+                p - 1,
+                (m % p == 0).then_some(3 * p),
+            ),
+            (Named::ZeroBubbleV, 2, p - 1, Some(2 * p)),
+            (Named::DualPipeV, 2, p - 1, Some(2 * p + 1)),
+        ] {
+            let plan = plan(&Pipeline::new(schedule, p, m).chunks(v).graph().unwrap()).unwrap();
+            assert_eq!(
+                plan.makespan(),
+                (3 * m * v + bubble) as f64,
+                "{schedule} {p} x {m}"
+            );
+            assert!(
+                most_held.is_none_or(|most| peak(&plan) == most),
+                "{schedule} {p} x {m}"
+            );
+        }
+    }
+}
+
+#[test]
+fn one_forward_one_backward_takes_turns() {
+    let rows = Pipeline::new("1F1B".parse().unwrap(), 2, 3)
+        .actions()
+        .unwrap();
+    let names = |row: &[Action]| {
+        row.iter()
+            .map(Action::to_string)
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    assert_eq!(names(&rows[0]), "0F0 0F1 0B0 0F2 0B1 0B2");
+    assert_eq!(names(&rows[1]), "1F0 1B0 1F1 1B1 1F2 1B2");
+}
+
+#[test]
+fn costs_and_memory_are_set_per_stage() {
+    let heavy = Stage::default()
+        .cost(Pass::Input, 5.0)
+        .memory(8.0)
+        .weight_memory(3.0);
+    let graph = |schedule| {
+        let pipeline = Pipeline::new(schedule, 2, 2).stages([Stage::default(), heavy]);
+        pipeline
+            .transport(Transport::Nccl)
+            .latency(0.5)
+            .memory_limit(9.0)
+            .graph()
+            .unwrap()
+    };
+    let numbers = |schedule, name| {
+        let graph = graph(schedule);
+        let task = graph.task(graph.find_task(name).unwrap());
+        (task.cost(), task.memory())
+    };
+    assert_eq!(numbers(Named::GPipe, "0B1"), (2.0, -1.0));
+    assert_eq!(numbers(Named::GPipe, "1B1"), (6.0, -8.0));
+    assert_eq!(numbers(Named::ZeroBubble, "1F0"), (1.0, 8.0));
+    assert_eq!(numbers(Named::ZeroBubble, "1I0"), (5.0, -5.0));
+    assert_eq!(numbers(Named::ZeroBubble, "1W0"), (1.0, -3.0));
+    let graph = graph(Named::GPipe);
+    assert_eq!(
+        (graph.transport(), graph.latency(), graph.memory_limit()),
+        (Transport::Nccl, 0.5, Some(9.0))
+    );
+}
+
+#[test]
+fn nonsense_is_refused_by_name() {
+    let gpipe = |ranks, microbatches| Pipeline::new(Named::GPipe, ranks, microbatches);
+    for (pipeline, cause) in [
+        (gpipe(0, 4), "at least one rank"),
+        (gpipe(4, 0), "at least one microbatch"),
+        (
+            gpipe(4, 4).chunks(2),
+            "gpipe has one chunk on each rank, not 2",
+        ),
+        (gpipe(usize::MAX, usize::MAX), "limit of 2000000 tasks"),
+        (
+            gpipe(4, 4).stages([Stage::default(); 3]),
+            "given for 3 stages, but the pipeline has 4",
+        ),
+        (gpipe(4, 4).stages([]), "given for 0 stages"),
+        (
+            gpipe(1, 1).stages([Stage::default().memory(-1.0)]),
+            "negative amount of memory",
+        ),
+        (
+            gpipe(1, 1).stages([Stage::default().cost(Pass::Forward, f64::NAN)]),
+            "0F0",
+        ),
+    ] {
+        let error = pipeline.graph().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    let error = "gpip".parse::<Named>().unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "unknown schedule `gpip`\nhint: did you mean `gpipe`?"
+    );
+}
