@@ -17,7 +17,7 @@ pub(super) fn zero_bubble(size: Size, rank: usize) -> Vec<Action> {
         (2 * below - 1, &[Forward(DOWN)]),
         (rank, &[Forward(UP), Forward(DOWN)]),
         (below, &up_leg),
-        (full - below, &both_legs),
+        (full - size.ranks, &both_legs),
         // Input passes go first, since other ranks wait for them.
         (rank, &[Input(DOWN), Input(UP)]),
         (below, &[Input(DOWN), Weight]),
