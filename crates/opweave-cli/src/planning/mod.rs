@@ -1,12 +1,38 @@
 //! Commands that make, plan and check graphs.
 
-use crate::failure::Result;
+mod check;
+mod pipeline;
+mod plan;
+
+use opweave::schedule::{self, ErrorKind};
+
+use crate::failure::{Failure, Result};
 
 #[derive(clap::Subcommand)]
-pub(crate) enum Command {}
+pub(crate) enum Command {
+    /// Print a named pipeline schedule as a graph
+    Pipeline(pipeline::Args),
+    /// Place a graph's transfers so that it cannot deadlock, and show its timeline
+    Plan(plan::Args),
+    /// Check that a schedule delivers every value, keeps its memory limit and cannot hang
+    Check(check::Args),
+}
 
 impl Command {
     pub(crate) fn run(self) -> Result {
-        match self {}
+        match self {
+            Self::Pipeline(args) => pipeline::run(&args),
+            Self::Plan(args) => plan::run(&args),
+            Self::Check(args) => check::run(&args),
+        }
+    }
+}
+
+impl From<schedule::Error> for Failure {
+    fn from(error: schedule::Error) -> Self {
+        match error.kind() {
+            ErrorKind::BadInput => Self::usage(error),
+            _ => Self::no(error),
+        }
     }
 }

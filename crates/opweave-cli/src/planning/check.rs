@@ -1,0 +1,78 @@
+//! `opweave check`.
+
+use std::path::PathBuf;
+
+use opweave::pipeline::csv;
+use opweave::schedule::{self, ErrorKind, Plan, Schedule};
+use opweave::text::Source;
+use serde::Serialize;
+
+use crate::failure::{Failure, Result};
+use crate::output;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A plan (JSON, TOML or YAML) or PyTorch's schedule CSV; `-` for stdin
+    plan: PathBuf,
+    /// Print the verdict as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Verdict {
+    ok: bool,
+    makespan: Option<serde_json::Number>,
+    message: String,
+}
+
+pub(crate) fn run(args: &Args) -> Result {
+    let source = Source::read(&args.plan).map_err(Failure::usage)?;
+    let verdict = match check(&source)? {
+        Ok(plan) => {
+            let makespan = plan.makespan();
+            let message = format!("the schedule cannot hang, and its makespan is {makespan}");
+            // Through text, so that a whole number prints as it does in a plan: without `.0`.
+            Verdict {
+                ok: true,
+                makespan: makespan.to_string().parse().ok(),
+                message,
+            }
+        }
+        Err(message) => Verdict {
+            ok: false,
+            makespan: None,
+            message,
+        },
+    };
+    if args.json {
+        output::data(|out| writeln!(out, "{}", serde_json::to_string(&verdict)?))?;
+    } else if verdict.ok {
+        output::line(format_args!("ok: {}", verdict.message))?;
+    }
+    if verdict.ok {
+        Ok(())
+    } else {
+        Err(Failure::no(verdict.message))
+    }
+}
+
+/// The plan, or why the answer is no.
+fn check(source: &Source) -> Result<std::result::Result<Plan, String>> {
+    let is_csv = csv::is_csv(source);
+    let outcome = if is_csv {
+        let contents = csv::read(source).map_err(Failure::usage)?;
+        contents
+            .schedule
+            .map_or_else(|| schedule::plan(&contents.graph), schedule::check)
+    } else {
+        schedule::check(Schedule::read(source)?)
+    };
+    Ok(outcome.map_err(|error| match error.kind() {
+        ErrorKind::Hang | ErrorKind::Mismatch if is_csv => format!(
+            "{error}\nhint: each SEND and RECV counts as blocking, as it is on a single NCCL stream; \
+             `opweave plan` places them so that this is safe"
+        ),
+        _ => error.to_string(),
+    }))
+}

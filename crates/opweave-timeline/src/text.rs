@@ -1,0 +1,163 @@
+//! The timeline for a terminal.
+
+use unicode_width::UnicodeWidthStr;
+
+use crate::Timeline;
+use crate::figures::{clip, number, without_stage};
+use crate::lane::{self, Lane};
+
+const MOST_ROWS: usize = 64;
+const NAME_COLUMNS: usize = 20;
+/// The bounds on the drawing itself, between the names and the figures.
+const DRAWING_COLUMNS: (usize, usize) = (20, 400);
+/// A task gets no more room than this for its name, so a small graph stays small.
+const LABEL_COLUMNS: usize = 16;
+const IDLE: char = '·';
+const SHADES: [char; 5] = [IDLE, '░', '▒', '▓', '█'];
+
+impl Timeline {
+    /// A row for each actor, with its idle share and peak memory, in about `width` columns.
+    ///
+    /// Tasks show by name where there is room. Where a column holds several, its shade shows how
+    /// busy the actor is.
+    pub fn to_text(&self, width: usize) -> String {
+        let lanes = lane::sample(&self.lanes, MOST_ROWS);
+        let names: Vec<_> = lanes
+            .iter()
+            .map(|lane| clip(self.actor_name(lane), NAME_COLUMNS))
+            .collect();
+        let peaks: Vec<_> = lanes.iter().map(|lane| number(lane.peak_memory)).collect();
+        let widest = |texts: &[String]| texts.iter().map(|text| text.width()).max().unwrap_or(0);
+        let (left, right) = (widest(&names), widest(&peaks).max("memory".len()));
+        let room = width
+            .saturating_sub(left + right + 10)
+            .clamp(DRAWING_COLUMNS.0, DRAWING_COLUMNS.1);
+
+        let typical = lane::typical_duration(&lanes).unwrap_or(self.makespan);
+        let scale = self.columns_per_unit(&lanes, room, typical);
+        let columns = ((self.makespan * scale).round() as usize).clamp(1, room);
+        let by_name = typical * scale > 1.0 - 1e-9 || scale == 0.0;
+
+        let row = |name: &str, drawing: &str, idle: &str, peak: &str| {
+            format!(
+                "{} {} {idle:>6}  {peak:>right$}\n",
+                pad(name, left, ' '),
+                pad(drawing, columns, ' ')
+            )
+        };
+        let mut text =
+            self.headline() + "\n\n" + &row("", &self.axis(columns, scale), "idle", "memory");
+        let mut transfers = false;
+        for ((lane, name), peak) in lanes.iter().zip(&names).zip(&peaks) {
+            let drawing = match by_name {
+                true => self.tasks(lane, columns, scale, &mut transfers),
+                false => shades(lane, columns, scale),
+            };
+            text += &row(name, &drawing, &self.idle(lane.busy), peak);
+        }
+        let legend = match by_name {
+            true => transfers.then(|| format!("{IDLE} idle, ~ in a transfer")),
+            false => Some(format!("{} from idle to busy", String::from_iter(SHADES))),
+        };
+        let notes: Vec<_> = legend
+            .into_iter()
+            .chain(self.sampling_note(lanes.len()))
+            .collect();
+        if !notes.is_empty() {
+            text += &format!("\n{}\n", notes.join("\n"));
+        }
+        text
+    }
+
+    /// A typical task gets a whole number of columns, so that equal tasks look equal.
+    fn columns_per_unit(&self, lanes: &[&Lane], room: usize, typical: f64) -> f64 {
+        let scale = room as f64 / self.makespan;
+        if !scale.is_finite() {
+            return 0.0;
+        }
+        let computes = || lanes.iter().flat_map(|lane| lane.computes());
+        let label = computes()
+            .map(|span| self.task_name(span.op).width() + 1)
+            .max()
+            .unwrap_or(1);
+        let columns = (typical * scale)
+            .floor()
+            .min(label.clamp(4, LABEL_COLUMNS) as f64);
+        if columns < 1.0 {
+            scale
+        } else {
+            columns / typical
+        }
+    }
+
+    fn axis(&self, columns: usize, scale: f64) -> String {
+        let mut axis = String::new();
+        let gap = number(self.makespan).len().max(5) + 2;
+        for tick in self.ticks(gap as f64 / scale) {
+            let (at, label) = ((tick * scale).round() as usize, number(tick));
+            if (at > axis.len() || at == 0) && at + label.len() <= columns {
+                axis = pad(&axis, at, ' ') + &label;
+            }
+        }
+        axis
+    }
+
+    fn tasks(&self, lane: &Lane, columns: usize, scale: f64, transfers: &mut bool) -> String {
+        let column = |time: f64| ((time * scale).round() as usize).min(columns);
+        let (mut drawing, mut drawn) = (String::new(), 0);
+        for span in &lane.spans {
+            let (start, end) = (column(span.start).max(drawn), column(span.end));
+            if end <= start {
+                continue;
+            }
+            drawing += &pad("", start - drawn, IDLE);
+            drawing += &match lane::is_compute(span) {
+                true => label(self.task_name(span.op), end - start),
+                false => pad("", end - start, '~'),
+            };
+            *transfers |= !lane::is_compute(span);
+            drawn = end;
+        }
+        drawing + &pad("", columns - drawn, IDLE)
+    }
+}
+
+/// Exactly `columns` wide: as much of the name as can be read, then a rule.
+fn label(name: &str, columns: usize) -> String {
+    let short = without_stage(name);
+    let initial = short
+        .get(..short.chars().next().map_or(0, char::len_utf8))
+        .unwrap_or_default();
+    // A name that starts with a digit needs a gap before the next, or their numbers run together.
+    let gap = usize::from(name.starts_with(|c: char| c.is_ascii_digit()));
+    let label = match () {
+        () if name.width() + gap <= columns => name.to_owned(),
+        () if short.width() <= columns => short.to_owned(),
+        () if columns >= 4 => clip(short, columns),
+        () if initial.width() <= columns => initial.to_owned(),
+        () => "#".to_owned(),
+    };
+    pad(&label, columns, '─')
+}
+
+fn shades(lane: &Lane, columns: usize, scale: f64) -> String {
+    let shade = |busy: f64| match busy {
+        // The two ends mean what they say, so that a small bubble still shows.
+        ..0.001 => SHADES[0],
+        0.999.. => SHADES[4],
+        _ => SHADES[1 + (busy * 3.0) as usize],
+    };
+    lane.slices(columns, scale)
+        .iter()
+        .map(|slice| shade(slice.busy))
+        .collect()
+}
+
+fn pad(text: &str, columns: usize, with: char) -> String {
+    text.chars()
+        .chain(std::iter::repeat_n(
+            with,
+            columns.saturating_sub(text.width()),
+        ))
+        .collect()
+}
