@@ -1,1 +1,47 @@
 //! Finds the other ranks of a job, and notices when one is lost.
+//!
+//! Ranks may start in any order. Rank 0 listens, the others call until it answers, and once all
+//! are there it tells everyone where everyone else listens. From then on two ranks talk directly.
+//!
+//! - Both ends of every connection prove that they hold the job's token, which is never sent.
+//!   A caller that is refused is told why, and the job goes on.
+//! - A rank that drops its [`Meeting`] has *left*, which troubles only those who wait for it.
+//!   A rank whose connection ends in any other way is *lost*: the news is passed on to all, and
+//!   [`Meeting::check`] fails everywhere from then on, with the first cause.
+//! - Nothing is encrypted.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! let ranks = opweave_meet::Meeting::on_loopback(2)?;
+//! ranks[1].send(0, 7, b"hello")?;
+//! let letter = ranks[0].receive(1, 7, Duration::from_secs(60))?;
+//! assert_eq!(letter.as_deref(), Some(&b"hello"[..]));
+//! # Ok::<(), opweave_meet::Error>(())
+//! ```
+
+mod door;
+mod error;
+mod frame;
+mod handshake;
+mod join;
+mod line;
+mod meeting;
+mod room;
+mod settings;
+
+pub use error::{Error, ErrorKind};
+pub use meeting::Meeting;
+pub use settings::Settings;
+
+/// Feeds `bytes` to every decoder that a peer can reach.
+#[cfg(fuzzing)]
+pub fn fuzz(bytes: &[u8]) {
+    let _ = handshake::Hello::read(&mut &*bytes, None);
+    let _ = handshake::read_reply(&mut &*bytes);
+    let _ = join::decode_roster(bytes, [127, 0, 0, 1].into());
+    let mut rest = bytes;
+    while let Ok(frame) = frame::Frame::read(&mut rest) {
+        assert!(frame.body.len() <= bytes.len());
+    }
+}

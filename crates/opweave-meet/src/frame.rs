@@ -1,0 +1,86 @@
+//! What two ranks say to each other after the handshake.
+
+use std::io::{self, Read, Write};
+
+/// The longest body. Set-up data and recorded times travel here; tensors do not.
+pub(crate) const MAX_BODY: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// From rank 0: everyone is here, and the body says where.
+    Roster,
+    /// For the mailbox. The number is its topic.
+    Letter,
+    /// Answered at once, under the same number. An empty one asks who is missing.
+    Question,
+    Answer,
+    /// The job is over. The number is the rank at fault, and the body the message.
+    Alarm,
+    /// The last frame of a rank that leaves in good order.
+    Goodbye,
+}
+
+const KINDS: [Kind; 6] = [Kind::Roster, Kind::Letter, Kind::Question, Kind::Answer, Kind::Alarm, Kind::Goodbye];
+
+#[derive(Debug)]
+pub(crate) struct Frame {
+    pub(crate) kind: Kind,
+    pub(crate) number: u64,
+    pub(crate) body: Vec<u8>,
+}
+
+impl Frame {
+    pub(crate) fn read(from: &mut impl Read) -> io::Result<Self> {
+        let [kind] = read_array(from)?;
+        let kind = KINDS.get(usize::from(kind));
+        let kind = *kind.ok_or_else(|| invalid("it sent a frame of an unknown kind"))?;
+        let number = u64::from_le_bytes(read_array(from)?);
+        let length = u32::from_le_bytes(read_array(from)?);
+        if length as usize > MAX_BODY {
+            return Err(invalid(format!("it sent a frame of {length} bytes, past the limit of {MAX_BODY}")));
+        }
+        // Memory follows what arrives, not what was announced.
+        let mut body = Vec::new();
+        if from.take(length.into()).read_to_end(&mut body)? < length as usize {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Ok(Self { kind, number, body })
+    }
+
+    pub(crate) fn write(to: &mut impl Write, kind: Kind, number: u64, body: &[u8]) -> io::Result<()> {
+        let length = u32::try_from(body.len()).map_err(io::Error::other)?;
+        to.write_all(&[&[kind as u8][..], &number.to_le_bytes(), &length.to_le_bytes(), body].concat())
+    }
+}
+
+pub(crate) fn read_array<const N: usize>(from: &mut impl Read) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    from.read_exact(&mut bytes)?;
+    Ok(bytes)
+}
+
+pub(crate) fn invalid(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, message.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kind_comes_back_as_written() {
+        for kind in KINDS {
+            let mut bytes = Vec::new();
+            Frame::write(&mut bytes, kind, 9, b"body").unwrap();
+            let frame = Frame::read(&mut &*bytes).unwrap();
+            assert_eq!((frame.kind, frame.number, &*frame.body), (kind, 9, &b"body"[..]));
+        }
+    }
+
+    #[test]
+    fn an_oversized_frame_is_refused_before_its_body() {
+        let bytes = [&[1][..], &[0; 8], &[0xff; 4]].concat();
+        let error = Frame::read(&mut &*bytes).unwrap_err();
+        assert!(error.to_string().contains("past the limit"), "{error}");
+    }
+}

@@ -1,0 +1,138 @@
+//! A connection to another rank, and the thread that reads it.
+
+use std::io::{self, BufReader};
+use std::net::{IpAddr, Shutdown, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use socket2::{SockRef, TcpKeepalive};
+
+use crate::error::Error;
+use crate::frame::{Frame, Kind, MAX_BODY, invalid};
+use crate::join;
+use crate::room::Room;
+
+/// How much one rank may put in another's mailbox before any of it is collected.
+const MAX_MAILBOX: usize = 4 * MAX_BODY;
+/// What a letter counts for beyond its body, so that empty ones are bounded too.
+pub(crate) const ENVELOPE: usize = 1024;
+const KEEPALIVE_EVERY: Duration = Duration::from_secs(1);
+
+pub(crate) struct Line {
+    peer: usize,
+    peer_ip: IpAddr,
+    stream: TcpStream,
+    /// Held for the length of a frame.
+    turn: Mutex<()>,
+}
+
+impl Line {
+    /// The kernel watches the link, so that a rank that is busy, swapped out or stopped in a
+    /// debugger does not count as lost.
+    pub(crate) fn new(stream: TcpStream, peer: usize, link_timeout: Duration) -> io::Result<Arc<Self>> {
+        let socket = SockRef::from(&stream);
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_EVERY).with_interval(KEEPALIVE_EVERY))?;
+        let longest = Duration::from_millis(i32::MAX as u64);
+        socket.set_tcp_user_timeout(Some(link_timeout.clamp(KEEPALIVE_EVERY, longest)))?;
+        let peer_ip = stream.peer_addr()?.ip().to_canonical();
+        Ok(Arc::new(Self { peer, peer_ip, stream, turn: Mutex::new(()) }))
+    }
+
+    /// Sends a frame. If that fails, so does reading, and the reader knows best what it means.
+    pub(crate) fn say(&self, kind: Kind, number: u64, body: &[u8]) {
+        let (_turn, mut stream) = self.take_turn();
+        let _ = Frame::write(&mut stream, kind, number, body);
+    }
+
+    pub(crate) fn take_turn(&self) -> (MutexGuard<'_, ()>, &TcpStream) {
+        (self.turn.lock().unwrap_or_else(PoisonError::into_inner), &self.stream)
+    }
+
+    pub(crate) fn hang_up(&self) {
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+
+    /// Reads until the line ends, and raises the alarm if it ends without a goodbye.
+    pub(crate) fn listen(self: &Arc<Self>, room: &Room) {
+        let outcome = self.read_frames(room);
+        if let Err(cause) = &outcome
+            && !room.lock().leaving
+        {
+            room.raise(Error::lost(self.peer, self.describe(room, cause)));
+        }
+        room.update(|state| {
+            let peer = &mut state.peers[self.peer];
+            peer.lines.retain(|line| !Arc::ptr_eq(line, self));
+            peer.said_goodbye |= outcome.is_ok();
+        });
+    }
+
+    fn read_frames(&self, room: &Room) -> io::Result<()> {
+        let mut stream = BufReader::with_capacity(1024, &self.stream);
+        loop {
+            let Frame { kind, number, body } = Frame::read(&mut stream)?;
+            match kind {
+                Kind::Goodbye => return Ok(()),
+                Kind::Roster => self.take_roster(room, &body)?,
+                Kind::Letter => self.take_letter(room, number, body)?,
+                Kind::Question => {
+                    let answer = match room.answerer.get() {
+                        _ if body.is_empty() => room.missing().into_bytes(),
+                        Some(answerer) => answerer(&body),
+                        None => Vec::new(),
+                    };
+                    self.say(Kind::Answer, number, &answer);
+                }
+                Kind::Answer => room.update(|state| {
+                    state.answers.entry(number).and_modify(|answer| *answer = Some(body));
+                }),
+                Kind::Alarm => {
+                    room.raise(Error::lost(number as usize, String::from_utf8_lossy(&body)));
+                }
+            }
+        }
+    }
+
+    fn take_roster(&self, room: &Room, body: &[u8]) -> io::Result<()> {
+        let addresses = join::decode_roster(body, self.peer_ip);
+        if self.peer != 0 || addresses.len() + 1 != room.me.size {
+            return Err(invalid("it sent a roster that does not fit the job"));
+        }
+        room.update(|state| {
+            for (peer, address) in state.peers.iter_mut().skip(1).zip(addresses) {
+                peer.address = Some(address);
+            }
+            state.met = true;
+        });
+        Ok(())
+    }
+
+    fn take_letter(&self, room: &Room, topic: u64, body: Vec<u8>) -> io::Result<()> {
+        room.update(|state| {
+            let peer = &mut state.peers[self.peer];
+            peer.letter_bytes += body.len() + ENVELOPE;
+            if peer.letter_bytes > MAX_MAILBOX {
+                return Err(invalid(format!("it sent more than {MAX_MAILBOX} bytes that nobody asked for")));
+            }
+            peer.letters.push_back((topic, body));
+            Ok(())
+        })
+    }
+
+    fn describe(&self, room: &Room, cause: &io::Error) -> String {
+        use io::ErrorKind::*;
+        let (peer, me) = (self.peer, room.me.rank);
+        match cause.kind() {
+            UnexpectedEof | ConnectionReset | BrokenPipe => {
+                format!("rank {peer} was lost: its process ended without leaving the job")
+            }
+            TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown => format!(
+                "rank {peer} was lost: its link to rank {me} has been silent for {}, so the link \
+                 or the host at {} is down",
+                humantime::format_duration(room.me.link_timeout),
+                self.peer_ip,
+            ),
+            _ => format!("rank {peer} was lost to rank {me}: {cause}"),
+        }
+    }
+}
