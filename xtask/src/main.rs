@@ -3,6 +3,7 @@
 #![allow(clippy::print_stderr)]
 
 mod bench;
+mod instance_types;
 mod layers;
 mod lint;
 mod python;
@@ -29,6 +30,11 @@ enum Task {
     Corpus { dir: PathBuf },
     /// Measure opweave beside its peers
     Bench(bench::Args),
+    /// Generate the table of EC2 instance types from the output of `aws ec2 describe-instance-types`
+    InstanceTypes {
+        #[arg(required = true)]
+        files: Vec<PathBuf>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -37,6 +43,7 @@ fn main() -> ExitCode {
         Task::Lint => lint::run(),
         Task::Corpus { dir } => corpus(dir),
         Task::Bench(args) => bench::run(&args),
+        Task::InstanceTypes { files } => instance_types::run(&files),
     };
     outcome.map_or_else(
         |error| {

@@ -1,5 +1,6 @@
 //! The timeline for a terminal.
 
+use opweave_schedule::Span;
 use unicode_width::UnicodeWidthStr;
 
 use crate::Timeline;
@@ -13,6 +14,7 @@ const DRAWING_COLUMNS: (usize, usize) = (20, 400);
 /// A task gets no more room than this for its name, so a small graph stays small.
 const LABEL_COLUMNS: usize = 16;
 const IDLE: char = '·';
+const TRANSFER: char = '~';
 const SHADES: [char; 5] = [IDLE, '░', '▒', '▓', '█'];
 
 impl Timeline {
@@ -47,16 +49,18 @@ impl Timeline {
         };
         let mut text =
             self.headline() + "\n\n" + &row("", &self.axis(columns, scale), "idle", "memory");
+        let naming = self.naming(&lanes, scale, typical);
         let mut transfers = false;
         for ((lane, name), peak) in lanes.iter().zip(&names).zip(&peaks) {
             let drawing = match by_name {
-                true => self.tasks(lane, columns, scale, &mut transfers),
+                true => self.tasks(lane, columns, scale, naming),
                 false => shades(lane, columns, scale),
             };
+            transfers |= drawing.contains(TRANSFER);
             text += &row(name, &drawing, &self.idle(lane.busy), peak);
         }
         let legend = match by_name {
-            true => transfers.then(|| format!("{IDLE} idle, ~ in a transfer")),
+            true => transfers.then(|| format!("{IDLE} idle, {TRANSFER} in a transfer")),
             false => Some(format!("{} from idle to busy", String::from_iter(SHADES))),
         };
         let notes: Vec<_> = legend
@@ -102,7 +106,23 @@ impl Timeline {
         axis
     }
 
-    fn tasks(&self, lane: &Lane, columns: usize, scale: f64, transfers: &mut bool) -> String {
+    /// One form of name for the whole drawing: mixed, the numbers of neighbours run together.
+    fn naming(&self, lanes: &[&Lane], scale: f64, typical: f64) -> fn(&str) -> &str {
+        let mut computes = lanes.iter().flat_map(|lane| lane.computes());
+        let fits = |span: &Span| {
+            let columns = (span.end * scale).round() - (span.start * scale).round();
+            columns == 0.0 || columns > self.task_name(span.op).width() as f64
+        };
+        if computes.all(fits) {
+            |name| name
+        } else if typical * scale > 1.5 {
+            without_stage
+        } else {
+            initial
+        }
+    }
+
+    fn tasks(&self, lane: &Lane, columns: usize, scale: f64, naming: fn(&str) -> &str) -> String {
         let column = |time: f64| ((time * scale).round() as usize).min(columns);
         let (mut drawing, mut drawn) = (String::new(), 0);
         for span in &lane.spans {
@@ -112,10 +132,9 @@ impl Timeline {
             }
             drawing += &pad("", start - drawn, IDLE);
             drawing += &match lane::is_compute(span) {
-                true => label(self.task_name(span.op), end - start),
-                false => pad("", end - start, '~'),
+                true => label(naming(self.task_name(span.op)), end - start),
+                false => pad("", end - start, TRANSFER),
             };
-            *transfers |= !lane::is_compute(span);
             drawn = end;
         }
         drawing + &pad("", columns - drawn, IDLE)
@@ -124,20 +143,19 @@ impl Timeline {
 
 /// Exactly `columns` wide: as much of the name as can be read, then a rule.
 fn label(name: &str, columns: usize) -> String {
-    let short = without_stage(name);
-    let initial = short
-        .get(..short.chars().next().map_or(0, char::len_utf8))
-        .unwrap_or_default();
-    // A name that starts with a digit needs a gap before the next, or their numbers run together.
-    let gap = usize::from(name.starts_with(|c: char| c.is_ascii_digit()));
-    let label = match () {
-        () if name.width() + gap <= columns => name.to_owned(),
-        () if short.width() <= columns => short.to_owned(),
-        () if columns >= 4 => clip(short, columns),
-        () if initial.width() <= columns => initial.to_owned(),
-        () => "#".to_owned(),
+    let label = if name.width() <= columns || columns >= 4 {
+        clip(name, columns)
+    } else if initial(name).width() <= columns {
+        initial(name).to_owned()
+    } else {
+        "#".to_owned()
     };
     pad(&label, columns, '─')
+}
+
+fn initial(name: &str) -> &str {
+    let name = without_stage(name);
+    &name[..name.ceil_char_boundary(1)]
 }
 
 fn shades(lane: &Lane, columns: usize, scale: f64) -> String {
