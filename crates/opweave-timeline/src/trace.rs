@@ -13,20 +13,25 @@ impl Timeline {
     ///
     /// The format counts in microseconds, so a plan's unit of cost shows as one microsecond.
     pub fn to_trace(&self) -> String {
-        let mut trace = String::from("{\"traceEvents\": [");
-        let mut separator = "\n";
         let mut arrows = HashMap::new();
+        let (mut lines, mut receives) = (Vec::new(), Vec::new());
         for lane in &self.lanes {
             self.events(lane, &mut arrows, |mut event| {
                 // Each actor is a process, so that its counter stays beside it.
                 let id = lane.actor.index() + 1;
                 (event["pid"], event["tid"]) = (id.into(), id.into());
-                trace += separator;
-                trace += &event.to_string();
-                separator = ",\n";
+                // Both ends of a transfer may share a moment. Perfetto then keeps the file's
+                // order, and drops an arrow that ends before it begins.
+                let list = if event["flow_in"] == true {
+                    &mut receives
+                } else {
+                    &mut lines
+                };
+                list.push(event.to_string());
             });
         }
-        trace + "\n]}\n"
+        lines.append(&mut receives);
+        format!("{{\"traceEvents\": [\n{}\n]}}\n", lines.join(",\n"))
     }
 
     fn events(&self, lane: &Lane, arrows: &mut Arrows, mut emit: impl FnMut(Value)) {

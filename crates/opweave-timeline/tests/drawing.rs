@@ -108,9 +108,9 @@ fn the_trace_has_every_operation_wait_and_arrow() {
         .collect();
     let expected = [
         r#""wait to receive load from cpu" 0.0+2.0"#,
-        r#""receive load from cpu" 2.0+1.0"#,
         r#""fit" 3.0+3.0"#,
         r#""send fit to cpu" 6.0+1.0"#,
+        r#""receive load from cpu" 2.0+1.0"#,
     ];
     assert_eq!(slices, expected);
     let arrow = |name: &str| &events.iter().find(|event| event["name"] == name).unwrap()["bind_id"];
