@@ -1,1 +1,102 @@
-//! Runs opweave jobs on AWS Batch.
+//! Runs opweave jobs on AWS Batch, and describes its queues to the selectors.
+//!
+//! One replica runs as a plain container job, on EC2, Spot or Fargate. Several run as a multi-node
+//! job, where a small shell script works out each node's rank and holds the gang together. Settings
+//! come from the job's `[aws-batch]` table, and credentials from wherever the AWS CLI finds them.
+//!
+//! This has run against moto and against a strict stand-in, never against a live AWS account.
+
+mod accept;
+mod aws;
+mod command;
+mod discovery;
+mod fault;
+mod find;
+mod instance_types;
+mod logs;
+mod options;
+mod outcome;
+mod place;
+mod request;
+mod run;
+mod size;
+mod submit;
+
+use std::sync::Arc;
+
+use opweave_job::{JobSpec, Settings, Status};
+use opweave_launch::backend::{
+    Attach, Attempt, Detached, Launch, Listing, Placement, QueueQuery, Run, async_trait,
+};
+use opweave_launch::{Launcher, Result};
+use opweave_select::JobQueue;
+
+use crate::aws::Aws;
+use crate::options::{BACKEND, Options};
+use crate::request::Request;
+
+/// The `aws-batch` backend. Clones share their connections and their pace of calls.
+#[derive(Clone, Debug, Default)]
+pub struct AwsBatchLauncher {
+    aws: Arc<Aws>,
+}
+
+impl AwsBatchLauncher {
+    /// Takes credentials, region and endpoint from the environment, on first use.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes them from your own configuration, and reads nothing from the environment.
+    pub fn with_config(config: aws_config::SdkConfig) -> Self {
+        let aws = Arc::new(Aws::with_config(config));
+        Self { aws }
+    }
+}
+
+#[async_trait]
+impl Launcher for AwsBatchLauncher {
+    fn backend(&self) -> &str {
+        BACKEND
+    }
+
+    fn accepts(&self, job: &JobSpec) -> Result<()> {
+        accept::check(job, &Options::read(&job.settings)?)
+    }
+
+    fn has_queues(&self) -> bool {
+        true
+    }
+
+    fn detached(&self, job: &JobSpec) -> Detached {
+        let timeout = job.timeout.is_none_or(|t| t >= request::SHORTEST_TIMEOUT);
+        Detached::default()
+            .gang_stop(true)
+            .timeout(timeout)
+            .retries(request::native_attempts(job).is_some())
+    }
+
+    async fn queues(&self, query: &QueueQuery) -> Result<Listing> {
+        discovery::discover(&self.aws, query).await
+    }
+
+    async fn place(&self, job: &JobSpec, queue: Option<&JobQueue>) -> Result<Placement> {
+        place::place(&self.aws, job, queue).await
+    }
+
+    fn render(&self, attempt: &Attempt) -> Result<String> {
+        Request::new(attempt).map(|request| request.to_json())
+    }
+
+    async fn launch(&self, launch: &Launch) -> Result<Box<dyn Run>> {
+        Ok(Box::new(submit::submit(&self.aws, launch).await?))
+    }
+
+    async fn attach(&self, target: &Attach) -> Result<Box<dyn Run>> {
+        Ok(Box::new(find::attach(&self.aws, target).await?))
+    }
+
+    async fn list(&self, settings: &Settings) -> Result<Vec<Status>> {
+        find::list(&self.aws, settings).await
+    }
+}

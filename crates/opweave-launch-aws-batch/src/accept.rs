@@ -1,0 +1,82 @@
+//! Refuses what Batch cannot honour, before anything is asked of it.
+
+use std::time::Duration;
+
+use opweave_job::{JobSpec, Role};
+use opweave_launch::{Error, Result};
+
+use crate::command;
+use crate::options::Options;
+use crate::request::DEVICES;
+
+const MAX_NODE_GROUPS: usize = 5;
+const MAX_IMAGE_BYTES: usize = 255;
+/// More than any instance has, and few enough to list.
+const MAX_DEVICES: u32 = 256;
+/// From Batch's SIGTERM to its SIGKILL. No request changes it.
+pub(crate) const GRACE: Duration = Duration::from_secs(30);
+
+pub(crate) fn check(job: &JobSpec, options: &Options) -> Result<()> {
+    let roles = job.roles.len();
+    if roles > MAX_NODE_GROUPS {
+        return Err(Error::invalid(format_args!(
+            "the job has {roles} roles, and AWS Batch's limit is five node groups, one for each role"
+        )));
+    }
+    if job.grace.is_some_and(|grace| grace > GRACE) {
+        return Err(Error::invalid(format_args!(
+            "`grace` is longer than the {}s that AWS Batch gives a job after SIGTERM",
+            GRACE.as_secs()
+        )));
+    }
+    let mut types = job.roles.iter().flat_map(|r| &r.resources.instance_type);
+    if let Some(first) = types.next()
+        && let Some(other) = types.find(|other| *other != first)
+    {
+        return Err(Error::invalid(format_args!(
+            "the roles ask for {first} and {other}, and AWS Batch runs a job on one `instance_type`"
+        )));
+    }
+    if !options.secrets.is_empty() && options.execution_role_arn.is_none() {
+        let error = Error::invalid("`secrets` in [aws-batch] needs `execution_role_arn`");
+        return Err(error.with_hint("name a role that may read those secrets"));
+    }
+    job.roles.iter().try_for_each(|role| {
+        let named = |fault| Error::invalid(format_args!("role `{}`: {fault}", role.name));
+        fault_of(role).map(named).map_or(Ok(()), Err)
+    })
+}
+
+fn fault_of(role: &Role) -> Option<String> {
+    match &role.image {
+        None => return Some("AWS Batch needs an `image`\nhint: pass --image".to_owned()),
+        Some(image) if image.len() > MAX_IMAGE_BYTES => {
+            return Some(format!(
+                "`image` is longer than AWS Batch's limit of {MAX_IMAGE_BYTES} bytes"
+            ));
+        }
+        Some(_) => {}
+    }
+    if let Some(name) = role.secret_env.first() {
+        return Some(format!(
+            "`secret_env` is refused, since AWS Batch shows a job's environment to anyone who may \
+             describe it\nhint: store it in Secrets Manager or Parameter Store, and put \
+             `secrets = {{ {name} = \"ARN\" }}` in [aws-batch]"
+        ));
+    }
+    let reserved = |name: &&String| name.starts_with("AWS_BATCH") || command::is_own(name);
+    if let Some(name) = role.env.keys().find(reserved) {
+        return Some(format!("`{name}` in `env` is a reserved name on AWS Batch"));
+    }
+    for (device, &count) in &role.resources.devices {
+        if !DEVICES.iter().any(|(name, _)| name == device) {
+            return Some(format!(
+                "unknown device `{device}` in `devices`: AWS Batch has `neuron` and `efa`"
+            ));
+        }
+        if count > MAX_DEVICES {
+            return Some(format!("`{device}` is past the limit of {MAX_DEVICES}"));
+        }
+    }
+    command::fault_of(role)
+}

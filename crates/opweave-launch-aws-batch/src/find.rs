@@ -1,0 +1,163 @@
+//! Finds jobs again, also those of which this machine has no record.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use aws_sdk_batch::types::{JobDetail, JobSummary, KeyValuesPair};
+use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use opweave_job::{JobId, Settings, State, Status};
+use opweave_launch::backend::{Attach, Outcome, Progress, Run};
+use opweave_launch::{Error, ErrorKind, Result};
+use opweave_select::is_pattern;
+
+use crate::aws::{Answer, Api, Aws, PARALLEL_CALLS, Region, name_in};
+use crate::fault::Cause;
+use crate::options::{BACKEND, Options};
+use crate::request::{
+    self, ATTEMPT_TAG, DEFINITION_PREFIX, ID_TAG, NAME_TAG, REMOVED_TAG, USER_TAG,
+};
+use crate::run::{BatchRun, Spot};
+
+/// How many of each queue's newest jobs a search looks at.
+const MAX_SEARCHED: usize = 1000;
+
+pub(crate) async fn attach(aws: &Aws, target: &Attach) -> Result<BatchRun> {
+    let options = Options::read(target.settings())?;
+    if let Some(locator) = target.locator() {
+        let spot: Spot = locator.parse()?;
+        return Ok(BatchRun::new(
+            aws.region(&options, &spot.region).await?,
+            spot,
+        ));
+    }
+    // Failover may have taken the job out of the region in its id.
+    let first = target.id().scope().map(str::to_owned);
+    let names: Vec<_> = first.into_iter().chain(options.regions()).collect();
+    let queue = target.job().and_then(|job| job.queue.as_deref());
+    let queue = queue.or(target.settings().queue(BACKEND));
+    let wildcard = if target.job().is_some() { "" } else { "*" };
+    let filter = filter("JOB_NAME", format!("{}{wildcard}", target.name()));
+
+    let found = search(aws.regions(&options, &names).await?, queue, &filter).await?;
+    let mut newest = newest_attempts(found);
+    let found = newest
+        .remove(target.id())
+        .map(|(region, job)| run_of(region, &job));
+    found.ok_or_else(|| {
+        let message = format!("AWS Batch has no job {}", target.id());
+        Error::new(ErrorKind::NotFound, message)
+    })
+}
+
+pub(crate) async fn list(aws: &Aws, settings: &Settings) -> Result<Vec<Status>> {
+    let options = Options::read(settings)?;
+    let filter = filter("JOB_DEFINITION", format!("{DEFINITION_PREFIX}*"));
+    let regions = aws.regions(&options, &[]).await?;
+    let mut found = search(regions, settings.queue(BACKEND), &filter).await?;
+    let user = request::user(&options);
+    found.retain(|(_, job)| tag(job, USER_TAG) == user.as_deref());
+    let jobs = newest_attempts(found).into_iter();
+    try_join_all(jobs.map(|(id, (region, job))| status(id, region, job))).await
+}
+
+/// The jobs in `queue` with exactly this name.
+pub(crate) async fn jobs_named(api: &Api, queue: &str, name: &str) -> Answer<Vec<JobSummary>> {
+    let request = api.batch.list_jobs().job_queue(queue);
+    let request = request.filters(filter("JOB_NAME", name.to_owned()));
+    let mut jobs = api.list_jobs(request, MAX_SEARCHED).await?;
+    jobs.retain(|job| job.job_name() == Some(name));
+    Ok(jobs)
+}
+
+fn filter(name: &str, value: String) -> KeyValuesPair {
+    KeyValuesPair::builder().name(name).values(value).build()
+}
+
+type Found = (Arc<Region>, JobDetail);
+
+/// Batch lists jobs only by queue. Without the right to list queues, `queue` alone is searched.
+async fn search(
+    regions: Vec<Arc<Region>>,
+    queue: Option<&str>,
+    filter: &KeyValuesPair,
+) -> Answer<Vec<Found>> {
+    let in_region = |region: Arc<Region>| async move {
+        let api = &region.api;
+        let queues: Vec<String> = match (api.describe_queues(None).await, queue) {
+            (Err(fault), Some(name)) if fault.cause == Cause::Denied && !is_pattern(name) => {
+                vec![name.to_owned()]
+            }
+            (answer, _) => answer?
+                .into_iter()
+                .filter_map(|q| q.job_queue_name)
+                .collect(),
+        };
+        let list = |queue| {
+            let request = api
+                .batch
+                .list_jobs()
+                .job_queue(queue)
+                .filters(filter.clone());
+            api.list_jobs(request, MAX_SEARCHED)
+        };
+        let lists: Vec<_> = queues.into_iter().map(list).collect();
+        let jobs = stream::iter(lists)
+            .buffered(PARALLEL_CALLS)
+            .try_concat()
+            .await?;
+        let ids: Vec<_> = jobs.into_iter().filter_map(|job| job.job_id).collect();
+        let jobs = api.describe_jobs(&ids).await?.into_iter();
+        Ok(Vec::from_iter(jobs.map(|job| (Arc::clone(&region), job))))
+    };
+    let found: Vec<Vec<Found>> = try_join_all(regions.into_iter().map(in_region)).await?;
+    Ok(found.into_iter().flatten().collect())
+}
+
+/// Each job's last launch, unless the job was removed.
+fn newest_attempts(mut found: Vec<Found>) -> BTreeMap<JobId, Found> {
+    found.sort_by_key(|(_, job)| job.created_at());
+    let with_id = |found: Found| Some((tag(&found.1, ID_TAG)?.parse().ok()?, found));
+    let mut newest = BTreeMap::new();
+    newest.extend(found.into_iter().filter_map(with_id));
+    newest.retain(|_, (_, job)| tag(job, REMOVED_TAG).is_none());
+    newest
+}
+
+fn tag<'a>(job: &'a JobDetail, key: &str) -> Option<&'a str> {
+    job.tags()?.get(key).map(String::as_str)
+}
+
+fn run_of(region: Arc<Region>, job: &JobDetail) -> BatchRun {
+    let spot = Spot {
+        region: region.api.region.clone(),
+        job_id: job.job_id().unwrap_or_default().to_owned(),
+        submitted: job.created_at().unwrap_or(0),
+    };
+    BatchRun::new(region, spot)
+}
+
+async fn status(id: JobId, region: Arc<Region>, job: JobDetail) -> Result<Status> {
+    let run = run_of(region, &job);
+    let name = tag(&job, NAME_TAG).unwrap_or(id.slug()).to_owned();
+    let mut status = Status::new(id, name, State::Running);
+    match run.poll().await? {
+        Progress::Queued(why) => (status.state, status.message) = (State::Queued, Some(why)),
+        Progress::Starting(what) => (status.state, status.message) = (State::Starting, Some(what)),
+        Progress::Ended(Outcome::Succeeded) => {
+            (status.state, status.exit_code) = (State::Succeeded, Some(0));
+        }
+        Progress::Ended(Outcome::Cancelled) => status.state = State::Cancelled,
+        Progress::Ended(Outcome::Failed(failure)) => {
+            (status.state, status.reason) = (State::Failed, Some(failure.reason));
+            (status.exit_code, status.failed_rank) = (failure.exit_code, failure.rank);
+            status.message = Some(failure.message);
+        }
+        _ => {}
+    }
+    status.message.take_if(|message| message.is_empty());
+    status.queue = job.job_queue().map(name_in).map(str::to_owned);
+    let tagged = tag(&job, ATTEMPT_TAG).and_then(|number| number.parse().ok());
+    status.attempt = run.attempt().or(tagged).unwrap_or(1);
+    Ok(status)
+}

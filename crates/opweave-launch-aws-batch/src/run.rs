@@ -1,0 +1,144 @@
+//! One submitted job.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use aws_sdk_batch::types::{JobDetail, JobStatus};
+use futures::future::try_join_all;
+use opweave_job::Reason;
+use opweave_launch::backend::{Failure, Locator, Outcome, Progress, Run, async_trait};
+use opweave_launch::{Error, LogQuery, LogStream, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::aws::{Region, since};
+use crate::logs;
+use crate::outcome::{self, STOP_REASON};
+use crate::request::REMOVED_TAG;
+
+/// Batch remembers an ended job for at least this long.
+const REMEMBERED: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// Where a job is. This is stored in its record, so it only ever gains optional keys.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Spot {
+    pub(crate) region: String,
+    pub(crate) job_id: String,
+    /// In milliseconds since 1970.
+    pub(crate) submitted: i64,
+}
+
+#[derive(Clone)]
+pub(crate) struct BatchRun {
+    pub(crate) region: Arc<Region>,
+    spot: Spot,
+    /// Which of Batch's own attempts this is, and 0 unless Batch may retry the job.
+    attempt: Arc<AtomicU32>,
+}
+
+/// A job as Batch describes it.
+pub(crate) struct Sighting {
+    pub(crate) job: Arc<JobDetail>,
+    /// By rank, where Batch has them. A single-node job is its own only node.
+    pub(crate) nodes: Vec<Option<Arc<JobDetail>>>,
+}
+
+impl BatchRun {
+    pub(crate) fn new(region: Arc<Region>, spot: Spot) -> Self {
+        let attempt = Arc::default();
+        Self {
+            region,
+            spot,
+            attempt,
+        }
+    }
+
+    /// Where the job stands, and what that was read from.
+    pub(crate) async fn look(&self) -> Result<(Progress, Option<Sighting>)> {
+        let Spot {
+            job_id,
+            region,
+            submitted,
+        } = &self.spot;
+        if let Some(job) = self.region.jobs.get(job_id.clone()).await? {
+            self.attempt
+                .store(outcome::attempt(&job).unwrap_or(0), Ordering::Relaxed);
+            let nodes = self.nodes(&job).await?;
+            let sighting = Sighting { job, nodes };
+            return Ok((outcome::progress(&sighting), Some(sighting)));
+        }
+        let missing = format!("AWS Batch has no job {job_id} in {region}");
+        let progress = match since(*submitted) {
+            age if age < self.region.api.timing.lookup_timeout => Progress::Queued(String::new()),
+            // It cannot have been forgotten yet, so this is no outcome.
+            age if age < REMEMBERED => {
+                let hint = "are these the credentials of the account that it was launched in?";
+                return Err(Error::unavailable(missing).with_hint(hint));
+            }
+            _ => Progress::Ended(Outcome::Failed(Failure::new(Reason::Lost, missing))),
+        };
+        Ok((progress, None))
+    }
+
+    async fn nodes(&self, job: &Arc<JobDetail>) -> Result<Vec<Option<Arc<JobDetail>>>> {
+        use JobStatus::{Pending, Runnable, Submitted};
+        let Some(count) = job.node_properties().and_then(|nodes| nodes.num_nodes()) else {
+            return Ok(vec![Some(Arc::clone(job))]);
+        };
+        if matches!(job.status(), Some(Submitted | Pending | Runnable)) {
+            return Ok(Vec::new());
+        }
+        let ids = (0..count).map(|rank| format!("{}#{rank}", self.spot.job_id));
+        let nodes = try_join_all(ids.map(|id| self.region.jobs.get(id))).await?;
+        // A job that never started has no nodes, and nor has any job on an emulator.
+        Ok(match nodes.iter().any(Option::is_some) {
+            true => nodes,
+            false => vec![Some(Arc::clone(job))],
+        })
+    }
+}
+
+#[async_trait]
+impl Run for BatchRun {
+    fn locator(&self) -> Locator {
+        Locator::new(&self.spot)
+    }
+
+    async fn poll(&self) -> Result<Progress> {
+        Ok(self.look().await?.0)
+    }
+
+    async fn changed(&self) {
+        tokio::time::sleep(self.region.api.timing.poll_interval).await;
+    }
+
+    async fn terminate(&self, _grace: Duration) -> Result<()> {
+        // CancelJob would succeed without doing anything once the job has been placed.
+        let api = &self.region.api;
+        let request = api.batch.terminate_job().job_id(&self.spot.job_id);
+        let send = || request.clone().reason(STOP_REASON).send();
+        api.call("batch:TerminateJob", send).await?;
+        Ok(())
+    }
+
+    async fn logs(&self, query: LogQuery) -> Result<LogStream> {
+        Ok(logs::stream(self.clone(), query))
+    }
+
+    /// Batch cannot delete a job. A tag keeps it out of opweave's sight until Batch forgets it.
+    async fn remove(&self) -> Result<()> {
+        let job = self.region.jobs.get(self.spot.job_id.clone()).await?;
+        let Some(arn) = job.as_ref().and_then(|job| job.job_arn()) else {
+            return Ok(());
+        };
+        let api = &self.region.api;
+        let request = api.batch.tag_resource().resource_arn(arn);
+        let send = || request.clone().tags(REMOVED_TAG, "true").send();
+        api.call("batch:TagResource", send).await?;
+        Ok(())
+    }
+
+    fn attempt(&self) -> Option<u32> {
+        Some(self.attempt.load(Ordering::Relaxed)).filter(|&attempt| attempt > 0)
+    }
+}

@@ -1,0 +1,117 @@
+//! Registers a job's definition if need be, and submits the job at most once.
+
+use std::sync::Arc;
+
+use opweave_launch::backend::Launch;
+use opweave_launch::{Error, ErrorKind, Result};
+use tokio::time::{Instant, sleep};
+
+use crate::aws::{Api, Aws, Region, now_millis, pages};
+use crate::fault::{Cause, Fault};
+use crate::find::jobs_named;
+use crate::options::Options;
+use crate::place::Site;
+use crate::request::Request;
+use crate::run::{BatchRun, Spot};
+
+pub(crate) async fn submit(aws: &Aws, launch: &Launch) -> Result<BatchRun> {
+    let attempt = launch.attempt();
+    let site: Site = attempt.details().unwrap_or_default();
+    let options = Options::read(&attempt.job().settings)?;
+    let region = aws.region(&options, &site.region).await?;
+    let api = &region.api;
+
+    let mut request = Request::new(attempt)?;
+    request.add_token(launch.token());
+    request.submission.job_definition = definition_arn(&region, &request, launch).await?;
+    launch.check_cancelled()?;
+
+    let queue = request.submission.job_queue.clone();
+    let submission = request.submission.into_sdk(&api.batch);
+    // SubmitJob has no idempotency token, so it is sent again only if it certainly did nothing.
+    let did_nothing = |fault: &Fault| matches!(fault.cause, Cause::Throttled | Cause::Unreachable);
+    let answer = api.call_while("batch:SubmitJob", did_nothing, || submission.clone().send());
+    let job_id = match answer.await.map(|answer| answer.job_id) {
+        Ok(Some(id)) => id,
+        Ok(None) => look_for(api, launch, &queue, "SubmitJob gave no job id").await?,
+        Err(fault) if fault.cause == Cause::Unanswered => {
+            look_for(api, launch, &queue, &fault.to_string()).await?
+        }
+        Err(fault) => return Err(refusal(fault)),
+    };
+    let spot = Spot {
+        region: site.region,
+        job_id,
+        submitted: now_millis(),
+    };
+    Ok(BatchRun::new(Arc::clone(&region), spot))
+}
+
+/// The ARN of a revision, since a name alone would mean whichever is newest.
+async fn definition_arn(region: &Region, request: &Request, launch: &Launch) -> Result<String> {
+    let api = &region.api;
+    let name = &request.definition.job_definition_name;
+    let _only_one = region.registering.lock().await;
+
+    let lookup = api.batch.describe_job_definitions();
+    let lookup = &lookup.job_definition_name(name).status("ACTIVE");
+    let found = pages(usize::MAX, |token| async move {
+        let send = || lookup.clone().set_next_token(token.clone()).send();
+        let page = api.call("batch:DescribeJobDefinitions", send).await?;
+        Ok((page.job_definitions, page.next_token))
+    });
+    match found.await {
+        // The first revision is ours. A later one may be somebody's edit of it.
+        Ok(found) => {
+            let first = found.into_iter().min_by_key(|found| found.revision);
+            if let Some(arn) = first.and_then(|first| first.job_definition_arn) {
+                return Ok(arn);
+            }
+        }
+        Err(fault) if fault.cause == Cause::Denied => {
+            launch.warn(format_args!(
+                "{fault}; so the job definition is registered anew"
+            ));
+        }
+        Err(fault) => return Err(fault.into()),
+    }
+    let register = request.definition.clone().into_sdk(&api.batch);
+    let answer = api.call("batch:RegisterJobDefinition", || register.clone().send());
+    let arn = answer.await.map_err(refusal)?.job_definition_arn;
+    arn.ok_or_else(|| Error::other("RegisterJobDefinition gave no ARN"))
+}
+
+/// Looks for a job whose submission may have arrived. Listings lag, so not finding it proves
+/// nothing, and is no reason to submit it again.
+async fn look_for(api: &Api, launch: &Launch, queue: &str, cause: &str) -> Result<String> {
+    let name = launch.attempt().name();
+    launch.progress(format_args!("{cause}; looking for the job"));
+    let deadline = Instant::now() + api.timing.lookup_timeout;
+    loop {
+        match jobs_named(api, queue, name).await {
+            Ok(jobs) => {
+                if let Some(id) = jobs.into_iter().find_map(|job| job.job_id) {
+                    return Ok(id);
+                }
+            }
+            Err(fault) if fault.is_transient() => {}
+            Err(_) => break,
+        }
+        if Instant::now() >= deadline {
+            break;
+        }
+        sleep(api.timing.poll_interval).await;
+    }
+    let (id, region) = (launch.attempt().id(), &api.region);
+    let error = Error::other(format_args!(
+        "{cause}; job {name} may or may not be in queue {queue} in {region}, so it was not sent again"
+    ));
+    Err(error.with_hint(format_args!("`opweave status {id}` looks again")))
+}
+
+fn refusal(fault: Fault) -> Error {
+    match fault.cause {
+        Cause::Rejected => Error::new(ErrorKind::NeverStarted, fault),
+        _ => fault.into(),
+    }
+}
