@@ -7,6 +7,7 @@
 
 mod cases;
 mod graphs;
+mod reordering;
 mod report;
 mod torch;
 
@@ -19,7 +20,12 @@ use report::Report;
 
 type Check = fn(&Path) -> Result<Report>;
 
-const SETS: &[(&str, Check)] = &[("graphs", graphs::check), ("torch-orders", torch::orders)];
+const SETS: &[(&str, Check)] = &[
+    ("graphs", graphs::check),
+    ("torch-orders", torch::orders),
+    ("zero-bubble", reordering::zero_bubble),
+    ("optimal", reordering::optimal),
+];
 
 fn main() -> ExitCode {
     match run() {

@@ -2,7 +2,8 @@
 //!
 //! An NCCL send or receive blocks until the peer takes part, so two actors that each send first
 //! hang for ever. [`plan`] rules that out before anything runs, and places each transfer where
-//! it costs least. [`check`] plays any [`Schedule`], however it was made, and is the only way to
+//! it costs least. [`reorder`] also chooses the order in which each actor computes.
+//! [`check`] plays any [`Schedule`], however it was made, and is the only way to
 //! get a [`Plan`].
 //!
 //! ```
@@ -31,7 +32,9 @@ mod lower;
 mod order;
 mod place;
 mod plan;
+mod reorder;
 mod schedule;
+mod search;
 mod story;
 mod timing;
 
@@ -40,5 +43,6 @@ pub use error::{Error, ErrorKind};
 #[cfg(feature = "schema")]
 pub use file::json_schema;
 pub use plan::{Plan, plan};
+pub use reorder::{Reordered, reorder, reorder_with_effort};
 pub use schedule::{Op, Schedule};
 pub use timing::{Span, Timing};

@@ -29,12 +29,15 @@ pub(crate) struct Lowered {
     /// The pairs of actors that have blocking transfers between them, in either direction.
     pub(crate) links: Vec<[u32; 2]>,
     pub(crate) latency: f64,
+    /// Infinite if there is none. It allows for rounding, though for less than the checker does.
+    pub(crate) memory_limit: f64,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Node {
     /// For a member of a collective, the largest cost among the members.
     pub(crate) cost: f64,
+    pub(crate) memory: f64,
     pub(crate) actor: u32,
     pub(crate) step: u32,
     pub(crate) group: u32,
@@ -85,6 +88,7 @@ impl Lowered {
             local,
             links,
             latency: graph.latency(),
+            memory_limit: memory_limit(graph),
         }
     }
 
@@ -113,6 +117,13 @@ impl Lowered {
     }
 }
 
+fn memory_limit(graph: &Graph) -> f64 {
+    graph.memory_limit().map_or(f64::INFINITY, |limit| {
+        let whole = graph.tasks().all(|task| task.memory().fract() == 0.0);
+        if whole { limit } else { limit * (1.0 + 1e-10) }
+    })
+}
+
 fn steps(graph: &Graph, actors: &[ActorId]) -> (Vec<Node>, Lists<u32>) {
     let mut number = vec![0; actors.len()];
     for (index, actor) in (0..).zip(actors) {
@@ -122,6 +133,7 @@ fn steps(graph: &Graph, actors: &[ActorId]) -> (Vec<Node>, Lists<u32>) {
         .zip(graph.tasks())
         .map(|(step, task)| Node {
             cost: task.cost(),
+            memory: task.memory(),
             actor: number[task.actor().index()],
             step,
             group: NONE,

@@ -28,6 +28,23 @@ impl Order {
         Ok(Self { lanes, steps })
     }
 
+    /// The order in which each actor meets its tasks in `steps`, which follow the graph's edges.
+    pub(crate) fn of_steps(lowered: &Lowered, steps: Vec<u32>) -> Self {
+        let tasks = steps
+            .iter()
+            .flat_map(|&step| lowered.members(step as usize));
+        let by_actor = tasks.map(|&task| (lowered.tasks[task as usize].actor as usize, task));
+        Self {
+            lanes: Lists::grouped(lowered.actors.len(), by_actor),
+            steps,
+        }
+    }
+
+    /// For each task, the one before it on its actor.
+    pub(crate) fn previous(&self, lowered: &Lowered) -> Vec<u32> {
+        previous(lowered, &self.lanes)
+    }
+
     /// For each task, the least time from its start to the end of the run, were no transfer to
     /// block. The largest is a lower bound on the makespan of this order.
     pub(crate) fn tails(&self, lowered: &Lowered) -> Vec<f64> {

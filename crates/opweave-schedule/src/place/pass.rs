@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
-use super::Entry;
 use super::links::Links;
+use super::{Entry, Placement};
 use crate::lower::{Lowered, NONE};
 use crate::order::Order;
 
@@ -34,7 +34,7 @@ pub(super) struct Pass<'a> {
     awake: VecDeque<u32>,
     /// Actors that will compute now, once every transfer of this moment is made.
     poised: Vec<u32>,
-    pub(super) sequence: Vec<Entry>,
+    sequence: Vec<Entry>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -67,18 +67,24 @@ impl<'a> Pass<'a> {
             alarms: BinaryHeap::new(),
             awake: VecDeque::new(),
             poised: Vec::new(),
-            sequence: Vec::with_capacity(lowered.tasks.len() + first_user.len()),
+            sequence: Vec::new(),
             first_user,
         }
     }
 
-    /// Returns the makespan.
-    pub(super) fn run(&mut self) -> f64 {
+    /// The makespan if no transfer blocked.
+    pub(super) fn bound(&self) -> f64 {
+        self.tails.iter().copied().fold(0.0, f64::max)
+    }
+
+    /// A `patient` actor may hold back a task that is ready, to meet a peer first.
+    pub(super) fn run(&mut self, patient: bool) -> Placement {
         self.now = 0.0;
         self.actors.fill(Actor::default());
         self.inputs.fill((0, 0.0));
         self.joined.fill(0);
-        self.sequence.clear();
+        self.sequence
+            .reserve(self.lowered.tasks.len() + self.first_user.len());
         for &task in &self.first_user {
             self.inputs[task as usize].0 += 1;
         }
@@ -89,15 +95,19 @@ impl<'a> Pass<'a> {
                 self.actors[actor as usize].awake = false;
             }
             for index in 0..self.poised.len() {
-                self.compute(self.poised[index] as usize);
+                self.compute(self.poised[index] as usize, patient);
             }
             self.poised.clear();
             if self.awake.is_empty() && !self.advance() {
-                return self
+                let makespan = self
                     .actors
                     .iter()
                     .map(|actor| actor.free_at)
                     .fold(0.0, f64::max);
+                return Placement {
+                    sequence: std::mem::take(&mut self.sequence),
+                    makespan,
+                };
             }
         }
     }
@@ -191,11 +201,11 @@ impl<'a> Pass<'a> {
         self.wake_at(actor, self.now + duration);
     }
 
-    fn compute(&mut self, actor: usize) {
+    fn compute(&mut self, actor: usize, patient: bool) {
         if self.is_free(actor)
             && let Some(task) = self.ready_task(actor)
         {
-            match self.worth_waiting(actor, task) {
+            match patient.then(|| self.worth_waiting(actor, task)).flatten() {
                 Some(until) => self.wake_at(actor, until),
                 None => drop(self.start(actor, task)),
             }
@@ -233,12 +243,12 @@ impl<'a> Pass<'a> {
                 return false;
             }
         }
+        self.sequence.push(Entry::Step(lowered.tasks[task].step));
         for &task in members {
             let node = lowered.tasks[task as usize];
             let actor = &mut self.actors[node.actor as usize];
             (actor.place, actor.joined) = (actor.place + 1, false);
             self.occupy(node.actor as usize, node.cost);
-            self.sequence.push(Entry::Compute(task));
             self.offer(task as usize, self.now + node.cost);
         }
         true

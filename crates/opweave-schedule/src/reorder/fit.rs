@@ -1,0 +1,325 @@
+//! Finds some sequence that keeps the memory limit, however slow.
+//!
+//! The question is NP-complete. A step that takes no memory can always run as soon as it is
+//! ready, so only the order of the others is in doubt. A few depth-first orders settle pipelines
+//! of any size; a bounded backtracking search settles small graphs of any shape.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashSet};
+
+use opweave_graph::Graph;
+
+use crate::lower::Lowered;
+use crate::search::{Problem, Random, later};
+use crate::{Error, ErrorKind};
+
+pub(super) struct NoFit {
+    /// Whether every order was ruled out.
+    proven: bool,
+    /// The lowest peak found, and the actor that has it.
+    peak: f64,
+    actor: usize,
+}
+
+impl NoFit {
+    pub(super) fn explain(&self, graph: &Graph, lowered: &Lowered) -> Error {
+        let limit = graph.memory_limit().unwrap_or(f64::INFINITY);
+        let kept = |actor| {
+            graph
+                .tasks_of(actor)
+                .iter()
+                .map(|&task| graph.task(task).memory())
+                .sum::<f64>()
+        };
+        let proven = format!("no order keeps the memory limit of {limit}");
+        let message = match (
+            graph
+                .actors()
+                .find(|&actor| kept(actor) > lowered.memory_limit),
+            self,
+        ) {
+            (Some(actor), _) => format!(
+                "{proven}: {} holds {} after all its tasks",
+                graph.actor_name(actor),
+                kept(actor)
+            ),
+            (
+                None,
+                Self {
+                    proven: true,
+                    peak,
+                    actor,
+                },
+            ) => {
+                let actor = graph.actor_name(lowered.actors[*actor]);
+                format!("{proven}; in the most frugal one found, {actor} holds {peak}")
+            }
+            (
+                None,
+                Self {
+                    proven: false,
+                    peak,
+                    actor,
+                },
+            ) => format!(
+                "found no order that keeps the memory limit of {limit}, though one may exist; \
+                 in the most frugal one found, {} holds {peak}",
+                graph.actor_name(lowered.actors[*actor])
+            ),
+        };
+        Error::new(ErrorKind::Memory, message)
+    }
+}
+
+/// Returns one or more sequences that fit, the most frugal first.
+pub(super) fn fit(
+    problem: &Problem,
+    budget: f64,
+    random: &mut Random,
+) -> Result<Vec<Vec<u32>>, NoFit> {
+    let listed: Vec<u32> = (0..problem.len() as u32).collect();
+    let depths = depths(problem);
+    let mut deep_first = listed.clone();
+    deep_first.sort_by_key(|&step| Reverse(depths[step as usize]));
+    let mut frees_first = listed.clone();
+    frees_first.sort_by_key(|&step| {
+        (
+            problem.seats[step as usize]
+                .iter()
+                .all(|seat| seat.memory >= 0.0),
+            depths[step as usize],
+        )
+    });
+
+    let mut tries = Vec::new();
+    for goals in [listed, deep_first, frees_first] {
+        let sequence = depth_first(problem, &goals);
+        if tries.iter().all(|(_, other)| *other != sequence) {
+            tries.push((peaks(problem, &sequence), sequence));
+        }
+    }
+    let highest = |peaks: &[f64]| peaks.iter().copied().fold(0.0, later);
+    tries.sort_by_key(|(peaks, _)| {
+        (
+            highest(peaks).to_bits(),
+            peaks.iter().sum::<f64>().to_bits(),
+        )
+    });
+    let (peaks, frugal) = tries[0].clone();
+    tries.retain(|(peaks, _)| highest(peaks) <= problem.limit);
+    if !tries.is_empty() {
+        return Ok(tries.into_iter().map(|(_, sequence)| sequence).collect());
+    }
+    let peak = highest(&peaks);
+    let actor = peaks.iter().position(|&other| other == peak).unwrap_or(0);
+    let found = backtrack(problem, frugal, budget, random);
+    found
+        .map(|sequence| vec![sequence])
+        .map_err(|proven| NoFit {
+            proven,
+            peak,
+            actor,
+        })
+}
+
+/// The most that each actor holds.
+fn peaks(problem: &Problem, sequence: &[u32]) -> Vec<f64> {
+    let (mut held, mut peaks) = (problem.held.clone(), problem.held.clone());
+    for seat in sequence
+        .iter()
+        .flat_map(|&step| &problem.seats[step as usize])
+    {
+        let actor = seat.actor as usize;
+        held[actor] += seat.memory;
+        peaks[actor] = later(peaks[actor], held[actor]);
+    }
+    peaks
+}
+
+/// The most edges on any path to each step.
+fn depths(problem: &Problem) -> Vec<u32> {
+    let mut depths = vec![0; problem.len()];
+    for step in 0..problem.len() {
+        depths[step] = problem.before[step]
+            .iter()
+            .map(|edge| depths[edge.step as usize] + 1)
+            .max()
+            .unwrap_or(0);
+    }
+    depths
+}
+
+/// Reaches each goal in turn, running no step that takes memory unless the goal needs it.
+fn depth_first(problem: &Problem, goals: &[u32]) -> Vec<u32> {
+    let mut run = Run::new(problem, goals);
+    let mut stack: Vec<_> = goals.iter().rev().map(|&goal| goal as usize).collect();
+    while let Some(&step) = stack.last() {
+        if run.missing[step] == DONE {
+            stack.pop();
+        } else if run.missing[step] == 0 {
+            run.take(step);
+        } else {
+            stack.extend(
+                problem.before[step]
+                    .iter()
+                    .rev()
+                    .map(|edge| edge.step as usize),
+            );
+        }
+    }
+    run.sequence
+}
+
+/// Tries every order, starting from `guide`. The budget is shared among several starts, since an
+/// early mistake can take very long to undo. The error says whether every order was ruled out.
+fn backtrack(
+    problem: &Problem,
+    mut guide: Vec<u32>,
+    budget: f64,
+    random: &mut Random,
+) -> Result<Vec<u32>, bool> {
+    const STARTS: usize = 32;
+    let keys: Vec<_> = (0..problem.len())
+        .map(|_| u128::from(random.bits()) << 64 | u128::from(random.bits()))
+        .collect();
+    // Sets of steps from which there is no way on, by the xor of their keys.
+    let mut dead_ends = HashSet::new();
+    let share = (budget / STARTS as f64).max(4.0 * problem.size() as f64);
+    for _ in 0..(budget / share).ceil() as usize {
+        let mut run = Run::new(problem, &guide);
+        // For each choice made: the length of the sequence and its key before it, and its rank.
+        let mut choices: Vec<(usize, u128, u32)> = Vec::new();
+        let (mut key, mut from_rank) = (0, 0);
+        while (run.work as f64) < share {
+            if run.sequence.len() == problem.len() {
+                return Ok(run.sequence);
+            }
+            if let Some(rank) = run.next_that_fits(from_rank) {
+                choices.push((run.sequence.len(), key, rank));
+                let step = guide[rank as usize] as usize;
+                run.take(step);
+                key ^= keys[step];
+                from_rank = if dead_ends.contains(&key) {
+                    u32::MAX
+                } else {
+                    0
+                };
+            } else {
+                dead_ends.insert(key);
+                let (length, earlier_key, rank) = choices.pop().ok_or(true)?;
+                run.undo_to(length);
+                (key, from_rank) = (earlier_key, rank + 1);
+            }
+        }
+        let mut goals = guide.clone();
+        goals.sort_by_cached_key(|_| random.bits());
+        guide = depth_first(problem, &goals);
+    }
+    Err(false)
+}
+
+const DONE: u32 = u32::MAX;
+
+/// A sequence under way, in which every ready step that takes no memory has run. In a problem
+/// without memory that would leave no choice, so there every step waits to be chosen.
+struct Run<'a> {
+    problem: &'a Problem,
+    guide: &'a [u32],
+    /// Each step's place in `guide`.
+    rank: Vec<u32>,
+    /// How many steps each step still waits for, or [`DONE`].
+    missing: Vec<u32>,
+    /// The ranks of the steps that are ready.
+    ready: BTreeSet<u32>,
+    held: Vec<f64>,
+    sequence: Vec<u32>,
+    work: usize,
+    has_memory: bool,
+}
+
+impl<'a> Run<'a> {
+    fn new(problem: &'a Problem, guide: &'a [u32]) -> Self {
+        let mut run = Self {
+            problem,
+            guide,
+            rank: vec![0; problem.len()],
+            missing: (0..problem.len())
+                .map(|step| problem.before[step].len() as u32)
+                .collect(),
+            ready: BTreeSet::new(),
+            held: problem.held.clone(),
+            sequence: Vec::with_capacity(problem.len()),
+            work: 0,
+            has_memory: (0..problem.len()).any(|step| problem.allocates(step)),
+        };
+        for (rank, &step) in (0..).zip(guide) {
+            run.rank[step as usize] = rank;
+        }
+        for step in (0..problem.len()).filter(|&step| problem.before[step].is_empty()) {
+            if run.is_choice(step) {
+                run.ready.insert(run.rank[step]);
+            } else {
+                run.take(step);
+            }
+        }
+        run
+    }
+
+    fn is_choice(&self, step: usize) -> bool {
+        !self.has_memory || self.problem.allocates(step)
+    }
+
+    fn next_that_fits(&mut self, from_rank: u32) -> Option<u32> {
+        self.ready.range(from_rank..).copied().find(|&rank| {
+            self.work += 1;
+            let seats = &self.problem.seats[self.guide[rank as usize] as usize];
+            seats
+                .iter()
+                .all(|seat| self.held[seat.actor as usize] + seat.memory <= self.problem.limit)
+        })
+    }
+
+    /// Runs a ready step, and then all that takes no memory.
+    fn take(&mut self, step: usize) {
+        let problem = self.problem;
+        self.ready.remove(&self.rank[step]);
+        let mut next = self.sequence.len();
+        self.sequence.push(step as u32);
+        while let Some(step) = self.sequence.get(next).map(|&step| step as usize) {
+            next += 1;
+            self.missing[step] = DONE;
+            self.work += 1 + problem.after[step].len();
+            problem.seats[step]
+                .iter()
+                .for_each(|seat| self.held[seat.actor as usize] += seat.memory);
+            for later in problem.after[step].iter().map(|edge| edge.step as usize) {
+                self.missing[later] -= 1;
+                if self.missing[later] == 0 && self.is_choice(later) {
+                    self.ready.insert(self.rank[later]);
+                } else if self.missing[later] == 0 {
+                    self.sequence.push(later as u32);
+                }
+            }
+        }
+    }
+
+    fn undo_to(&mut self, length: usize) {
+        let problem = self.problem;
+        for step in self
+            .sequence
+            .drain(length..)
+            .rev()
+            .map(|step| step as usize)
+        {
+            for later in problem.after[step].iter().map(|edge| edge.step as usize) {
+                self.missing[later] += 1;
+                self.ready.remove(&self.rank[later]);
+            }
+            problem.seats[step]
+                .iter()
+                .for_each(|seat| self.held[seat.actor as usize] -= seat.memory);
+            self.missing[step] = 0;
+            self.ready.insert(self.rank[step]);
+        }
+    }
+}
