@@ -93,6 +93,9 @@ struct File<S> {
     /// In a plan: when the last actor ends. It is always worked out afresh.
     #[serde(rename = "makespan")]
     _makespan: Option<f64>,
+    /// In a reordered plan: a makespan that no schedule can beat. It is not read back.
+    #[serde(rename = "lower_bound")]
+    _lower_bound: Option<f64>,
     /// In a plan: each actor's operations, in order.
     schedule: Option<S>,
 }

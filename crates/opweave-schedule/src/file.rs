@@ -7,29 +7,37 @@ use opweave_graph::{ActorId, Graph, TaskId};
 use opweave_text::Source;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 
-use crate::{Error, Op, Plan, Schedule};
+use crate::{Error, Op, Plan, Reordered, Schedule};
 
 impl Plan {
     /// The plan file, as JSON that ends with a newline.
     pub fn to_json(&self) -> String {
-        let graph = self.graph();
-        let mut json = Json::open(graph);
-        json.raw(",\n  \"makespan\": ").number(self.makespan());
-        json.raw(",\n  \"schedule\": {");
-        for actor in graph.actors() {
-            json.raw(if actor.index() == 0 {
-                "\n    "
-            } else {
-                ",\n    "
-            });
-            json.string(graph.actor_name(actor)).raw(": ");
-            json.lines("    ", self.ops(actor).iter(), |json, &op| {
-                write_op(json, graph, op)
-            });
-        }
-        json.raw("\n  }\n}\n");
-        json.finish()
+        write_plan(self, None)
     }
+}
+
+impl Reordered {
+    /// The plan file with the key `lower_bound` added, as JSON that ends with a newline.
+    pub fn to_json(&self) -> String {
+        write_plan(self.plan(), Some(self.lower_bound()))
+    }
+}
+
+fn write_plan(plan: &Plan, lower_bound: Option<f64>) -> String {
+    let graph = plan.graph();
+    let mut json = Json::open(graph);
+    json.raw(",\n  \"makespan\": ").number(plan.makespan());
+    if let Some(bound) = lower_bound {
+        json.raw(",\n  \"lower_bound\": ").number(bound);
+    }
+    json.raw(",\n  \"schedule\": {");
+    for actor in graph.actors() {
+        json.raw(if actor.index() == 0 { "\n    " } else { ",\n    " });
+        json.string(graph.actor_name(actor)).raw(": ");
+        json.lines("    ", plan.ops(actor).iter(), |json, &op| write_op(json, graph, op));
+    }
+    json.raw("\n  }\n}\n");
+    json.finish()
 }
 
 fn write_op(json: &mut Json, graph: &Graph, op: Op) {

@@ -52,9 +52,9 @@ pub(crate) fn place(lowered: &Lowered, order: &Order) -> Placement {
 pub(crate) fn by_events(lowered: &Lowered, order: &Order) -> (Placement, f64) {
     let mut pass = Pass::new(lowered, order);
     let bound = pass.bound();
-    let mut placement = pass.run(false);
+    let mut placement = pass.run(true);
     if placement.makespan > goal(bound) {
-        placement.keep_better(pass.run(true));
+        placement.keep_better(pass.run(false));
     }
     (placement, bound)
 }
