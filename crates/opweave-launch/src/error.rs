@@ -35,6 +35,8 @@ pub enum ErrorKind {
     NeverStarted,
     /// The launch was cancelled, and nothing is left of it.
     Cancelled,
+    /// Whoever was reading the job's output, such as `head`, has stopped.
+    OutputClosed,
     /// Anything else, such as a full disk.
     #[serde(other)]
     Other,
@@ -97,5 +99,18 @@ impl From<opweave_job::Error> for Error {
 impl From<opweave_select::NoQueue> for Error {
     fn from(error: opweave_select::NoQueue) -> Self {
         Self::new(ErrorKind::NoQueue, error)
+    }
+}
+
+impl From<opweave_store::Error> for Error {
+    fn from(error: opweave_store::Error) -> Self {
+        let kind = match error {
+            opweave_store::Error::NotFound(_) => ErrorKind::NotFound,
+            opweave_store::Error::Newer { .. } | opweave_store::Error::Damaged { .. } => {
+                ErrorKind::Invalid
+            }
+            _ => ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }

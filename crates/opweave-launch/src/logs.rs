@@ -20,7 +20,7 @@ pub struct LogChunk {
 }
 
 /// One of a replica's two output streams.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Stream {
     /// Standard output, and both streams where a backend merges them.
     Stdout,

@@ -118,7 +118,7 @@ pub trait Run: Send + Sync + 'static {
     /// record, so it holds no secret and every later release must read it.
     fn locator(&self) -> Locator;
 
-    /// Where the attempt stands now. Never waits for it.
+    /// Where the attempt stands now. Never waits for it. May be dropped at any point.
     ///
     /// Not knowing is an error, never an outcome: the call is made again later, and the job's
     /// status stays as it was. An attempt that is certainly gone without a trace has ended as

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use opweave_job::Reason;
+use opweave_job::{JobId, Reason, State, Status};
 use serde::{Deserialize, Serialize};
 
 /// Where an attempt stands.
@@ -62,6 +62,43 @@ pub enum Exit {
 
 /// How much of a result file's message is kept.
 const MAX_RESULT_CHARS: usize = 1_000;
+
+impl Progress {
+    /// The status of a job whose first attempt stands so, for
+    /// [`Launcher::list`](super::Launcher::list).
+    pub fn status(self, id: JobId, name: impl Into<String>) -> Status {
+        let mut status = Status::new(id, name, State::Running);
+        let (state, message) = match self {
+            Self::Queued(why) => (State::Queued, why),
+            Self::Starting(what) => (State::Starting, what),
+            Self::Running => return status,
+            Self::Failing(failure) => (State::Running, failure.message),
+            Self::Ended(outcome) => return outcome.ending(status),
+        };
+        status.state = state;
+        status.message = Some(message).filter(|message| !message.is_empty());
+        status
+    }
+}
+
+impl Outcome {
+    /// `status`, ended in this way.
+    pub(crate) fn ending(self, mut status: Status) -> Status {
+        status.message = None;
+        match self {
+            Self::Succeeded => (status.state, status.exit_code) = (State::Succeeded, Some(0)),
+            Self::Cancelled => status.state = State::Cancelled,
+            Self::Failed(failure) => {
+                status.state = State::Failed;
+                status.reason = Some(failure.reason);
+                status.exit_code = failure.exit_code;
+                status.failed_rank = failure.rank;
+                status.message = Some(failure.message);
+            }
+        }
+        status
+    }
+}
 
 impl Failure {
     /// A failure of no replica in particular.

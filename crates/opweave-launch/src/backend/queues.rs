@@ -21,6 +21,7 @@ pub struct QueueQuery {
     /// What the queues are wanted for, so that a backend can skip what does not bear on it. `None`
     /// where they are to be shown.
     pub need: Option<Need>,
+    pub(crate) wants_gpus: bool,
 }
 
 /// A backend's queues.
@@ -50,7 +51,13 @@ impl QueueQuery {
             regions: Vec::new(),
             settings: Settings::default(),
             need: None,
+            wants_gpus: true,
         }
+    }
+
+    /// False for a job without GPUs, so that a backend need not spend time on finding them.
+    pub fn wants_gpus(&self) -> bool {
+        self.wants_gpus
     }
 }
 

@@ -1,0 +1,296 @@
+//! What the guard does. Nothing here may allocate, lock or panic once it is forked.
+
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use rustix::event::{Timespec, epoll};
+use rustix::fs::{OFlags, fcntl_setfl, ftruncate};
+use rustix::io::{Errno, Result, pwrite, read};
+use rustix::net::{SendFlags, Shutdown, send, shutdown};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+
+use super::family::each_descendant;
+use super::sys::{self, Exec, Stack};
+use super::{Event, Order, Worker};
+use crate::log::{HEADER, MAX_PAYLOAD, header};
+
+/// What epoll reports for these. A pipe is its worker's index × 2, plus 1 for standard error.
+const CONTROL: u64 = u64::MAX;
+const CHILDREN: u64 = u64::MAX - 1;
+const SUPERVISOR: u64 = u64::MAX - 2;
+
+/// How often SIGKILL goes out again, for what was being forked the last time.
+const KILL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// How many processes outside the workers' groups can be listed before any of them is signalled.
+const MAX_STRAYS: usize = 4_096;
+
+/// A pipe holds at most 1 MiB, unless root has raised the limit.
+const MAX_READS_AT_END: usize = 1_024;
+
+/// All that the guard needs, made before the fork.
+pub(super) struct Watch<'a> {
+    slots: Vec<Slot<'a>>,
+    control: OwnedFd,
+    supervisor: Option<OwnedFd>,
+    log: LogWriter,
+    grace: Duration,
+    stack: Stack,
+    strays: Vec<Pid>,
+    stage: Stage,
+}
+
+struct Slot<'a> {
+    rank: u32,
+    exec: Exec<'a>,
+    /// From its start until it is reaped, during which the id cannot be another process's.
+    pid: Option<Pid>,
+    pipes: [Option<OwnedFd>; 2],
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Running,
+    /// With the time for SIGKILL, once the workers have all ended. Until then the supervisor says when.
+    Terminated(Option<Instant>),
+    Killing,
+}
+
+struct LogWriter {
+    file: OwnedFd,
+    length: u64,
+    frame: Vec<u8>,
+    has_failed: bool,
+}
+
+impl<'a> Watch<'a> {
+    pub(super) fn new(workers: &'a [Worker], control: OwnedFd, log: OwnedFd, supervisor: Option<OwnedFd>, grace: Duration) -> Self {
+        let slot = |worker: &'a Worker| Slot { rank: worker.rank, exec: Exec::new(worker), pid: None, pipes: [None, None] };
+        Self {
+            slots: workers.iter().map(slot).collect(),
+            log: LogWriter { file: log, length: 0, frame: vec![0; HEADER + MAX_PAYLOAD], has_failed: false },
+            stack: Stack::new(),
+            strays: Vec::with_capacity(MAX_STRAYS),
+            stage: Stage::Running,
+            control,
+            supervisor,
+            grace,
+        }
+    }
+
+    /// The guard's whole life.
+    pub(super) fn carry_out(&mut self) {
+        match self.settle_in() {
+            Ok((epoll, children)) => {
+                self.start_workers(&epoll);
+                self.watch(&epoll, &children);
+            }
+            Err(errno) => self.tell(Event::CannotStart { index: 0, errno: errno.raw_os_error() }),
+        }
+        self.tell(Event::Done);
+    }
+
+    fn settle_in(&self) -> Result<(OwnedFd, OwnedFd)> {
+        // Away from the terminal, and from the name by which somebody might kill the supervisor.
+        process::setsid()?;
+        let _ = rustix::thread::set_name(c"job-guard");
+        process::set_child_subreaper(Some(process::getpid()))?;
+        let (epoll, children) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, sys::child_signals()?);
+        listen(&epoll, &self.control, CONTROL)?;
+        listen(&epoll, &children, CHILDREN)?;
+        self.supervisor.iter().try_for_each(|supervisor| listen(&epoll, supervisor, SUPERVISOR))?;
+        Ok((epoll, children))
+    }
+
+    fn start_workers(&mut self, epoll: &OwnedFd) {
+        // Two pipes a worker may be more than the usual limit, which the workers get back.
+        let open_files = process::getrlimit(Resource::Nofile);
+        let _ = process::setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
+        let started = self.slots.iter_mut().zip(0..).try_for_each(|(slot, index)| {
+            let started = slot.start(index, epoll, open_files, &mut self.stack);
+            started.map_err(|errno| Event::CannotStart { index, errno: errno.raw_os_error() })
+        });
+        if started.is_err() {
+            self.stage = Stage::Killing;
+        }
+        self.tell(started.err().unwrap_or(Event::Started));
+    }
+
+    fn watch(&mut self, epoll: &OwnedFd, children: &OwnedFd) {
+        let mut events = [MaybeUninit::uninit(); 64];
+        while self.reap() {
+            let timeout = self.press().and_then(|timeout| Timespec::try_from(timeout).ok());
+            // Leaves out `reap` and `press` for as long as only output comes.
+            let mut has_news = false;
+            while !has_news {
+                let ready = epoll::wait(epoll, &mut events, timeout.as_ref()).map(|(ready, _)| &*ready);
+                has_news = timeout.is_some();
+                for event in ready.unwrap_or_default() {
+                    let token = { event.data }.u64();
+                    has_news |= token >= SUPERVISOR;
+                    match token {
+                        CHILDREN => drop(read(children, &mut [0; 128])),
+                        CONTROL => self.take_order(epoll),
+                        SUPERVISOR => self.abandon(epoll),
+                        pipe => drop(self.copy_output(epoll, pipe as usize)),
+                    }
+                }
+            }
+        }
+        for pipe in 0..2 * self.slots.len() {
+            // Bounded, since a worker may have handed its pipe to a process that is not ours.
+            let _ = (0..MAX_READS_AT_END).all(|_| self.copy_output(epoll, pipe));
+        }
+    }
+
+    fn take_order(&mut self, epoll: &OwnedFd) {
+        let mut order = [0];
+        match read(&self.control, &mut order) {
+            Ok(1) if order == [Order::Terminate as u8] => self.terminate(),
+            Ok(1) => self.stage = Stage::Killing,
+            _ => self.abandon(epoll),
+        }
+    }
+
+    /// The supervisor has gone. Its descriptors stay readable, so they are not listened to again.
+    fn abandon(&mut self, epoll: &OwnedFd) {
+        for source in self.supervisor.iter().chain([&self.control]) {
+            let _ = epoll::delete(epoll, source);
+        }
+        // Nor can `tell` block any more.
+        let _ = shutdown(&self.control, Shutdown::Both);
+        self.stage = Stage::Killing;
+    }
+
+    /// Reports the workers that have ended, and says whether any descendant is left.
+    fn reap(&mut self) -> bool {
+        loop {
+            let (pid, status) = match process::wait(WaitOptions::NOHANG) {
+                Ok(Some(ended)) => ended,
+                Err(Errno::CHILD) => return false,
+                Ok(None) | Err(_) => return true,
+            };
+            let Some((slot, index)) = self.slots.iter_mut().zip(0..).find(|(slot, _)| slot.pid == Some(pid)) else {
+                continue;
+            };
+            slot.pid = None;
+            self.tell(match status.terminating_signal() {
+                Some(signal) => Event::Signalled { index, signal },
+                None => Event::Exited { index, code: status.exit_status().unwrap_or(1) },
+            });
+        }
+    }
+
+    /// Sends the signals that are due, and returns how long to wait at most before the next.
+    fn press(&mut self) -> Option<Duration> {
+        if self.slots.iter().all(|slot| slot.pid.is_none()) && self.stage == Stage::Running {
+            self.terminate();
+            self.stage = Stage::Terminated(Instant::now().checked_add(self.grace));
+        }
+        if let Stage::Terminated(Some(kill)) = self.stage {
+            match kill.checked_duration_since(Instant::now()) {
+                Some(left) => return Some(left),
+                None => self.stage = Stage::Killing,
+            }
+        }
+        (self.stage == Stage::Killing).then(|| {
+            self.signal_all(&[Signal::KILL]);
+            KILL_INTERVAL
+        })
+    }
+
+    fn terminate(&mut self) {
+        if self.stage == Stage::Running {
+            self.stage = Stage::Terminated(None);
+            // A stopped process would not see SIGTERM.
+            self.signal_all(&[Signal::TERM, Signal::CONT]);
+        }
+    }
+
+    /// Signals each descendant once. They are listed first, so that what a handler starts in
+    /// answer, such as saving a checkpoint, is not hit too.
+    fn signal_all(&mut self, signals: &[Signal]) {
+        // Each error means that the process has ended, or is not ours to signal.
+        let signal_one = |pid| signals.iter().for_each(|&signal| drop(process::kill_process(pid, signal)));
+        self.strays.clear();
+        each_descendant(|process| {
+            let is_in_group = self.slots.iter().any(|slot| Pid::as_raw(slot.pid) == process.group);
+            match Pid::from_raw(process.pid).filter(|_| !is_in_group) {
+                Some(pid) if self.strays.len() < self.strays.capacity() => self.strays.push(pid),
+                Some(pid) => signal_one(pid),
+                None => {}
+            }
+        });
+        for group in self.slots.iter().filter_map(|slot| slot.pid) {
+            signals.iter().for_each(|&signal| drop(process::kill_process_group(group, signal)));
+        }
+        self.strays.iter().copied().for_each(signal_one);
+    }
+
+    /// Moves one read from a pipe to the log, and says whether there was anything.
+    fn copy_output(&mut self, epoll: &OwnedFd, pipe: usize) -> bool {
+        let Some(slot) = self.slots.get_mut(pipe / 2) else {
+            return false;
+        };
+        let (Some(source), Some(payload)) = (&slot.pipes[pipe % 2], self.log.frame.get_mut(HEADER..)) else {
+            return false;
+        };
+        let length = match read(source, payload) {
+            Ok(length @ 1..) => length,
+            Err(Errno::AGAIN) => return false,
+            _ => {
+                let _ = epoll::delete(epoll, source);
+                slot.pipes[pipe % 2] = None;
+                return false;
+            }
+        };
+        if let Err(errno) = self.log.append(slot.rank, 1 + (pipe % 2) as u8, length)
+            && !std::mem::replace(&mut self.log.has_failed, true)
+        {
+            self.tell(Event::CannotLog { errno: errno.raw_os_error() });
+        }
+        true
+    }
+
+    /// A supervisor that has gone is noticed on the socket's other side.
+    fn tell(&self, event: Event) {
+        let _ = send(&self.control, &event.encode(), SendFlags::NOSIGNAL);
+    }
+}
+
+impl Slot<'_> {
+    fn start(&mut self, index: u32, epoll: &OwnedFd, open_files: Rlimit, stack: &mut Stack) -> Result<()> {
+        // Pipes, not the file: a worker that reopens /dev/stdout would truncate a file.
+        let open_pipe = |stream: u64| {
+            let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC)?;
+            fcntl_setfl(&ours, OFlags::NONBLOCK)?;
+            listen(epoll, &ours, 2 * u64::from(index) + stream).map(|()| (ours, theirs))
+        };
+        let ((our_out, stdout), (our_err, stderr)) = (open_pipe(0)?, open_pipe(1)?);
+        self.pipes = [Some(our_out), Some(our_err)];
+        self.pid = Some(self.exec.spawn(&stdout, &stderr, open_files, stack)?);
+        Ok(())
+    }
+}
+
+impl LogWriter {
+    /// Writes the frame whose payload is in place: all of it, or none.
+    fn append(&mut self, rank: u32, descriptor: u8, length: usize) -> Result<()> {
+        let frame = self.frame.get_mut(..HEADER + length).ok_or(Errno::RANGE)?;
+        *frame.first_chunk_mut().ok_or(Errno::RANGE)? = header(rank, length as u32, descriptor);
+        let mut written = 0;
+        while let Some(rest @ [_, ..]) = frame.get(written..) {
+            written += pwrite(&self.file, rest, self.length + written as u64).inspect_err(|_| {
+                let _ = ftruncate(&self.file, self.length);
+            })?;
+        }
+        self.length += written as u64;
+        Ok(())
+    }
+}
+
+fn listen(epoll: &OwnedFd, source: &OwnedFd, token: u64) -> Result<()> {
+    epoll::add(epoll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)
+}

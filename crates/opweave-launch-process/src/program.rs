@@ -1,0 +1,57 @@
+//! Finding a role's program and folder, before anything is started.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{self, Path, PathBuf};
+
+use opweave_job::Role;
+use opweave_launch::{Error, ErrorKind, Result};
+use rustix::fs::{Access, access};
+
+/// Where `execvp` looks when `PATH` is not set.
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// Both paths are absolute.
+pub(crate) struct Program {
+    pub(crate) path: PathBuf,
+    pub(crate) workdir: Option<PathBuf>,
+}
+
+/// Looks as a shell would, from the role's folder and with the role's `PATH`.
+pub(crate) fn find(role: &Role) -> Result<Program> {
+    let never_started = |message: String| Error::new(ErrorKind::NeverStarted, message);
+    let absolute = |path: &Path| path::absolute(path).map_err(|cause| never_started(format!("cannot find {}: {cause}", path.display())));
+    let workdir = role.workdir.as_deref().map(|folder| absolute(Path::new(folder))).transpose()?;
+    if let Some(folder) = workdir.as_ref().filter(|folder| !folder.is_dir()) {
+        return Err(never_started(format!("the `workdir` {} is not a folder", folder.display())));
+    }
+    let base = workdir.clone().unwrap_or_default();
+    let name = role.command.first().map_or("", String::as_str);
+
+    let candidates: Vec<PathBuf> = if name.contains('/') {
+        vec![base.join(name)]
+    } else {
+        let search = role.env.get("PATH").map(OsString::from).or_else(|| env::var_os("PATH"));
+        let search = search.unwrap_or_else(|| DEFAULT_PATH.into());
+        env::split_paths(&search).map(|folder| base.join(folder).join(name)).collect()
+    };
+    let can_run = |path: &&PathBuf| path.is_file() && access(*path, Access::EXEC_OK).is_ok();
+    if let Some(path) = candidates.iter().find(can_run) {
+        return Ok(Program { path: absolute(path)?, workdir });
+    }
+
+    let why = match candidates.iter().find(|path| path.exists()) {
+        Some(path) if path.is_dir() => format!("{} is a folder", path.display()),
+        Some(path) => format!("{} is not executable", path.display()),
+        None if name.contains('/') => "no such file".to_owned(),
+        None => "no such program on PATH".to_owned(),
+    };
+    let error = never_started(format!("cannot run `{name}`: {why}"));
+    Err(if name.contains(' ') {
+        error.with_hint("there is no shell; give the program and each argument apart")
+    } else if !name.contains('/') && base.join(name).is_file() {
+        error.with_hint(format_args!("for the file in the working directory, write `./{name}`"))
+    } else {
+        error
+    })
+}

@@ -1,0 +1,228 @@
+//! A local attempt as the supervisor sees it: one that this process started, or another's.
+
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use opweave_job::Reason;
+use opweave_launch::backend::{Exit, Failure, Locator, Outcome, Progress, RESULT_FILE_VAR, Run, async_trait};
+use opweave_launch::{LogQuery, LogStream, Result};
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::sleep;
+
+use crate::gang::{Gang, Gpus};
+use crate::guard::{Event, Guard, Order, kill_marked};
+use crate::log::Log;
+
+/// How often a waiting job asks for its GPUs.
+const GPU_INTERVAL: Duration = Duration::from_millis(200);
+
+/// How often processes that have no supervisor, or no guard, are looked for.
+const ORPHAN_INTERVAL: Duration = Duration::from_millis(20);
+
+/// An attempt that a task of this process looks after. Dropping it kills the workers.
+pub(crate) struct Started {
+    log: Log,
+    is_joined: bool,
+    news: Arc<News>,
+    orders: mpsc::UnboundedSender<Order>,
+}
+
+struct News {
+    progress: watch::Sender<Progress>,
+    changed: Notify,
+}
+
+impl News {
+    fn set(&self, progress: Progress) {
+        if self.progress.send_replace(progress.clone()) != progress {
+            self.changed.notify_one();
+        }
+    }
+}
+
+impl Started {
+    /// Starts the workers now if their GPUs are free, so that a failure to is the launch's error.
+    pub(crate) async fn new(mut gang: Gang) -> Result<Self> {
+        let (guard, progress) = match gang.take_gpus()? {
+            Gpus::Ready(gpus) => (Some(gang.start(gpus).await?), Progress::Running),
+            Gpus::Busy(why) => (None, Progress::Queued(why)),
+        };
+        let (orders, mut received) = mpsc::unbounded_channel();
+        let news = Arc::new(News { progress: watch::Sender::new(progress), changed: Notify::new() });
+        let started = Self { log: Log::of(gang.launch.attempt().dir()), is_joined: gang.outer.is_some(), news: news.clone(), orders };
+        tokio::spawn(async move {
+            let guard = match guard {
+                Some(guard) => Ok(guard),
+                None => start_in_turn(&mut gang, &news, &mut received).await,
+            };
+            let outcome = match guard {
+                Ok(guard) => attend(&gang, guard, &news, &mut received).await,
+                Err(outcome) => outcome,
+            };
+            drop(gang);
+            news.set(Progress::Ended(outcome));
+        });
+        Ok(started)
+    }
+}
+
+async fn start_in_turn(gang: &mut Gang, news: &News, orders: &mut mpsc::UnboundedReceiver<Order>) -> Result<Guard, Outcome> {
+    let never_started = |error| Outcome::Failed(Failure::new(Reason::NeverStarted, error));
+    loop {
+        tokio::select! {
+            biased;
+            _ = orders.recv() => return Err(Outcome::Cancelled),
+            () = sleep(GPU_INTERVAL) => {}
+        }
+        match gang.take_gpus().map_err(never_started)? {
+            Gpus::Ready(gpus) => {
+                let guard = gang.start(gpus).await.map_err(never_started)?;
+                news.set(Progress::Running);
+                return Ok(guard);
+            }
+            Gpus::Busy(why) => news.set(Progress::Queued(why)),
+        }
+    }
+}
+
+/// Passes orders to the guard and its events to the supervisor, until no process is left.
+async fn attend(gang: &Gang, mut guard: Guard, news: &News, orders: &mut mpsc::UnboundedReceiver<Order>) -> Outcome {
+    let mut running = gang.launch.attempt().job().world_size();
+    // The first failure, or else that it was stopped.
+    let mut cause = None;
+    let mut is_done = false;
+    loop {
+        let event = tokio::select! {
+            biased;
+            event = guard.event() => event,
+            order = orders.recv() => {
+                let Some(order) = order else {
+                    return Outcome::Cancelled;
+                };
+                guard.order(order);
+                if running > 0 {
+                    cause.get_or_insert(Outcome::Cancelled);
+                }
+                continue;
+            }
+        };
+        let (index, exit) = match event {
+            Some(Event::Exited { index, code }) => (index, Exit::Code(code)),
+            Some(Event::Signalled { index, signal }) => (index, Exit::Signal(signal)),
+            Some(Event::CannotLog { errno }) => {
+                let cause = io::Error::from_raw_os_error(errno);
+                gang.launch.warn(format_args!("some output is lost, since the log cannot be written: {cause}"));
+                continue;
+            }
+            Some(event) => {
+                is_done = matches!(event, Event::Done);
+                continue;
+            }
+            None => break,
+        };
+        running = running.saturating_sub(1);
+        if let Some(failure) = cause.is_none().then(|| gang.failure(index, exit)).flatten() {
+            cause = Some(Outcome::Failed(failure.clone()));
+            news.set(Progress::Failing(failure));
+        }
+    }
+    if !is_done {
+        sweep(gang.launch.attempt().dir()).await;
+        cause.get_or_insert(Outcome::Failed(Failure::new(Reason::Lost, "the process that guarded the workers was killed, and they with it")));
+    }
+    cause.unwrap_or(Outcome::Succeeded)
+}
+
+/// Kills what a killed guard has left: the workers die with it, but their children do not.
+async fn sweep(dir: &Path) {
+    let mark = [RESULT_FILE_VAR.as_bytes(), b"=", dir.as_os_str().as_bytes(), b"/"].concat();
+    while kill_marked(&mark) {
+        sleep(ORPHAN_INTERVAL).await;
+    }
+}
+
+/// The attempt's folder is all that is needed to find it.
+fn locator() -> Locator {
+    Locator::new(&crate::BACKEND)
+}
+
+#[async_trait]
+impl Run for Started {
+    fn locator(&self) -> Locator {
+        locator()
+    }
+
+    async fn poll(&self) -> Result<Progress> {
+        Ok(self.news.progress.borrow().clone())
+    }
+
+    async fn changed(&self) {
+        self.news.changed.notified().await;
+    }
+
+    async fn terminate(&self, grace: Duration) -> Result<()> {
+        // Nobody takes orders once the attempt has ended.
+        let _ = self.orders.send(if grace.is_zero() { Order::Kill } else { Order::Terminate });
+        Ok(())
+    }
+
+    async fn logs(&self, query: LogQuery) -> Result<LogStream> {
+        self.log.read(query, self.is_joined)
+    }
+
+    /// All that it leaves is in the job's folder.
+    async fn remove(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// An attempt that another process started. Its log can always be read. It is polled only once that
+/// process has died, and then its guard is already killing it.
+pub(crate) struct Orphan {
+    dir: PathBuf,
+}
+
+impl Orphan {
+    pub(crate) fn new(dir: &Path) -> Self {
+        Self { dir: dir.to_owned() }
+    }
+}
+
+#[async_trait]
+impl Run for Orphan {
+    fn locator(&self) -> Locator {
+        locator()
+    }
+
+    async fn poll(&self) -> Result<Progress> {
+        let failure = Failure::new(Reason::Lost, "the process that supervised the job ended first, and its workers with it");
+        Ok(match Log::of(&self.dir).has_writer()? {
+            true => Progress::Failing(failure),
+            false => Progress::Ended(Outcome::Failed(failure)),
+        })
+    }
+
+    async fn changed(&self) {
+        sleep(ORPHAN_INTERVAL).await;
+    }
+
+    async fn terminate(&self, _grace: Duration) -> Result<()> {
+        Ok(())
+    }
+
+    async fn logs(&self, query: LogQuery) -> Result<LogStream> {
+        Log::of(&self.dir).read(query, false)
+    }
+
+    async fn finish(&self) -> Result<()> {
+        sweep(&self.dir).await;
+        Ok(())
+    }
+
+    async fn remove(&self) -> Result<()> {
+        Ok(())
+    }
+}

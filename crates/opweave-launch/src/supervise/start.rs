@@ -1,0 +1,146 @@
+//! Handing one attempt to its backend.
+
+use std::env::{self, VarError};
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::sync::Arc;
+
+use opweave_job::{JobId, JobSpec, State};
+use opweave_store::{Launched, Store};
+use tokio::sync::watch;
+
+use super::{Signals, Supervisor};
+use crate::backend::{Attempt, Env, Launch};
+use crate::choice::Placed;
+use crate::{Error, Result};
+
+/// What is added to a job at launch, and never shown or stored.
+pub(crate) struct Secrets {
+    values: Env,
+    token: String,
+}
+
+impl Secrets {
+    /// Takes the job's `secret_env` from this process's environment, and draws a token.
+    pub(crate) fn of(job: &JobSpec) -> Result<Self> {
+        let mut values = Env::new();
+        for name in job.roles.iter().flat_map(|role| &role.secret_env) {
+            let value = env::var(name).map_err(|error| {
+                let fault = if error == VarError::NotPresent {
+                    "is not set"
+                } else {
+                    "is not UTF-8"
+                };
+                Error::invalid(format_args!(
+                    "`secret_env` names {name}, which {fault} in this environment"
+                ))
+            })?;
+            values.insert(name.clone(), value);
+        }
+        let mut random = [0u8; 16];
+        getrandom::fill(&mut random)
+            .map_err(|cause| Error::other(format_args!("cannot draw a job token: {cause}")))?;
+        let token = format!("{:032x}", u128::from_le_bytes(random));
+        Ok(Self { values, token })
+    }
+}
+
+/// The job's launch that follows `earlier` others.
+pub(crate) fn attempt(
+    store: &Store,
+    id: &JobId,
+    job: Arc<JobSpec>,
+    placed: Placed,
+    number: u32,
+    earlier: usize,
+) -> Attempt {
+    let name = match earlier {
+        0 => id.slug().to_owned(),
+        _ => format!("{}-{}", id.slug(), earlier + 1),
+    };
+    Attempt {
+        id: id.clone(),
+        dir: store.job_dir(id).join(&name),
+        state_dir: store.dir().to_owned(),
+        queue: placed.queue,
+        placement: placed.placement,
+        job,
+        number,
+        name,
+    }
+}
+
+impl Supervisor {
+    /// Makes a new launch the current one. On an error, nothing of it is left on the backend.
+    pub(crate) async fn launch(
+        &mut self,
+        placed: Placed,
+        number: u32,
+        secrets: Secrets,
+    ) -> Result<()> {
+        let job = Arc::clone(&self.job);
+        let spec = job
+            .spec
+            .clone()
+            .ok_or_else(|| Error::other("the job was launched from another machine"))?;
+        let queue = placed.queue_name();
+        let attempt = attempt(
+            &job.store,
+            &job.id,
+            spec,
+            placed,
+            number,
+            self.record.launches.len(),
+        );
+        DirBuilder::new()
+            .mode(0o700)
+            .create(&attempt.dir)
+            .map_err(|cause| {
+                Error::other(format_args!(
+                    "cannot create {}: {cause}",
+                    attempt.dir.display()
+                ))
+            })?;
+
+        // The name is on disk before the backend hears it, so that a successor can look for it.
+        let mut launched = Launched::new(&attempt.name, number);
+        launched.queue = attempt.queue.as_ref().map(|queue| queue.name.clone());
+        launched.region = attempt
+            .queue
+            .as_ref()
+            .and_then(|queue| queue.region.clone());
+        self.record.launches.push(launched);
+        let status = &mut self.record.status;
+        (status.state, status.attempt, status.queue, status.message) =
+            (State::Starting, number, queue, None);
+        self.save();
+
+        let (cancel, cancelled) = watch::channel(false);
+        let notices = job.notices.clone();
+        let launch = Launch {
+            attempt,
+            secrets: secrets.values,
+            token: secrets.token,
+            notices,
+            cancelled,
+        };
+        let mut launching = job.launcher.launch(&launch);
+        let outcome = tokio::select! {
+            outcome = &mut launching => outcome,
+            () = job.stop_requested(None) => {
+                cancel.send_replace(true);
+                launching.await
+            }
+        };
+
+        let outcome = outcome.map(|run| job.keep_run(&launch.attempt.name, run));
+        if let Some(launched) = self.record.launches.last_mut() {
+            launched.locator = outcome.as_ref().ok().map(|run| run.locator().0);
+            launched.removed = outcome.is_err();
+        }
+        self.restart_clock();
+        (self.signals, self.attended) = (Signals::default(), true);
+        self.save();
+        outcome.map(drop)
+    }
+}

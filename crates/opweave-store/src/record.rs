@@ -1,0 +1,103 @@
+//! What is kept of a job. The format only gains optional keys; any other change is a new version.
+
+use std::time::{Duration, SystemTime};
+
+use opweave_job::{JobSpec, Status};
+use serde::{Deserialize, Serialize};
+
+pub(crate) const VERSION: u64 = 1;
+
+/// All that a later process needs to show a job or take over its supervision. It holds no secret.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Record {
+    version: u64,
+    /// The last status that was seen.
+    pub status: Status,
+    /// When the record was made.
+    pub created: SystemTime,
+    /// The job, unless it was launched from another machine.
+    pub job: Option<JobSpec>,
+    /// Each time that it was handed to its backend, oldest first.
+    pub launches: Vec<Launched>,
+    /// Set while the last launch is being stopped.
+    pub stopping: Option<Stopping>,
+}
+
+/// One attempt in one queue.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Launched {
+    /// Its name on the backend, and of its folder.
+    pub name: String,
+    /// The attempt, counted from 1.
+    pub attempt: u32,
+    /// Its queue.
+    pub queue: Option<String>,
+    /// Its queue's region.
+    pub region: Option<String>,
+    /// The backend's note of where it is, from when the backend has it.
+    pub locator: Option<serde_json::Value>,
+    /// When it began to wait.
+    pub queued: SystemTime,
+    /// When it was first seen running.
+    pub running: Option<SystemTime>,
+    /// Whether nothing is left of it on the backend.
+    pub removed: bool,
+}
+
+/// Why a launch is being stopped, which is not yet the job's outcome.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stopping {
+    /// The status that the job will have, unless it is launched again.
+    pub cause: Status,
+    /// Whether it waited too long, and so may move to another queue.
+    pub overdue: bool,
+    /// When stopping began.
+    pub since: SystemTime,
+    /// The time from SIGTERM to SIGKILL.
+    pub grace: Duration,
+}
+
+impl Record {
+    /// The record of a job that has not been launched yet.
+    pub fn new(status: Status, job: Option<JobSpec>) -> Self {
+        Self {
+            version: VERSION,
+            status,
+            created: SystemTime::now(),
+            job,
+            launches: Vec::new(),
+            stopping: None,
+        }
+    }
+}
+
+impl Launched {
+    /// A launch that begins now.
+    pub fn new(name: impl Into<String>, attempt: u32) -> Self {
+        Self {
+            name: name.into(),
+            attempt,
+            queue: None,
+            region: None,
+            locator: None,
+            queued: SystemTime::now(),
+            running: None,
+            removed: false,
+        }
+    }
+}
+
+impl Stopping {
+    /// Stopping that begins now.
+    pub fn new(cause: Status, overdue: bool, grace: Duration) -> Self {
+        Self {
+            cause,
+            overdue,
+            since: SystemTime::now(),
+            grace,
+        }
+    }
+}

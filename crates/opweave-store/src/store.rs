@@ -1,0 +1,253 @@
+//! The folders, and who may write in them.
+
+use std::env;
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{self, Path, PathBuf};
+use std::time::Duration;
+
+use opweave_job::JobId;
+use serde::Deserialize;
+
+use crate::record::VERSION;
+use crate::{Error, Record};
+
+const RECORD: &str = "record.json";
+const STOP: &str = "stop-";
+
+/// `$OPWEAVE_STATE_DIR`, or else `opweave` in `$XDG_STATE_HOME`, by default `~/.local/state`.
+pub fn default_dir() -> Result<PathBuf, Error> {
+    let set = |name| {
+        env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
+    if let Some(dir) = set("OPWEAVE_STATE_DIR") {
+        return Ok(dir);
+    }
+    let state = set("XDG_STATE_HOME").filter(|dir| dir.is_absolute());
+    let state = state.or_else(|| Some(env::home_dir()?.join(".local/state")));
+    Ok(state.ok_or(Error::NoHome)?.join("opweave"))
+}
+
+/// The records under one folder, which any number of processes may use at once.
+#[derive(Clone, Debug)]
+pub struct Store {
+    dir: PathBuf,
+}
+
+/// The sole right to change one job's record, until it is dropped.
+#[derive(Debug)]
+pub struct Lease {
+    folder: PathBuf,
+    lock: File,
+}
+
+impl Store {
+    /// The store in `dir`, which is made when the first record is.
+    pub fn new(dir: impl AsRef<Path>) -> Self {
+        let dir = dir.as_ref();
+        // Workers are told paths in here, and start in other folders.
+        Self {
+            dir: path::absolute(dir).unwrap_or_else(|_| dir.to_owned()),
+        }
+    }
+
+    /// The store's folder.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// A job's folder, whether or not it exists.
+    pub fn job_dir(&self, id: &JobId) -> PathBuf {
+        self.dir
+            .join("jobs")
+            .join(format!("{}_{}", id.backend(), id.slug()))
+    }
+
+    /// Stores a new job's record.
+    pub fn create(&self, record: &Record) -> Result<Lease, Error> {
+        let id = &record.status.id;
+        let (jobs, folder) = (self.dir.join("jobs"), self.job_dir(id));
+        private_folder()
+            .recursive(true)
+            .create(&jobs)
+            .map_err(io_error(&jobs))?;
+        private_folder()
+            .create(&folder)
+            .map_err(|cause| match cause.kind() {
+                ErrorKind::AlreadyExists => Error::Exists(id.clone()),
+                _ => io_error(&folder)(cause),
+            })?;
+        let lease = open_private(&folder.join("lease")).and_then(|lock| lock.lock().map(|()| lock));
+        let lease = lease
+            .map(|lock| Lease {
+                folder: folder.clone(),
+                lock,
+            })
+            .map_err(io_error(&folder));
+        let lease = lease.and_then(|lease| lease.write(record).map(|()| lease));
+        if lease.is_err() {
+            // The first error is the one to report.
+            let _ = fs::remove_dir_all(&folder);
+        }
+        lease
+    }
+
+    /// A job's record.
+    pub fn read(&self, id: &JobId) -> Result<Record, Error> {
+        let record = read_record(&self.job_dir(id))?;
+        record
+            .filter(|record| record.status.id == *id)
+            .ok_or_else(|| Error::NotFound(id.clone()))
+    }
+
+    /// Every record, oldest first, and then an error for each that cannot be read.
+    pub fn list(&self) -> Result<Vec<Result<Record, Error>>, Error> {
+        let jobs = self.dir.join("jobs");
+        let entries = match fs::read_dir(&jobs) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.map_err(io_error(&jobs))?,
+        };
+        let mut records = Vec::new();
+        for entry in entries {
+            let folder = entry.map_err(io_error(&jobs))?.path();
+            records.extend(read_record(&folder).transpose());
+        }
+        records.sort_by_key(|record| record.as_ref().map(|record| record.created).map_err(|_| ()));
+        Ok(records)
+    }
+
+    /// The right to change a job's record, unless somebody has it. Read the record after this.
+    pub fn try_lease(&self, id: &JobId) -> Result<Option<Lease>, Error> {
+        let folder = self.job_dir(id);
+        let lock = open_private(&folder.join("lease")).map_err(missing(id, &folder))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Some(Lease { folder, lock })),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(cause)) => Err(io_error(&folder)(cause)),
+        }
+    }
+
+    /// Asks whoever holds the job's lease, now or later, to cancel the job.
+    pub fn request_stop(&self, id: &JobId, grace: Duration) -> Result<(), Error> {
+        let folder = self.job_dir(id);
+        // The name says it all, so requests cannot overwrite each other or be seen half-written.
+        let millis = u64::try_from(grace.as_millis()).unwrap_or(u64::MAX);
+        let request = open_private(&folder.join(format!("{STOP}{millis}")));
+        request.map(drop).map_err(missing(id, &folder))
+    }
+
+    /// The shortest grace period with which anybody has asked to cancel the job.
+    pub fn stop_request(&self, id: &JobId) -> Option<Duration> {
+        let grace =
+            |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix(STOP)?.parse().ok();
+        let entries = fs::read_dir(self.job_dir(id)).ok()?.flatten();
+        entries.filter_map(grace).min().map(Duration::from_millis)
+    }
+}
+
+impl Lease {
+    /// Replaces the record. After a crash or a power cut, it is the old one or the new one.
+    pub fn write(&self, record: &Record) -> Result<(), Error> {
+        let (draft, path) = (self.folder.join("record.draft"), self.folder.join(RECORD));
+        let write = || {
+            let mut file = open_private(&draft)?;
+            file.set_len(0)?;
+            file.write_all(&serde_json::to_vec_pretty(record)?)?;
+            file.sync_data()?;
+            fs::rename(&draft, &path)
+        };
+        write().map_err(io_error(&path))
+    }
+
+    /// Deletes the job's folder.
+    pub fn remove(self) -> Result<(), Error> {
+        // The record goes first, so that nobody finds a job with half of its files.
+        let record = self.folder.join(RECORD);
+        ignore_missing(fs::remove_file(&record)).map_err(io_error(&record))?;
+        loop {
+            match ignore_missing(fs::remove_dir_all(&self.folder)) {
+                // Somebody asked for the lease, or to stop the job, at this very moment.
+                Err(cause)
+                    if cause.kind() == ErrorKind::DirectoryNotEmpty
+                        && !self.holds_foreign_files() => {}
+                outcome => return outcome.map_err(io_error(&self.folder)),
+            }
+        }
+    }
+
+    fn holds_foreign_files(&self) -> bool {
+        let is_ours = |name: &str| name == "lease" || name.starts_with(STOP);
+        let mut entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        entries.any(|entry| !entry.file_name().to_str().is_some_and(is_ours))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // Closing is not enough: a child that another thread has just forked shares the lock.
+        let _ = self.lock.unlock();
+    }
+}
+
+/// `None` for a folder without a record: one being made or removed, or no job's at all.
+fn read_record(folder: &Path) -> Result<Option<Record>, Error> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u64,
+    }
+    let path = folder.join(RECORD);
+    let bytes = match fs::read(&path) {
+        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(None);
+        }
+        bytes => bytes.map_err(io_error(&path))?,
+    };
+    let damaged = |why: serde_json::Error| Error::Damaged {
+        path: path.clone(),
+        why: why.to_string(),
+    };
+    let Versioned { version } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    if version > VERSION {
+        return Err(Error::Newer { path, version });
+    }
+    serde_json::from_slice(&bytes).map_err(damaged)
+}
+
+fn private_folder() -> DirBuilder {
+    let mut builder = DirBuilder::new();
+    builder.mode(0o700);
+    builder
+}
+
+fn open_private(path: &Path) -> io::Result<File> {
+    OpenOptions::new()
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(0o600)
+        .open(path)
+}
+
+fn ignore_missing(outcome: io::Result<()>) -> io::Result<()> {
+    match outcome {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}
+
+fn io_error(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::Io {
+        path: path.to_owned(),
+        cause,
+    }
+}
+
+fn missing(id: &JobId, folder: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| match cause.kind() {
+        ErrorKind::NotFound => Error::NotFound(id.clone()),
+        _ => io_error(folder)(cause),
+    }
+}
