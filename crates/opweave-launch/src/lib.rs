@@ -27,7 +27,9 @@
 //!
 //! To add a backend, implement the traits in [`backend`].
 
+mod absent;
 pub mod backend;
+mod blocking;
 mod choice;
 mod error;
 mod handle;

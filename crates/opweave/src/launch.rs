@@ -1,1 +1,39 @@
 //! Launching jobs, with the default launchers wired in.
+//!
+//! [`run`] is the short way:
+//!
+//! ```no_run
+//! use opweave::job::{JobSpec, Role};
+//!
+//! let job = JobSpec::new(Role::new(["python", "train.py"]).replicas(4));
+//! let status = opweave::launch::run(job)?;
+//! println!("{status}");
+//! # Ok::<(), opweave::launch::Error>(())
+//! ```
+//!
+//! [`launchers`] gives the rest: dry runs, detaching, attaching, hooks and launchers of your own.
+
+use std::io;
+
+use opweave_job::{JobSpec, Status};
+pub use opweave_launch::*;
+pub use opweave_launch_process::LocalLauncher;
+
+/// Every backend that is built in: `local`, and one for each Cargo feature. Nothing is touched
+/// until one is used.
+///
+/// A job that names no backend runs on `docker` if it has an image, and otherwise on `local`. The
+/// settings files are not read; add them with [`Launchers::config`].
+pub fn launchers() -> Launchers {
+    let mut launchers = Launchers::new().register(LocalLauncher::new());
+    for backend in ["docker", "kubernetes", "aws-batch", "slurm"] {
+        launchers = launchers.absent(backend, &format!("build opweave with its `{backend}` feature"));
+    }
+    launchers
+}
+
+/// Launches `job` on [`launchers`], copies its output to this process's own, and blocks until it
+/// has its outcome. Local workers end with this process.
+pub fn run(job: JobSpec) -> Result<Status> {
+    launchers().run(job, io::stdout(), io::stderr())
+}

@@ -1,12 +1,121 @@
 //! Commands that launch and follow jobs.
 
-use crate::failure::Result;
+mod flags;
+mod interrupt;
+mod join;
+mod manage;
+mod progress;
+mod report;
+mod run;
+
+use std::time::Duration;
+
+use opweave::job::{Config, parse_duration};
+use opweave::launch::{self, ErrorKind, Launchers};
+
+use self::interrupt::Interrupts;
+use self::progress::ProgressLine;
+use crate::failure::{Failure, Result};
 
 #[derive(clap::Subcommand)]
-pub(crate) enum Command {}
+pub(crate) enum Command {
+    /// Launch a job and follow it
+    Run(Box<run::Run>),
+    /// Show where a job stands
+    Status {
+        /// The job's id, or its name
+        job: String,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List jobs, oldest first
+    List {
+        /// Only this backend's jobs, with those launched from other machines
+        #[arg(long, value_name = "BACKEND")]
+        on: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show a job's output
+    Logs {
+        /// The job's id, or its name
+        job: String,
+        /// Go on until the job has ended
+        #[arg(short, long)]
+        follow: bool,
+        /// Only this replica's output, byte for byte
+        #[arg(long, value_name = "N")]
+        rank: Option<u32>,
+    },
+    /// Wait for a job to end, and exit as it did
+    Wait {
+        /// The job's id, or its name
+        job: String,
+    },
+    /// Stop a job, and wait until it has stopped
+    Cancel {
+        /// The job's id, or its name
+        job: String,
+        /// The time from SIGTERM to SIGKILL [default: the job's own]
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        grace: Option<Duration>,
+    },
+    /// Delete a job that has ended, with its logs
+    Remove {
+        /// The job's id, or its name
+        job: String,
+    },
+    /// Supervise the job that `run` sends
+    #[command(hide = true)]
+    Keeper,
+}
 
 impl Command {
     pub(crate) fn run(self) -> Result {
-        match self {}
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|cause| Failure::no(format_args!("cannot start a runtime: {cause}")))?;
+        let outcome = runtime.block_on(self.dispatch());
+        // A write to a reader who has stopped reading must not keep the command from ending.
+        runtime.shutdown_background();
+        outcome
+    }
+
+    async fn dispatch(self) -> Result {
+        let line = ProgressLine::default();
+        let find = async |job: &str| Ok::<_, Failure>(launchers(&line).find(job).await?);
+        match self {
+            Self::Run(run) => run.run(&line).await,
+            Self::Status { job, json } => manage::status(&find(&job).await?, json).await,
+            Self::List { on, json } => manage::list(&launchers(&line), on.as_deref(), json).await,
+            Self::Logs { job, follow, rank } => manage::logs(&find(&job).await?, follow, rank).await,
+            Self::Wait { job } => manage::wait(&find(&job).await?, &line).await,
+            Self::Cancel { job, grace } => manage::cancel(&find(&job).await?, grace).await,
+            Self::Remove { job } => Ok(find(&job).await?.remove().await?),
+            Self::Keeper => Ok(launch::launchers().keep(Interrupts::new()?.next()).await?),
+        }
+    }
+}
+
+/// For commands on jobs that exist. A slip in a settings file must not keep one from being cancelled.
+fn launchers(line: &ProgressLine) -> Launchers {
+    let config = Config::load().inspect_err(|error| line.warn(error));
+    launch::launchers().config(config.unwrap_or_default()).on_notice(line.listener())
+}
+
+impl From<launch::Error> for Failure {
+    fn from(error: launch::Error) -> Self {
+        match error.kind() {
+            ErrorKind::Invalid | ErrorKind::NotFound => Self::usage(error),
+            ErrorKind::Cancelled => Self::new(interrupt::EXIT_CODE, error),
+            _ => Self::no(error),
+        }
+    }
+}
+
+impl From<opweave::job::Error> for Failure {
+    fn from(error: opweave::job::Error) -> Self {
+        Self::usage(error)
     }
 }

@@ -131,10 +131,10 @@ impl<'a> Watch<'a> {
                     let token = { event.data }.u64();
                     has_news |= token >= SUPERVISOR;
                     match token {
-                        CHILDREN => drop(read(children, &mut [0; 128])),
+                        CHILDREN => _ = read(children, &mut [0; 128]),
                         CONTROL => self.take_order(epoll),
                         SUPERVISOR => self.abandon(epoll),
-                        pipe => drop(self.copy_output(epoll, pipe as usize)),
+                        pipe => _ = self.copy_output(epoll, pipe as usize),
                     }
                 }
             }
@@ -213,7 +213,12 @@ impl<'a> Watch<'a> {
     /// answer, such as saving a checkpoint, is not hit too.
     fn signal_all(&mut self, signals: &[Signal]) {
         // Each error means that the process has ended, or is not ours to signal.
-        let signal_one = |pid| signals.iter().for_each(|&signal| drop(process::kill_process(pid, signal)));
+        let signal_with = |kill: fn(Pid, Signal) -> Result<()>, target| {
+            for &signal in signals {
+                let _ = kill(target, signal);
+            }
+        };
+        let signal_one = |pid| signal_with(process::kill_process, pid);
         self.strays.clear();
         each_descendant(|process| {
             let is_in_group = self.slots.iter().any(|slot| Pid::as_raw(slot.pid) == process.group);
@@ -224,7 +229,7 @@ impl<'a> Watch<'a> {
             }
         });
         for group in self.slots.iter().filter_map(|slot| slot.pid) {
-            signals.iter().for_each(|&signal| drop(process::kill_process_group(group, signal)));
+            signal_with(process::kill_process_group, group);
         }
         self.strays.iter().copied().for_each(signal_one);
     }

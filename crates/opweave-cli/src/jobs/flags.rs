@@ -1,0 +1,132 @@
+//! The job that `run`'s file and flags describe.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use opweave::job::{JobSpec, Role, Size, parse_duration};
+
+use crate::failure::{Failure, Result};
+
+#[derive(clap::Args)]
+pub(super) struct JobFlags {
+    /// A job file in TOML, JSON or YAML; flags beat it
+    #[arg(value_name = "JOB.toml")]
+    file: Option<PathBuf>,
+    /// How many copies of the command to run [default: 1]
+    #[arg(short = 'n', long, value_name = "REPLICAS")]
+    replicas: Option<u32>,
+    /// local, docker, kubernetes, aws-batch or slurm [default: docker with an image, else local]
+    #[arg(long, value_name = "BACKEND")]
+    on: Option<String>,
+    /// A queue's name, or a pattern with * and ?
+    #[arg(long, value_name = "PATTERN")]
+    queue: Option<String>,
+    /// The job's name [default: the program's]
+    #[arg(long)]
+    name: Option<String>,
+    /// The container image that holds the code
+    #[arg(long)]
+    image: Option<String>,
+    /// CPUs for each replica
+    #[arg(long, value_name = "N")]
+    cpus: Option<f64>,
+    /// Memory for each replica, such as 16GiB
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Size>,
+    /// GPUs for each replica
+    #[arg(long, value_name = "N")]
+    gpus: Option<u32>,
+    /// The kind of host, by the backend's name for it
+    #[arg(long, value_name = "NAME")]
+    instance_type: Option<String>,
+    /// The folder that the command starts in
+    #[arg(long, value_name = "FOLDER")]
+    workdir: Option<String>,
+    /// Set a variable for the workers
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_variable)]
+    env: Vec<(String, String)>,
+    /// Pass a variable on to the workers without showing or storing its value
+    #[arg(long, value_name = "KEY")]
+    secret_env: Vec<String>,
+    /// Whole-job restarts after the first attempt [default: 0]
+    #[arg(long, value_name = "N")]
+    retries: Option<u32>,
+    /// How long an attempt may run, such as 12h
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    /// How long an attempt may wait in one queue
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pending_timeout: Option<Duration>,
+    /// The time from SIGTERM to SIGKILL [default: 10s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    grace: Option<Duration>,
+    /// The program and its arguments; there is no shell
+    #[arg(last = true)]
+    command: Vec<String>,
+}
+
+impl JobFlags {
+    /// `has_queues` says which backends a file's queue means anything on.
+    pub(super) fn into_job(self, has_queues: impl Fn(&str) -> bool) -> Result<JobSpec> {
+        let mut job = match &self.file {
+            Some(file) => read(file)?,
+            None if self.command.is_empty() => {
+                return Err(Failure::usage("there is no command to run\nhint: give a job file, or a command after `--`"));
+            }
+            None => JobSpec::default(),
+        };
+        // One file serves every backend: its queue is for the backend that it names itself.
+        if job.on.is_some() && job.on != self.on && self.on.as_deref().is_some_and(|on| !has_queues(on)) {
+            job.queue = None;
+        }
+        if job.roles.is_empty() && !self.command.is_empty() {
+            job.roles.push(Role::default());
+        }
+        if job.roles.len() > 1 && (self.replicas.is_some() || !self.command.is_empty()) {
+            return Err(Failure::usage("the job has several roles, so `-n` and a command cannot say which they are for"));
+        }
+        job.roles.iter_mut().for_each(|role| self.apply_to(role));
+        job.name = self.name.or(job.name);
+        job.on = self.on.or(job.on);
+        job.queue = self.queue.or(job.queue);
+        job.retries = self.retries.or(job.retries);
+        job.timeout = self.timeout.or(job.timeout);
+        job.pending_timeout = self.pending_timeout.or(job.pending_timeout);
+        job.grace = self.grace.or(job.grace);
+        Ok(job)
+    }
+
+    fn apply_to(&self, role: &mut Role) {
+        if !self.command.is_empty() {
+            role.command.clone_from(&self.command);
+        }
+        role.replicas = self.replicas.unwrap_or(role.replicas);
+        role.image = self.image.clone().or(role.image.take());
+        role.workdir = self.workdir.clone().or(role.workdir.take());
+        role.env.retain(|name, _| !self.secret_env.contains(name));
+        role.secret_env.retain(|name| self.env.iter().all(|(set, _)| set != name));
+        role.env.extend(self.env.iter().cloned());
+        role.secret_env.extend(self.secret_env.iter().cloned());
+        let resources = &mut role.resources;
+        resources.cpus = self.cpus.or(resources.cpus);
+        resources.memory = self.memory.or(resources.memory);
+        resources.gpus = self.gpus.unwrap_or(resources.gpus);
+        resources.instance_type = self.instance_type.clone().or(resources.instance_type.take());
+    }
+}
+
+fn read(file: &Path) -> Result<JobSpec> {
+    JobSpec::read(file).map_err(|error| {
+        let ending = file.extension().unwrap_or_default().to_ascii_lowercase();
+        let is_job_file = ["toml", "json", "yaml", "yml"].iter().any(|known| ending == *known);
+        if is_job_file || file == Path::new("-") || error.to_string().contains("\nhint: ") {
+            return error.into();
+        }
+        Failure::usage(format_args!("{error}\nhint: this was read as a job file; a command goes after `--`"))
+    })
+}
+
+fn parse_variable(text: &str) -> std::result::Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write KEY=VALUE, or use --secret-env to pass a variable on")?;
+    Ok((name.to_owned(), value.to_owned()))
+}

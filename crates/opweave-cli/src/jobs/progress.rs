@@ -1,0 +1,99 @@
+//! The line on stderr that says why a job is not running yet.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use indicatif::{ProgressBar, ProgressStyle};
+use opweave::job::State;
+use opweave::launch::{JobHandle, Notice};
+
+use crate::output;
+
+const REDRAW_INTERVAL: Duration = Duration::from_millis(120);
+
+/// Where each message takes a line of its own, a launch's running commentary is thinned to this.
+const COMMENTARY_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Redrawn in place on a terminal. Elsewhere, each new message is a line.
+#[derive(Clone, Default)]
+pub(super) struct ProgressLine(Arc<Mutex<Shown>>);
+
+#[derive(Default)]
+struct Shown {
+    spinner: Option<ProgressBar>,
+    text: String,
+    commented: Option<Instant>,
+}
+
+impl ProgressLine {
+    pub(super) fn listener(&self) -> impl Fn(Notice) + Send + Sync + 'static {
+        let line = self.clone();
+        move |notice| match notice {
+            Notice::Progress(text) => line.comment(text),
+            Notice::Warning(text) => line.warn(text),
+            _ => {}
+        }
+    }
+
+    /// Keeps the line in step with the job, and never returns.
+    pub(super) async fn track<T>(&self, job: &JobHandle) -> T {
+        let mut changes = job.changes();
+        while let Some(Ok(status)) = changes.next().await {
+            match (status.state, status.message) {
+                (state @ (State::Queued | State::Starting), Some(why)) => self.show(format!("{state}: {why}")),
+                (State::Queued, None) => self.show("queued".to_owned()),
+                _ => self.clear(),
+            }
+        }
+        std::future::pending().await
+    }
+
+    pub(super) fn warn(&self, text: impl Display) {
+        self.note(format_args!("warning: {text}"));
+    }
+
+    /// Writes a message above the line.
+    pub(super) fn note(&self, text: impl Display) {
+        match &self.shown().spinner {
+            Some(spinner) => spinner.suspend(|| output::note(text)),
+            None => output::note(text),
+        }
+    }
+
+    pub(super) fn clear(&self) {
+        std::mem::take(&mut *self.shown()).spinner.inspect(ProgressBar::finish_and_clear);
+    }
+
+    fn comment(&self, text: String) {
+        let mut shown = self.shown();
+        if shown.spinner.is_some() || shown.commented.is_none_or(|last| last.elapsed() >= COMMENTARY_INTERVAL) {
+            shown.commented = Some(Instant::now());
+            drop(shown);
+            self.show(text);
+        }
+    }
+
+    fn show(&self, text: String) {
+        let mut shown = self.shown();
+        if shown.spinner.is_none() && io::stderr().is_terminal() {
+            let style = ProgressStyle::with_template("{spinner} {elapsed} {msg}");
+            let spinner = ProgressBar::new_spinner().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
+            spinner.enable_steady_tick(REDRAW_INTERVAL);
+            // On a dumb terminal it draws nothing.
+            shown.spinner = Some(spinner).filter(|spinner| !spinner.is_hidden());
+        }
+        match &shown.spinner {
+            Some(spinner) => spinner.set_message(text.clone()),
+            None if shown.text != text => output::note(&text),
+            None => {}
+        }
+        shown.text = text;
+    }
+
+    fn shown(&self) -> MutexGuard<'_, Shown> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,113 @@
+//! `opweave run`.
+
+use std::env;
+use std::ffi::OsString;
+use std::io;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use opweave::job::{Config, Status};
+use opweave::launch::{self, ErrorKind, JobHandle};
+
+use super::flags::JobFlags;
+use super::interrupt::{self, Interrupts};
+use super::progress::ProgressLine;
+use super::{join, report};
+use crate::failure::{Failure, Result};
+use crate::output;
+
+/// Of a command that SIGPIPE would have ended.
+const OUTPUT_CLOSED: u8 = 141;
+
+#[derive(clap::Args)]
+pub(crate) struct Run {
+    #[command(flatten)]
+    job: JobFlags,
+    /// Print the job's id and leave it running
+    #[arg(long)]
+    detach: bool,
+    /// Print what would be sent to the backend, and create nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// As each replica of an outer job: start local workers that join that job
+    #[arg(long, conflicts_with_all = ["detach", "on", "queue", "image", "gpus", "retries"])]
+    join: bool,
+}
+
+impl Run {
+    pub(super) async fn run(self, line: &ProgressLine) -> Result {
+        let launchers = launch::launchers().on_notice(line.listener());
+        let job = self.job.into_job(|backend| launchers.get(backend).is_ok_and(|launcher| launcher.has_queues()))?;
+        if self.join {
+            return join::run(launchers, job, self.dry_run, line).await;
+        }
+        let launchers = launchers.config(Config::load()?).keeper(keeper_command());
+        if self.dry_run {
+            return output::line(launchers.dry_run(job).await?.trim_end());
+        }
+
+        let mut interrupts = Interrupts::new()?;
+        if self.detach {
+            let id = launchers.detach_until(job, interrupts.next()).await;
+            line.clear();
+            return output::line(id?);
+        }
+        let job = launchers.launch_until(job, interrupts.next()).await;
+        line.clear();
+        let job = job?;
+        let queue = job.spec().and_then(|spec| spec.queue.as_ref()).and(job.poll().await?.queue);
+        line.note(format_args!("launched {}{}", job.id(), queue.map(|queue| format!(" in queue {queue}")).unwrap_or_default()));
+        let status = follow(&job, &mut interrupts, None, line).await?;
+        report::conclude(&job, &status).await
+    }
+}
+
+/// Shows the job's output until it ends. The first interrupt cancels it with `grace`, the second
+/// kills it, and the third leaves it to the backend.
+pub(super) async fn follow(job: &JobHandle, interrupts: &mut Interrupts, grace: Option<Duration>, line: &ProgressLine) -> Result<Status> {
+    let mut following = pin!(job.follow(io::stdout(), io::stderr()));
+    let mut tracking = pin!(line.track(job));
+    let mut stops = FuturesUnordered::new();
+    let mut graces = [(grace, "cancelling; interrupt again to kill the job at once"), (Some(Duration::ZERO), "killing the job")].into_iter();
+    let outcome = loop {
+        tokio::select! {
+            outcome = &mut following => break outcome,
+            never = &mut tracking => break never,
+            Some(stopped) = stops.next() => {
+                if let Err(refusal) = stopped {
+                    break Err(refusal);
+                }
+            }
+            () = interrupts.next() => {
+                let Some((grace, what)) = graces.next() else {
+                    line.clear();
+                    let message = format!("{} may not have stopped yet\nhint: `opweave cancel` waits until it has", job.id());
+                    return Err(Failure::new(interrupt::EXIT_CODE, message));
+                };
+                line.note(what);
+                stops.push(job.terminate(grace));
+            }
+        }
+    };
+    line.clear();
+    match outcome {
+        // As in any pipeline, `opweave run … | head` ends when its reader does.
+        Err(error) if error.kind() == ErrorKind::OutputClosed => {
+            job.terminate(None).await?;
+            Err(Failure::silent(OUTPUT_CLOSED))
+        }
+        outcome => Ok(outcome?),
+    }
+}
+
+/// Starts this command again as it was started, which may be through an interpreter.
+fn keeper_command() -> Vec<OsString> {
+    let mut command: Vec<OsString> = env::args_os().take_while(|arg| arg != "run").collect();
+    if let (..=1, Ok(binary)) = (command.len(), env::current_exe()) {
+        command = vec![binary.into()];
+    }
+    command.push("keeper".into());
+    command
+}
