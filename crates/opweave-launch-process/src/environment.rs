@@ -12,7 +12,10 @@ use crate::join::Outer;
 pub(crate) const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 
 pub(crate) fn gpus_wanted(job: &JobSpec) -> usize {
-    let of_role = job.roles.iter().map(|role| (role.replicas as usize).saturating_mul(role.resources.gpus as usize));
+    let of_role = job
+        .roles
+        .iter()
+        .map(|role| (role.replicas as usize).saturating_mul(role.resources.gpus as usize));
     of_role.fold(0, usize::saturating_add)
 }
 
@@ -33,7 +36,11 @@ impl Layout<'_> {
     pub(crate) fn environments(&self, attempt: &Attempt) -> Vec<Env> {
         let job = attempt.job();
         let workers = job.world_size();
-        let with_gpus = |count| job.replicas().filter(move |replica| replica.role.resources.gpus == count).count();
+        let with_gpus = |count| {
+            job.replicas()
+                .filter(move |replica| replica.role.resources.gpus == count)
+                .count()
+        };
         let (without, with_one) = (with_gpus(0), with_gpus(1));
         // Replicas of one GPU all see each other's, as under torchrun, so that NCCL can go from
         // one GPU straight to the next.
@@ -48,15 +55,24 @@ impl Layout<'_> {
             let (visible, local_rank, local_size) = match count {
                 0 | 1 => {
                     seen[count] += 1;
-                    let (visible, size) = if count == 0 { (&[][..], without) } else { (shared, with_one) };
+                    let (visible, size) = if count == 0 {
+                        (&[][..], without)
+                    } else {
+                        (shared, with_one)
+                    };
                     (visible, seen[count] - 1, size)
                 }
-                _ => (own.split_off(..count.min(own.len())).unwrap_or_default(), 0, 1),
+                _ => (
+                    own.split_off(..count.min(own.len())).unwrap_or_default(),
+                    0,
+                    1,
+                ),
             };
             env.insert("LOCAL_RANK".to_owned(), local_rank.to_string());
             env.insert("LOCAL_WORLD_SIZE".to_owned(), local_size.to_string());
             if !self.gpus.is_empty() {
-                env.entry(VISIBLE_GPUS.to_owned()).or_insert_with(|| visible.join(","));
+                env.entry(VISIBLE_GPUS.to_owned())
+                    .or_insert_with(|| visible.join(","));
                 // Then the ids are nvidia-smi's, and CUDA counts another way by default.
                 if env::var_os(VISIBLE_GPUS).is_none() {
                     env.insert("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned());
@@ -64,8 +80,13 @@ impl Layout<'_> {
             }
             // Otherwise each replica's maths library starts a thread for every core.
             if workers > 1 && env::var_os("OMP_NUM_THREADS").is_none() {
-                let threads = replica.role.resources.cpus.map_or(share_of_cpus, |cpus| cpus.ceil() as usize);
-                env.entry("OMP_NUM_THREADS".to_owned()).or_insert_with(|| threads.to_string());
+                let threads = replica
+                    .role
+                    .resources
+                    .cpus
+                    .map_or(share_of_cpus, |cpus| cpus.ceil() as usize);
+                env.entry("OMP_NUM_THREADS".to_owned())
+                    .or_insert_with(|| threads.to_string());
             }
             if let Some(outer) = self.outer {
                 outer.place(&mut env, replica.rank, workers);

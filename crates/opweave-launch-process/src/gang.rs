@@ -51,9 +51,20 @@ pub(crate) enum Gpus {
 impl Gang {
     pub(crate) fn new(launch: Launch, ledger: Ledger, outer: Option<Arc<Outer>>) -> Result<Self> {
         let attempt = launch.attempt();
-        let programs = attempt.job().roles.iter().map(program::find).collect::<Result<_>>()?;
+        let programs = attempt
+            .job()
+            .roles
+            .iter()
+            .map(program::find)
+            .collect::<Result<_>>()?;
         let log = Some(Log::of(attempt.dir()).create()?);
-        Ok(Self { launch, outer, ledger, programs, log })
+        Ok(Self {
+            launch,
+            outer,
+            ledger,
+            programs,
+            log,
+        })
     }
 
     pub(crate) fn take_gpus(&self) -> Result<Gpus> {
@@ -62,10 +73,14 @@ impl Gang {
         if count == 0 {
             return Ok(Gpus::Ready(None));
         }
-        let reserved = self.ledger.reserve(&attempt.id().to_string(), count, RESERVATION);
+        let reserved = self
+            .ledger
+            .reserve(&attempt.id().to_string(), count, RESERVATION);
         match reserved.and_then(|reservation| self.ledger.allocate(reservation)) {
             Ok(allocation) => Ok(Gpus::Ready(Some(allocation))),
-            Err(why @ (opweave_gpus::Error::Busy { .. } | opweave_gpus::Error::Expired)) => Ok(Gpus::Busy(why.to_string())),
+            Err(why @ (opweave_gpus::Error::Busy { .. } | opweave_gpus::Error::Expired)) => {
+                Ok(Gpus::Busy(why.to_string()))
+            }
             Err(error) => Err(Error::new(ErrorKind::NeverStarted, error)),
         }
     }
@@ -82,12 +97,19 @@ impl Gang {
         while guard.event().await.is_some() {}
 
         let replica = self.launch.attempt().job().replicas().nth(index as usize);
-        let program = replica.and_then(|replica| replica.role.command.first()).map_or("", String::as_str);
-        let message = format!("cannot run `{program}` as rank {}: {errno}", self.rank(index));
+        let program = replica
+            .and_then(|replica| replica.role.command.first())
+            .map_or("", String::as_str);
+        let message = format!(
+            "cannot run `{program}` as rank {}: {errno}",
+            self.rank(index)
+        );
         let error = Error::new(ErrorKind::NeverStarted, message);
         Err(match errno {
             Errno::NOEXEC => error.with_hint("a script needs a first line such as `#!/bin/sh`"),
-            Errno::NOENT => error.with_hint("the file is there, so the interpreter that it names is not"),
+            Errno::NOENT => {
+                error.with_hint("the file is there, so the interpreter that it names is not")
+            }
             _ => error,
         })
     }
@@ -97,33 +119,55 @@ impl Gang {
         let mut result = Vec::new();
         // The worker may have put anything there, such as a pipe that would never end.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        if let Ok(file) = rustix::fs::open(result_file(self.launch.attempt(), index), flags, Mode::empty()) {
-            let _ = File::from(file).take(MAX_RESULT_BYTES).read_to_end(&mut result);
+        if let Ok(file) = rustix::fs::open(
+            result_file(self.launch.attempt(), index),
+            flags,
+            Mode::empty(),
+        ) {
+            let _ = File::from(file)
+                .take(MAX_RESULT_BYTES)
+                .read_to_end(&mut result);
         }
         Failure::of_replica(self.rank(index), exit, &result)
     }
 
     fn rank(&self, index: u32) -> u32 {
         let workers = self.launch.attempt().job().world_size();
-        index + self.outer.as_ref().map_or(0, |outer| outer.first_rank(workers))
+        index
+            + self
+                .outer
+                .as_ref()
+                .map_or(0, |outer| outer.first_rank(workers))
     }
 
     fn fork(&mut self, gpus: Option<Allocation>) -> Result<Guard> {
-        let log = self.log.take().ok_or_else(|| Error::other("the attempt was started twice"))?;
+        let log = self
+            .log
+            .take()
+            .ok_or_else(|| Error::other("the attempt was started twice"))?;
         let claims = match self.outer {
             Some(_) => None,
             None => Some([ports::claim()?, ports::claim()?]),
         };
         let layout = Layout {
             gpus: gpus.as_ref().map_or(&[], Allocation::gpus),
-            ports: claims.as_ref().map_or(ports::USUAL, |claims| claims.each_ref().map(|claim| claim.port)),
+            ports: claims.as_ref().map_or(ports::USUAL, |claims| {
+                claims.each_ref().map(|claim| claim.port)
+            }),
             outer: self.outer.as_deref(),
         };
         let claims = claims.iter().flatten().map(|claim| claim.socket.as_fd());
         let held: Vec<_> = claims.chain(gpus.as_ref().map(AsFd::as_fd)).collect();
         let grace = self.launch.attempt().job().grace_or_default();
-        let forked = self.workers(&layout).and_then(|workers| Guard::fork(&workers, &log, &held, grace));
-        forked.map_err(|cause| Error::new(ErrorKind::NeverStarted, format_args!("cannot start the job's processes: {cause}")))
+        let forked = self
+            .workers(&layout)
+            .and_then(|workers| Guard::fork(&workers, &log, &held, grace));
+        forked.map_err(|cause| {
+            Error::new(
+                ErrorKind::NeverStarted,
+                format_args!("cannot start the job's processes: {cause}"),
+            )
+        })
     }
 
     fn workers(&self, layout: &Layout<'_>) -> io::Result<Vec<Worker>> {
@@ -140,27 +184,46 @@ impl Gang {
                 own.remove(TOKEN_VAR);
             }
             let result = result_file(attempt, replica.rank);
-            let mut own: BTreeMap<&OsStr, &OsStr> = own.iter().map(|(name, value)| (name.as_ref(), value.as_ref())).collect();
+            let mut own: BTreeMap<&OsStr, &OsStr> = own
+                .iter()
+                .map(|(name, value)| (name.as_ref(), value.as_ref()))
+                .collect();
             own.insert(RESULT_FILE_VAR.as_ref(), result.as_os_str());
             if let Some(workdir) = &program.workdir {
                 own.entry("PWD".as_ref()).or_insert(workdir.as_os_str());
             }
-            let kept = inherited.iter().filter(|(name, _)| !own.contains_key(name.as_os_str()));
+            let kept = inherited
+                .iter()
+                .filter(|(name, _)| !own.contains_key(name.as_os_str()));
             let kept = kept.map(|(_, pair)| Ok(Arc::clone(pair)));
             Ok(Worker {
                 rank: self.rank(replica.rank),
                 path: c_path(&program.path)?,
                 workdir: program.workdir.as_deref().map(c_path).transpose()?,
-                args: replica.role.command.iter().map(|arg| CString::new(arg.as_str())).collect::<Result<_, _>>()?,
-                env: kept.chain(own.iter().map(|(name, value)| pair(name, value))).collect::<io::Result<_>>()?,
+                args: replica
+                    .role
+                    .command
+                    .iter()
+                    .map(|arg| CString::new(arg.as_str()))
+                    .collect::<Result<_, _>>()?,
+                env: kept
+                    .chain(own.iter().map(|(name, value)| pair(name, value)))
+                    .collect::<io::Result<_>>()?,
             })
         };
-        attempt.job().replicas().zip(layout.environments(attempt)).map(worker).collect()
+        attempt
+            .job()
+            .replicas()
+            .zip(layout.environments(attempt))
+            .map(worker)
+            .collect()
     }
 }
 
 fn pair(name: &OsStr, value: &OsStr) -> io::Result<Arc<CString>> {
-    Ok(Arc::new(CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())?))
+    Ok(Arc::new(CString::new(
+        [name.as_bytes(), b"=", value.as_bytes()].concat(),
+    )?))
 }
 
 fn c_path(path: &Path) -> io::Result<CString> {

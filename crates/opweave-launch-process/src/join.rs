@@ -8,8 +8,15 @@ use opweave_launch::{Error, Result};
 
 /// What joined workers take from the outer job as it is, or do without.
 const INHERITED: &[&str] = &[
-    "MASTER_ADDR", "MASTER_PORT", "PET_MASTER_ADDR", "PET_MASTER_PORT", "ROLE_NAME", "OPWEAVE_JOB_ID",
-    "OPWEAVE_ATTEMPT", "OPWEAVE_PORT", "OPWEAVE_JOB_TOKEN",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "PET_MASTER_ADDR",
+    "PET_MASTER_PORT",
+    "ROLE_NAME",
+    "OPWEAVE_JOB_ID",
+    "OPWEAVE_ATTEMPT",
+    "OPWEAVE_PORT",
+    "OPWEAVE_JOB_TOKEN",
 ];
 
 #[derive(Debug)]
@@ -29,21 +36,31 @@ impl Outer {
         };
         let number = |name: &str| {
             let value = text(name)?;
-            value.trim().parse::<u32>().map_err(|_| Error::invalid(format_args!("{name} is `{value}`, not a whole number")))
+            value.trim().parse::<u32>().map_err(|_| {
+                Error::invalid(format_args!("{name} is `{value}`, not a whole number"))
+            })
         };
         let (rank, world_size) = (number("RANK")?, number("WORLD_SIZE")?);
         text("MASTER_ADDR").and(text("MASTER_PORT"))?;
         if rank >= world_size {
-            return Err(Error::invalid(format_args!("RANK is {rank}, but WORLD_SIZE is only {world_size}")));
+            return Err(Error::invalid(format_args!(
+                "RANK is {rank}, but WORLD_SIZE is only {world_size}"
+            )));
         }
         let role_rank = number("ROLE_RANK").unwrap_or(rank).min(rank);
-        Ok(Self { rank, role_rank, world_size })
+        Ok(Self {
+            rank,
+            role_rank,
+            world_size,
+        })
     }
 
     pub(crate) fn accepts(&self, job: &JobSpec) -> Result<()> {
         let limit = opweave_job::MAX_REPLICAS;
         if self.world_size.saturating_mul(job.world_size()) > limit {
-            return Err(Error::invalid(format_args!("the joined job would have more replicas than the limit of {limit}")));
+            return Err(Error::invalid(format_args!(
+                "the joined job would have more replicas than the limit of {limit}"
+            )));
         }
         Ok(())
     }

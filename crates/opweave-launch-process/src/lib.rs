@@ -86,7 +86,10 @@ impl LocalLauncher {
     /// A joined job's output can be read once, and then its disk space is given back.
     pub fn joining() -> Result<Self> {
         let outer = Some(Arc::new(Outer::from_env()?));
-        Ok(Self { outer, ..Self::default() })
+        Ok(Self {
+            outer,
+            ..Self::default()
+        })
     }
 
     /// This machine as a queue, for the selectors.
@@ -100,7 +103,11 @@ impl LocalLauncher {
 
     /// The GPUs that `job` may be given, without looking for any if it wants none.
     fn gpus_for(&self, job: &JobSpec) -> &[String] {
-        if environment::gpus_wanted(job) > 0 { self.gpus() } else { &[] }
+        if environment::gpus_wanted(job) > 0 {
+            self.gpus()
+        } else {
+            &[]
+        }
     }
 }
 
@@ -117,17 +124,37 @@ impl Launcher for LocalLauncher {
     fn accepts(&self, job: &JobSpec) -> Result<()> {
         let Settings {} = job.settings.get(BACKEND)?;
         if job.world_size() > MAX_REPLICAS {
-            return Err(Error::invalid(format_args!("the job has more `replicas` than the limit of {MAX_REPLICAS} local processes")));
+            return Err(Error::invalid(format_args!(
+                "the job has more `replicas` than the limit of {MAX_REPLICAS} local processes"
+            )));
         }
         for role in &job.roles {
             let (resources, has_gpus) = (&role.resources, role.resources.gpus > 0);
             let refused = [
-                (role.image.is_some(), "a local process cannot run in an `image`"),
-                (!role.mounts.is_empty(), "a local process cannot have `mounts`"),
-                (resources.instance_type.is_some(), "a local process cannot ask for an `instance_type`"),
-                (!resources.devices.is_empty(), "a local process cannot be given `devices`"),
-                (has_gpus && role.env.contains_key(environment::VISIBLE_GPUS), "`gpus` sets CUDA_VISIBLE_DEVICES, so `env` cannot"),
-                (has_gpus && self.outer.is_some(), "workers that join a job inherit its GPUs, and cannot ask for `gpus`"),
+                (
+                    role.image.is_some(),
+                    "a local process cannot run in an `image`",
+                ),
+                (
+                    !role.mounts.is_empty(),
+                    "a local process cannot have `mounts`",
+                ),
+                (
+                    resources.instance_type.is_some(),
+                    "a local process cannot ask for an `instance_type`",
+                ),
+                (
+                    !resources.devices.is_empty(),
+                    "a local process cannot be given `devices`",
+                ),
+                (
+                    has_gpus && role.env.contains_key(environment::VISIBLE_GPUS),
+                    "`gpus` sets CUDA_VISIBLE_DEVICES, so `env` cannot",
+                ),
+                (
+                    has_gpus && self.outer.is_some(),
+                    "workers that join a job inherit its GPUs, and cannot ask for `gpus`",
+                ),
             ];
             if let Some((_, why)) = refused.into_iter().find(|(applies, _)| *applies) {
                 return Err(Error::invalid(format_args!("role `{}`: {why}", role.name)));
@@ -141,19 +168,33 @@ impl Launcher for LocalLauncher {
     }
 
     async fn queues(&self, query: &QueueQuery) -> Result<Listing> {
-        let queue = if query.wants_gpus() { self.queue() } else { host::queue(0) };
+        let queue = if query.wants_gpus() {
+            self.queue()
+        } else {
+            host::queue(0)
+        };
         Ok(Listing::new(vec![queue]))
     }
 
     /// The ports and GPUs shown are examples, since those are picked at launch.
     fn render(&self, attempt: &Attempt) -> Result<String> {
-        let layout = Layout { gpus: self.gpus_for(attempt.job()), ports: ports::USUAL, outer: self.outer.as_deref() };
+        let layout = Layout {
+            gpus: self.gpus_for(attempt.job()),
+            ports: ports::USUAL,
+            outer: self.outer.as_deref(),
+        };
         let process = |(replica, env): (opweave_job::Replica<'_>, _)| {
             json!({"rank": replica.rank, "command": replica.role.command, "workdir": replica.role.workdir,
                    "env": env, "secret_env": replica.role.secret_env})
         };
-        let processes: Vec<_> = attempt.job().replicas().zip(layout.environments(attempt)).map(process).collect();
-        serde_json::to_string_pretty(&json!({"backend": BACKEND, "processes": processes})).map_err(Error::other)
+        let processes: Vec<_> = attempt
+            .job()
+            .replicas()
+            .zip(layout.environments(attempt))
+            .map(process)
+            .collect();
+        serde_json::to_string_pretty(&json!({"backend": BACKEND, "processes": processes}))
+            .map_err(Error::other)
     }
 
     async fn launch(&self, launch: &Launch) -> Result<Box<dyn Run>> {
@@ -165,7 +206,10 @@ impl Launcher for LocalLauncher {
 
     async fn attach(&self, target: &Attach) -> Result<Box<dyn Run>> {
         if target.job().is_none() {
-            let error = Error::new(ErrorKind::NotFound, format_args!("there is no job {}", target.id()));
+            let error = Error::new(
+                ErrorKind::NotFound,
+                format_args!("there is no job {}", target.id()),
+            );
             return Err(error.with_hint("`opweave list` shows the jobs"));
         }
         Ok(Box::new(Orphan::new(target.dir())))

@@ -36,32 +36,58 @@ pub(crate) struct Log {
 
 impl Log {
     pub(crate) fn of(dir: &Path) -> Self {
-        Self { path: dir.join("output.log") }
+        Self {
+            path: dir.join("output.log"),
+        }
     }
 
     /// The file for the writer, locked.
     pub(crate) fn create(&self) -> Result<File> {
-        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&self.path);
-        file.and_then(|file| file.lock().map(|()| file)).map_err(|cause| self.error(&cause))
+        let file = OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&self.path);
+        file.and_then(|file| file.lock().map(|()| file))
+            .map_err(|cause| self.error(&cause))
     }
 
     /// Whether any process of the attempt may still run.
     pub(crate) fn has_writer(&self) -> Result<bool> {
         match File::open(&self.path) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(false),
-            file => file.and_then(|file| is_locked(&file)).map_err(|cause| self.error(&cause)),
+            file => file
+                .and_then(|file| is_locked(&file))
+                .map_err(|cause| self.error(&cause)),
         }
     }
 
     /// With `consume`, what has been read is deleted.
     pub(crate) fn read(&self, query: LogQuery, consume: bool) -> Result<LogStream> {
-        let file = match OpenOptions::new().read(true).write(consume).open(&self.path) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(stream::empty().boxed()),
+        let file = match OpenOptions::new()
+            .read(true)
+            .write(consume)
+            .open(&self.path)
+        {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                return Ok(stream::empty().boxed());
+            }
             file => file.map_err(|cause| self.error(&cause))?,
         };
         // Without an end, a reader might never catch up with a busy job.
-        let end = if query.follow { None } else { Some(file.metadata().map_err(|cause| self.error(&cause))?.len()) };
-        let reader = Reader { file, query, consume, offset: 0, end, buffer: vec![0; 2 * (HEADER + MAX_PAYLOAD)] };
+        let end = if query.follow {
+            None
+        } else {
+            Some(file.metadata().map_err(|cause| self.error(&cause))?.len())
+        };
+        let reader = Reader {
+            file,
+            query,
+            consume,
+            offset: 0,
+            end,
+            buffer: vec![0; 2 * (HEADER + MAX_PAYLOAD)],
+        };
         let log = self.clone();
         let batches = stream::unfold(Some(reader), |reader| async move {
             let mut reader = reader?;
@@ -70,11 +96,17 @@ impl Log {
                 Err(cause) => Some((vec![Err(cause)], None)),
             }
         });
-        Ok(batches.flat_map(stream::iter).map(move |chunk| chunk.map_err(|cause| log.error(&cause))).boxed())
+        Ok(batches
+            .flat_map(stream::iter)
+            .map(move |chunk| chunk.map_err(|cause| log.error(&cause)))
+            .boxed())
     }
 
     fn error(&self, cause: &io::Error) -> Error {
-        Error::other(format_args!("cannot use the log {}: {cause}", self.path.display()))
+        Error::other(format_args!(
+            "cannot use the log {}: {cause}",
+            self.path.display()
+        ))
     }
 }
 
@@ -128,20 +160,30 @@ impl Reader {
         let mut rest = &self.buffer[..filled];
         let mut chunks: Vec<LogChunk> = Vec::new();
         while let Some((&[a, b, c, d, e, f, g, h, descriptor], after)) = rest.split_first_chunk() {
-            let (rank, length) = (u32::from_le_bytes([a, b, c, d]), u32::from_le_bytes([e, f, g, h]) as usize);
+            let (rank, length) = (
+                u32::from_le_bytes([a, b, c, d]),
+                u32::from_le_bytes([e, f, g, h]) as usize,
+            );
             let stream = match descriptor {
                 1 if length <= MAX_PAYLOAD => Stream::Stdout,
                 2 if length <= MAX_PAYLOAD => Stream::Stderr,
                 // What came before the damage is delivered first.
                 _ if rest.len() < filled => break,
-                _ => return Err(io::Error::other(format!("it is damaged at byte {}", self.offset))),
+                _ => {
+                    return Err(io::Error::other(format!(
+                        "it is damaged at byte {}",
+                        self.offset
+                    )));
+                }
             };
             let Some((payload, after)) = after.split_at_checked(length) else {
                 break;
             };
             rest = after;
             match chunks.last_mut() {
-                Some(last) if (last.rank, last.stream) == (rank, stream) => last.bytes.extend_from_slice(payload),
+                Some(last) if (last.rank, last.stream) == (rank, stream) => {
+                    last.bytes.extend_from_slice(payload)
+                }
                 _ if self.query.wants(rank) => chunks.push(LogChunk::new(rank, stream, payload)),
                 _ => {}
             }
@@ -150,7 +192,12 @@ impl Reader {
         self.offset += taken;
         if self.consume && taken > 0 {
             // A file system that cannot do this just keeps the bytes.
-            let _ = fallocate(&self.file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, self.offset);
+            let _ = fallocate(
+                &self.file,
+                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+                0,
+                self.offset,
+            );
         }
         Ok((taken > 0).then_some(chunks))
     }

@@ -30,7 +30,11 @@ pub(crate) fn claim() -> Result<Claim> {
     let mut ports = PORTS.cycle().skip(start).take(PORTS.len());
     let claim = ports.find_map(|port| try_claim(port).inspect_err(|cause| last = *cause).ok());
     claim.ok_or_else(|| {
-        let message = format!("no port from {} to {} can be had: {last}", PORTS.start, PORTS.end - 1);
+        let message = format!(
+            "no port from {} to {} can be had: {last}",
+            PORTS.start,
+            PORTS.end - 1
+        );
         Error::new(ErrorKind::NeverStarted, message)
     })
 }
@@ -38,9 +42,15 @@ pub(crate) fn claim() -> Result<Claim> {
 fn try_claim(port: u16) -> rustix::io::Result<Claim> {
     let new_socket = |family| socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
     let socket = new_socket(AddressFamily::UNIX)?;
-    bind(&socket, &SocketAddrUnix::new_abstract_name(format!("opweave-port-{port}").as_bytes())?)?;
+    bind(
+        &socket,
+        &SocketAddrUnix::new_abstract_name(format!("opweave-port-{port}").as_bytes())?,
+    )?;
     // Some other program may be using it.
-    bind(new_socket(AddressFamily::INET)?, &SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port))?;
+    bind(
+        new_socket(AddressFamily::INET)?,
+        &SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port),
+    )?;
     Ok(Claim { port, socket })
 }
 

@@ -20,10 +20,20 @@ pub(crate) struct Program {
 /// Looks as a shell would, from the role's folder and with the role's `PATH`.
 pub(crate) fn find(role: &Role) -> Result<Program> {
     let never_started = |message: String| Error::new(ErrorKind::NeverStarted, message);
-    let absolute = |path: &Path| path::absolute(path).map_err(|cause| never_started(format!("cannot find {}: {cause}", path.display())));
-    let workdir = role.workdir.as_deref().map(|folder| absolute(Path::new(folder))).transpose()?;
+    let absolute = |path: &Path| {
+        path::absolute(path)
+            .map_err(|cause| never_started(format!("cannot find {}: {cause}", path.display())))
+    };
+    let workdir = role
+        .workdir
+        .as_deref()
+        .map(|folder| absolute(Path::new(folder)))
+        .transpose()?;
     if let Some(folder) = workdir.as_ref().filter(|folder| !folder.is_dir()) {
-        return Err(never_started(format!("the `workdir` {} is not a folder", folder.display())));
+        return Err(never_started(format!(
+            "the `workdir` {} is not a folder",
+            folder.display()
+        )));
     }
     let base = workdir.clone().unwrap_or_default();
     let name = role.command.first().map_or("", String::as_str);
@@ -31,13 +41,22 @@ pub(crate) fn find(role: &Role) -> Result<Program> {
     let candidates: Vec<PathBuf> = if name.contains('/') {
         vec![base.join(name)]
     } else {
-        let search = role.env.get("PATH").map(OsString::from).or_else(|| env::var_os("PATH"));
+        let search = role
+            .env
+            .get("PATH")
+            .map(OsString::from)
+            .or_else(|| env::var_os("PATH"));
         let search = search.unwrap_or_else(|| DEFAULT_PATH.into());
-        env::split_paths(&search).map(|folder| base.join(folder).join(name)).collect()
+        env::split_paths(&search)
+            .map(|folder| base.join(folder).join(name))
+            .collect()
     };
     let can_run = |path: &&PathBuf| path.is_file() && access(*path, Access::EXEC_OK).is_ok();
     if let Some(path) = candidates.iter().find(can_run) {
-        return Ok(Program { path: absolute(path)?, workdir });
+        return Ok(Program {
+            path: absolute(path)?,
+            workdir,
+        });
     }
 
     let why = match candidates.iter().find(|path| path.exists()) {
@@ -50,7 +69,9 @@ pub(crate) fn find(role: &Role) -> Result<Program> {
     Err(if name.contains(' ') {
         error.with_hint("there is no shell; give the program and each argument apart")
     } else if !name.contains('/') && base.join(name).is_file() {
-        error.with_hint(format_args!("for the file in the working directory, write `./{name}`"))
+        error.with_hint(format_args!(
+            "for the file in the working directory, write `./{name}`"
+        ))
     } else {
         error
     })

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use opweave_job::Reason;
-use opweave_launch::backend::{Exit, Failure, Locator, Outcome, Progress, RESULT_FILE_VAR, Run, async_trait};
+use opweave_launch::backend::{
+    Exit, Failure, Locator, Outcome, Progress, RESULT_FILE_VAR, Run, async_trait,
+};
 use opweave_launch::{LogQuery, LogStream, Result};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::sleep;
@@ -51,8 +53,16 @@ impl Started {
             Gpus::Busy(why) => (None, Progress::Queued(why)),
         };
         let (orders, mut received) = mpsc::unbounded_channel();
-        let news = Arc::new(News { progress: watch::Sender::new(progress), changed: Notify::new() });
-        let started = Self { log: Log::of(gang.launch.attempt().dir()), is_joined: gang.outer.is_some(), news: news.clone(), orders };
+        let news = Arc::new(News {
+            progress: watch::Sender::new(progress),
+            changed: Notify::new(),
+        });
+        let started = Self {
+            log: Log::of(gang.launch.attempt().dir()),
+            is_joined: gang.outer.is_some(),
+            news: news.clone(),
+            orders,
+        };
         tokio::spawn(async move {
             let guard = match guard {
                 Some(guard) => Ok(guard),
@@ -69,7 +79,11 @@ impl Started {
     }
 }
 
-async fn start_in_turn(gang: &mut Gang, news: &News, orders: &mut mpsc::UnboundedReceiver<Order>) -> Result<Guard, Outcome> {
+async fn start_in_turn(
+    gang: &mut Gang,
+    news: &News,
+    orders: &mut mpsc::UnboundedReceiver<Order>,
+) -> Result<Guard, Outcome> {
     let never_started = |error| Outcome::Failed(Failure::new(Reason::NeverStarted, error));
     loop {
         tokio::select! {
@@ -89,7 +103,12 @@ async fn start_in_turn(gang: &mut Gang, news: &News, orders: &mut mpsc::Unbounde
 }
 
 /// Passes orders to the guard and its events to the supervisor, until no process is left.
-async fn attend(gang: &Gang, mut guard: Guard, news: &News, orders: &mut mpsc::UnboundedReceiver<Order>) -> Outcome {
+async fn attend(
+    gang: &Gang,
+    mut guard: Guard,
+    news: &News,
+    orders: &mut mpsc::UnboundedReceiver<Order>,
+) -> Outcome {
     let mut running = gang.launch.attempt().job().world_size();
     // The first failure, or else that it was stopped.
     let mut cause = None;
@@ -114,7 +133,9 @@ async fn attend(gang: &Gang, mut guard: Guard, news: &News, orders: &mut mpsc::U
             Some(Event::Signalled { index, signal }) => (index, Exit::Signal(signal)),
             Some(Event::CannotLog { errno }) => {
                 let cause = io::Error::from_raw_os_error(errno);
-                gang.launch.warn(format_args!("some output is lost, since the log cannot be written: {cause}"));
+                gang.launch.warn(format_args!(
+                    "some output is lost, since the log cannot be written: {cause}"
+                ));
                 continue;
             }
             Some(event) => {
@@ -131,14 +152,23 @@ async fn attend(gang: &Gang, mut guard: Guard, news: &News, orders: &mut mpsc::U
     }
     if !is_done {
         sweep(gang.launch.attempt().dir()).await;
-        cause.get_or_insert(Outcome::Failed(Failure::new(Reason::Lost, "the process that guarded the workers was killed, and they with it")));
+        cause.get_or_insert(Outcome::Failed(Failure::new(
+            Reason::Lost,
+            "the process that guarded the workers was killed, and they with it",
+        )));
     }
     cause.unwrap_or(Outcome::Succeeded)
 }
 
 /// Kills what a killed guard has left: the workers die with it, but their children do not.
 async fn sweep(dir: &Path) {
-    let mark = [RESULT_FILE_VAR.as_bytes(), b"=", dir.as_os_str().as_bytes(), b"/"].concat();
+    let mark = [
+        RESULT_FILE_VAR.as_bytes(),
+        b"=",
+        dir.as_os_str().as_bytes(),
+        b"/",
+    ]
+    .concat();
     while kill_marked(&mark) {
         sleep(ORPHAN_INTERVAL).await;
     }
@@ -165,7 +195,11 @@ impl Run for Started {
 
     async fn terminate(&self, grace: Duration) -> Result<()> {
         // Nobody takes orders once the attempt has ended.
-        let _ = self.orders.send(if grace.is_zero() { Order::Kill } else { Order::Terminate });
+        let _ = self.orders.send(if grace.is_zero() {
+            Order::Kill
+        } else {
+            Order::Terminate
+        });
         Ok(())
     }
 
@@ -187,7 +221,9 @@ pub(crate) struct Orphan {
 
 impl Orphan {
     pub(crate) fn new(dir: &Path) -> Self {
-        Self { dir: dir.to_owned() }
+        Self {
+            dir: dir.to_owned(),
+        }
     }
 }
 
@@ -198,7 +234,10 @@ impl Run for Orphan {
     }
 
     async fn poll(&self) -> Result<Progress> {
-        let failure = Failure::new(Reason::Lost, "the process that supervised the job ended first, and its workers with it");
+        let failure = Failure::new(
+            Reason::Lost,
+            "the process that supervised the job ended first, and its workers with it",
+        );
         Ok(match Log::of(&self.dir).has_writer()? {
             true => Progress::Failing(failure),
             false => Progress::Ended(Outcome::Failed(failure)),

@@ -10,8 +10,12 @@ impl Launchers {
     /// fails with `hint`.
     #[must_use]
     pub fn absent(self, backend: &str, hint: &str) -> Self {
-        let error = Error::invalid(format_args!("the `{backend}` backend is not available")).with_hint(hint);
-        self.register(Absent { backend: backend.to_owned(), error })
+        let error = Error::invalid(format_args!("the `{backend}` backend is not available"))
+            .with_hint(hint);
+        self.register(Absent {
+            backend: backend.to_owned(),
+            error,
+        })
     }
 }
 

@@ -11,7 +11,12 @@ impl Launchers {
     /// Launches `job`, copies its output as [`JobHandle::follow`](crate::JobHandle::follow) does,
     /// and blocks until it has its outcome. Needs no runtime. If the output can no longer be
     /// written, the job is cancelled.
-    pub fn run(&self, job: JobSpec, stdout: impl Write + Send + 'static, stderr: impl Write + Send + 'static) -> Result<Status> {
+    pub fn run(
+        &self,
+        job: JobSpec,
+        stdout: impl Write + Send + 'static,
+        stderr: impl Write + Send + 'static,
+    ) -> Result<Status> {
         let run = async {
             let handle = self.launch(job).await?;
             let outcome = handle.follow(stdout, stderr).await;
@@ -21,11 +26,18 @@ impl Launchers {
             }
             outcome
         };
-        let in_runtime = || Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run));
+        let in_runtime = || {
+            Ok(tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?
+                .block_on(run))
+        };
         // On a thread of its own, since Tokio panics if the caller is in a runtime after all.
         let outcome: io::Result<_> = thread::scope(|scope| {
             let thread = thread::Builder::new().spawn_scoped(scope, in_runtime)?;
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            thread
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
         outcome.map_err(|cause| Error::other(format_args!("cannot start a runtime: {cause}")))?
     }

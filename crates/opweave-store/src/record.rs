@@ -18,6 +18,8 @@ pub struct Record {
     pub created: SystemTime,
     /// The job, unless it was launched from another machine.
     pub job: Option<JobSpec>,
+    /// The working directory of its first launch.
+    pub origin: Option<String>,
     /// Each time that it was handed to its backend, oldest first.
     pub launches: Vec<Launched>,
     /// Set while the last launch is being stopped.
@@ -68,6 +70,7 @@ impl Record {
             status,
             created: SystemTime::now(),
             job,
+            origin: None,
             launches: Vec::new(),
             stopping: None,
         }

@@ -17,6 +17,8 @@ use std::io;
 
 use opweave_job::{JobSpec, Status};
 pub use opweave_launch::*;
+#[cfg(feature = "aws-batch")]
+pub use opweave_launch_aws_batch::AwsBatchLauncher;
 pub use opweave_launch_process::LocalLauncher;
 
 /// Every backend that is built in: `local`, and one for each Cargo feature. Nothing is touched
@@ -27,8 +29,13 @@ pub use opweave_launch_process::LocalLauncher;
 pub fn launchers() -> Launchers {
     let mut launchers = Launchers::new().register(LocalLauncher::new());
     for backend in ["docker", "kubernetes", "aws-batch", "slurm"] {
-        launchers = launchers.absent(backend, &format!("build opweave with its `{backend}` feature"));
+        launchers = launchers.absent(
+            backend,
+            &format!("build opweave with its `{backend}` feature"),
+        );
     }
+    #[cfg(feature = "aws-batch")]
+    let launchers = launchers.register(AwsBatchLauncher::new());
     launchers
 }
 

@@ -71,19 +71,26 @@ impl JobFlags {
         let mut job = match &self.file {
             Some(file) => read(file)?,
             None if self.command.is_empty() => {
-                return Err(Failure::usage("there is no command to run\nhint: give a job file, or a command after `--`"));
+                return Err(Failure::usage(
+                    "there is no command to run\nhint: give a job file, or a command after `--`",
+                ));
             }
             None => JobSpec::default(),
         };
         // One file serves every backend: its queue is for the backend that it names itself.
-        if job.on.is_some() && job.on != self.on && self.on.as_deref().is_some_and(|on| !has_queues(on)) {
+        if job.on.is_some()
+            && job.on != self.on
+            && self.on.as_deref().is_some_and(|on| !has_queues(on))
+        {
             job.queue = None;
         }
         if job.roles.is_empty() && !self.command.is_empty() {
             job.roles.push(Role::default());
         }
         if job.roles.len() > 1 && (self.replicas.is_some() || !self.command.is_empty()) {
-            return Err(Failure::usage("the job has several roles, so `-n` and a command cannot say which they are for"));
+            return Err(Failure::usage(
+                "the job has several roles, so `-n` and a command cannot say which they are for",
+            ));
         }
         job.roles.iter_mut().for_each(|role| self.apply_to(role));
         job.name = self.name.or(job.name);
@@ -104,29 +111,39 @@ impl JobFlags {
         role.image = self.image.clone().or(role.image.take());
         role.workdir = self.workdir.clone().or(role.workdir.take());
         role.env.retain(|name, _| !self.secret_env.contains(name));
-        role.secret_env.retain(|name| self.env.iter().all(|(set, _)| set != name));
+        role.secret_env
+            .retain(|name| self.env.iter().all(|(set, _)| set != name));
         role.env.extend(self.env.iter().cloned());
         role.secret_env.extend(self.secret_env.iter().cloned());
         let resources = &mut role.resources;
         resources.cpus = self.cpus.or(resources.cpus);
         resources.memory = self.memory.or(resources.memory);
         resources.gpus = self.gpus.unwrap_or(resources.gpus);
-        resources.instance_type = self.instance_type.clone().or(resources.instance_type.take());
+        resources.instance_type = self
+            .instance_type
+            .clone()
+            .or(resources.instance_type.take());
     }
 }
 
 fn read(file: &Path) -> Result<JobSpec> {
     JobSpec::read(file).map_err(|error| {
         let ending = file.extension().unwrap_or_default().to_ascii_lowercase();
-        let is_job_file = ["toml", "json", "yaml", "yml"].iter().any(|known| ending == *known);
+        let is_job_file = ["toml", "json", "yaml", "yml"]
+            .iter()
+            .any(|known| ending == *known);
         if is_job_file || file == Path::new("-") || error.to_string().contains("\nhint: ") {
             return error.into();
         }
-        Failure::usage(format_args!("{error}\nhint: this was read as a job file; a command goes after `--`"))
+        Failure::usage(format_args!(
+            "{error}\nhint: this was read as a job file; a command goes after `--`"
+        ))
     })
 }
 
 fn parse_variable(text: &str) -> std::result::Result<(String, String), &'static str> {
-    let (name, value) = text.split_once('=').ok_or("write KEY=VALUE, or use --secret-env to pass a variable on")?;
+    let (name, value) = text
+        .split_once('=')
+        .ok_or("write KEY=VALUE, or use --secret-env to pass a variable on")?;
     Ok((name.to_owned(), value.to_owned()))
 }

@@ -15,8 +15,14 @@ pub(super) struct Interrupts {
 
 impl Interrupts {
     pub(super) fn new() -> Result<Self> {
-        let listen = |kind| signal(kind).map_err(|cause| Failure::no(format_args!("cannot handle signals: {cause}")));
-        Ok(Self { interrupt: listen(SignalKind::interrupt())?, terminate: listen(SignalKind::terminate())? })
+        let listen = |kind| {
+            signal(kind)
+                .map_err(|cause| Failure::no(format_args!("cannot handle signals: {cause}")))
+        };
+        Ok(Self {
+            interrupt: listen(SignalKind::interrupt())?,
+            terminate: listen(SignalKind::terminate())?,
+        })
     }
 
     pub(super) async fn next(&mut self) {

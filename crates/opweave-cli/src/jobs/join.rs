@@ -18,7 +18,12 @@ use crate::output;
 /// When the outer job stops this replica, it is also the one to say when time is up.
 const OUTER_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
 
-pub(super) async fn run(launchers: Launchers, mut job: JobSpec, dry_run: bool, line: &ProgressLine) -> Result {
+pub(super) async fn run(
+    launchers: Launchers,
+    mut job: JobSpec,
+    dry_run: bool,
+    line: &ProgressLine,
+) -> Result {
     (job.on, job.queue, job.retries) = (Some("local".to_owned()), None, None);
     let grace = job.grace.unwrap_or(OUTER_GRACE);
     let launchers = launchers.register(LocalLauncher::joining()?);
@@ -37,7 +42,7 @@ pub(super) async fn run(launchers: Launchers, mut job: JobSpec, dry_run: bool, l
         Some(message) => {
             if let Some(file) = env::var_os(opweave::launch::backend::RESULT_FILE_VAR) {
                 // It only adds words to the exit code.
-                let _ = fs::write(file, format!("{code} worker of {message}"));
+                let _ = fs::write(file, format!("{code} in the joined job, {message}"));
             }
             Err(Failure::new(code, message))
         }
@@ -52,12 +57,20 @@ impl Scratch {
         let name = JobId::generate("local", None, "opweave-join")?;
         let make = |parent: PathBuf| -> io::Result<Self> {
             let path = parent.join(name.slug());
-            DirBuilder::new().mode(0o700).create(&path).map(|()| Self(path))
+            DirBuilder::new()
+                .mode(0o700)
+                .create(&path)
+                .map(|()| Self(path))
         };
         // A container's root may be read-only, or have no /tmp.
-        make(env::temp_dir()).or_else(|cause| make("/dev/shm".into()).map_err(|_| cause)).map_err(|cause| {
-            Failure::no(format_args!("cannot create a folder in {}: {cause}\nhint: set TMPDIR", env::temp_dir().display()))
-        })
+        make(env::temp_dir())
+            .or_else(|cause| make("/dev/shm".into()).map_err(|_| cause))
+            .map_err(|cause| {
+                Failure::no(format_args!(
+                    "cannot create a folder in {}: {cause}\nhint: set TMPDIR",
+                    env::temp_dir().display()
+                ))
+            })
     }
 }
 

@@ -25,10 +25,15 @@ pub(super) async fn status(job: &JobHandle, json: bool) -> Result {
         ("state", Some(status.state.to_string())),
         ("reason", status.reason.map(|reason| reason.to_string())),
         ("exit code", status.exit_code.map(|code| code.to_string())),
-        ("failed rank", status.failed_rank.map(|rank| rank.to_string())),
+        (
+            "failed rank",
+            status.failed_rank.map(|rank| rank.to_string()),
+        ),
         ("message", status.message),
     ];
-    let mut known = rows.into_iter().filter_map(|(key, value)| Some((key, value?)));
+    let mut known = rows
+        .into_iter()
+        .filter_map(|(key, value)| Some((key, value?)));
     output::data(|out| known.try_for_each(|(key, value)| writeln!(out, "{key:<12} {value}")))
 }
 
@@ -76,7 +81,9 @@ pub(super) async fn cancel(job: &JobHandle, grace: Option<Duration>) -> Result {
 
 fn table(statuses: Vec<Status>) -> Table {
     let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(["ID", "NAME", "QUEUE", "STATE", "ATTEMPT", "MESSAGE"]);
+    table
+        .load_style(presets::NOTHING)
+        .set_header(["ID", "NAME", "QUEUE", "STATE", "ATTEMPT", "MESSAGE"]);
     for status in statuses {
         let message = status.message.unwrap_or_default();
         table.add_row([

@@ -74,8 +74,11 @@ pub(crate) enum Command {
 
 impl Command {
     pub(crate) fn run(self) -> Result {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(|cause| Failure::no(format_args!("cannot start a runtime: {cause}")))?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build();
+        let runtime = runtime
+            .map_err(|cause| Failure::no(format_args!("cannot start a runtime: {cause}")))?;
         let outcome = runtime.block_on(self.dispatch());
         // A write to a reader who has stopped reading must not keep the command from ending.
         runtime.shutdown_background();
@@ -89,7 +92,9 @@ impl Command {
             Self::Run(run) => run.run(&line).await,
             Self::Status { job, json } => manage::status(&find(&job).await?, json).await,
             Self::List { on, json } => manage::list(&launchers(&line), on.as_deref(), json).await,
-            Self::Logs { job, follow, rank } => manage::logs(&find(&job).await?, follow, rank).await,
+            Self::Logs { job, follow, rank } => {
+                manage::logs(&find(&job).await?, follow, rank).await
+            }
             Self::Wait { job } => manage::wait(&find(&job).await?, &line).await,
             Self::Cancel { job, grace } => manage::cancel(&find(&job).await?, grace).await,
             Self::Remove { job } => Ok(find(&job).await?.remove().await?),
@@ -101,7 +106,9 @@ impl Command {
 /// For commands on jobs that exist. A slip in a settings file must not keep one from being cancelled.
 fn launchers(line: &ProgressLine) -> Launchers {
     let config = Config::load().inspect_err(|error| line.warn(error));
-    launch::launchers().config(config.unwrap_or_default()).on_notice(line.listener())
+    launch::launchers()
+        .config(config.unwrap_or_default())
+        .on_notice(line.listener())
 }
 
 impl From<launch::Error> for Failure {

@@ -43,7 +43,9 @@ impl ProgressLine {
         let mut changes = job.changes();
         while let Some(Ok(status)) = changes.next().await {
             match (status.state, status.message) {
-                (state @ (State::Queued | State::Starting), Some(why)) => self.show(format!("{state}: {why}")),
+                (state @ (State::Queued | State::Starting), Some(why)) => {
+                    self.show(format!("{state}: {why}"))
+                }
                 (State::Queued, None) => self.show("queued".to_owned()),
                 _ => self.clear(),
             }
@@ -64,12 +66,18 @@ impl ProgressLine {
     }
 
     pub(super) fn clear(&self) {
-        std::mem::take(&mut *self.shown()).spinner.inspect(ProgressBar::finish_and_clear);
+        std::mem::take(&mut *self.shown())
+            .spinner
+            .inspect(ProgressBar::finish_and_clear);
     }
 
     fn comment(&self, text: String) {
         let mut shown = self.shown();
-        if shown.spinner.is_some() || shown.commented.is_none_or(|last| last.elapsed() >= COMMENTARY_INTERVAL) {
+        if shown.spinner.is_some()
+            || shown
+                .commented
+                .is_none_or(|last| last.elapsed() >= COMMENTARY_INTERVAL)
+        {
             shown.commented = Some(Instant::now());
             drop(shown);
             self.show(text);
@@ -80,7 +88,8 @@ impl ProgressLine {
         let mut shown = self.shown();
         if shown.spinner.is_none() && io::stderr().is_terminal() {
             let style = ProgressStyle::with_template("{spinner} {elapsed} {msg}");
-            let spinner = ProgressBar::new_spinner().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
+            let spinner = ProgressBar::new_spinner()
+                .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
             spinner.enable_steady_tick(REDRAW_INTERVAL);
             // On a dumb terminal it draws nothing.
             shown.spinner = Some(spinner).filter(|spinner| !spinner.is_hidden());

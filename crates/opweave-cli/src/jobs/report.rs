@@ -19,17 +19,26 @@ pub(super) async fn conclude(job: &JobHandle, status: &Status) -> Result {
     let code = status.process_exit_code().unwrap_or(1);
     if status.state != State::Failed {
         output::note(status);
-        return if code == 0 { Ok(()) } else { Err(Failure::silent(code)) };
+        return if code == 0 {
+            Ok(())
+        } else {
+            Err(Failure::silent(code))
+        };
     }
     let mut report = status.to_string();
     if let Some(rank) = status.failed_rank {
         // The outcome matters more than its illustration.
-        let lines = tokio::time::timeout(LAST_LINES_TIMEOUT, job.last_lines(rank, LAST_LINES)).await;
+        let lines =
+            tokio::time::timeout(LAST_LINES_TIMEOUT, job.last_lines(rank, LAST_LINES)).await;
         if let Ok(Ok(lines)) = lines
             && !lines.is_empty()
         {
             report.push_str(&format!("\nthe last output of rank {rank}:"));
-            report.extend(lines.iter().map(|line| format!("\n  | {}", printable(line))));
+            report.extend(
+                lines
+                    .iter()
+                    .map(|line| format!("\n  | {}", printable(line))),
+            );
         }
     }
     Err(Failure::new(code, report))

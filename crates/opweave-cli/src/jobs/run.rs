@@ -39,7 +39,11 @@ pub(crate) struct Run {
 impl Run {
     pub(super) async fn run(self, line: &ProgressLine) -> Result {
         let launchers = launch::launchers().on_notice(line.listener());
-        let job = self.job.into_job(|backend| launchers.get(backend).is_ok_and(|launcher| launcher.has_queues()))?;
+        let job = self.job.into_job(|backend| {
+            launchers
+                .get(backend)
+                .is_ok_and(|launcher| launcher.has_queues())
+        })?;
         if self.join {
             return join::run(launchers, job, self.dry_run, line).await;
         }
@@ -57,8 +61,17 @@ impl Run {
         let job = launchers.launch_until(job, interrupts.next()).await;
         line.clear();
         let job = job?;
-        let queue = job.spec().and_then(|spec| spec.queue.as_ref()).and(job.poll().await?.queue);
-        line.note(format_args!("launched {}{}", job.id(), queue.map(|queue| format!(" in queue {queue}")).unwrap_or_default()));
+        let queue = job
+            .spec()
+            .and_then(|spec| spec.queue.as_ref())
+            .and(job.poll().await?.queue);
+        line.note(format_args!(
+            "launched {}{}",
+            job.id(),
+            queue
+                .map(|queue| format!(" in queue {queue}"))
+                .unwrap_or_default()
+        ));
         let status = follow(&job, &mut interrupts, None, line).await?;
         report::conclude(&job, &status).await
     }
@@ -66,11 +79,20 @@ impl Run {
 
 /// Shows the job's output until it ends. The first interrupt cancels it with `grace`, the second
 /// kills it, and the third leaves it to the backend.
-pub(super) async fn follow(job: &JobHandle, interrupts: &mut Interrupts, grace: Option<Duration>, line: &ProgressLine) -> Result<Status> {
+pub(super) async fn follow(
+    job: &JobHandle,
+    interrupts: &mut Interrupts,
+    grace: Option<Duration>,
+    line: &ProgressLine,
+) -> Result<Status> {
     let mut following = pin!(job.follow(io::stdout(), io::stderr()));
     let mut tracking = pin!(line.track(job));
     let mut stops = FuturesUnordered::new();
-    let mut graces = [(grace, "cancelling; interrupt again to kill the job at once"), (Some(Duration::ZERO), "killing the job")].into_iter();
+    let mut graces = [
+        (grace, "cancelling; interrupt again to kill the job at once"),
+        (Some(Duration::ZERO), "killing the job"),
+    ]
+    .into_iter();
     let outcome = loop {
         tokio::select! {
             outcome = &mut following => break outcome,

@@ -25,7 +25,8 @@ pub(super) fn each_descendant(mut visit: impl FnMut(Process)) {
     let own = getpid().as_raw_pid();
     let mut born = None;
     each_number_in(c"/proc", |proc, pid| {
-        let born = *born.get_or_insert_with(|| Process::read(proc, own).map_or(0, |own| own.started));
+        let born =
+            *born.get_or_insert_with(|| Process::read(proc, own).map_or(0, |own| own.started));
         let Some(process) = Process::read(proc, pid) else {
             return;
         };
@@ -41,7 +42,11 @@ pub(super) fn each_descendant(mut visit: impl FnMut(Process)) {
 
 /// Calls `visit` with the open folder and each number that names something in it. Allocates nothing.
 pub(super) fn each_number_in(folder: &CStr, mut visit: impl FnMut(BorrowedFd<'_>, i32)) {
-    let Ok(folder) = open(folder, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) else {
+    let Ok(folder) = open(
+        folder,
+        OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+    ) else {
         return;
     };
     let mut buffer = [MaybeUninit::uninit(); 8_192];
@@ -68,7 +73,12 @@ impl Process {
         // The name stands in brackets, and may hold anything. The state follows it, as field 3.
         let after_name = stat.rsplit(|&byte| byte == b')').next()?;
         let field = |index: usize| after_name.split(|&byte| byte == b' ').nth(index - 2);
-        Some(Self { pid, parent: number(field(4)?)?, group: number(field(5)?)?, started: number(field(22)?)? })
+        Some(Self {
+            pid,
+            parent: number(field(4)?)?,
+            group: number(field(5)?)?,
+            started: number(field(22)?)?,
+        })
     }
 }
 
@@ -82,7 +92,9 @@ pub(crate) fn kill_marked(mark: &[u8]) -> bool {
     let mut found = false;
     each_number_in(c"/proc", |_, pid| {
         let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        let is_marked = environment.split(|&byte| byte == 0).any(|pair| pair.starts_with(mark));
+        let is_marked = environment
+            .split(|&byte| byte == 0)
+            .any(|pair| pair.starts_with(mark));
         if let Some(pid) = Pid::from_raw(pid).filter(|&pid| is_marked && pid != getpid()) {
             found |= kill_process(pid, Signal::KILL).is_ok();
         }
@@ -98,6 +110,9 @@ mod tests {
     fn a_name_cannot_pass_for_fields() {
         let stat = b"77 (x) S 1 1 (y) R 5 6 7 0 -1 4194304 1 0 0 0 0 0 0 0 20 0 1 0 999 4 5";
         let process = Process::parse(77, stat).unwrap();
-        assert_eq!((process.parent, process.group, process.started), (5, 6, 999));
+        assert_eq!(
+            (process.parent, process.group, process.started),
+            (5, 6, 999)
+        );
     }
 }

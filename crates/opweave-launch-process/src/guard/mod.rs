@@ -52,11 +52,22 @@ pub(crate) enum Event {
     /// Every worker has started.
     Started,
     /// A worker could not be started, and the others are being killed.
-    CannotStart { index: u32, errno: i32 },
-    Exited { index: u32, code: i32 },
-    Signalled { index: u32, signal: i32 },
+    CannotStart {
+        index: u32,
+        errno: i32,
+    },
+    Exited {
+        index: u32,
+        code: i32,
+    },
+    Signalled {
+        index: u32,
+        signal: i32,
+    },
     /// Some output had to be dropped.
-    CannotLog { errno: i32 },
+    CannotLog {
+        errno: i32,
+    },
     /// No descendant is left, and the log is whole.
     Done,
 }
@@ -78,12 +89,21 @@ impl Event {
     }
 
     fn decode([tag, a, b, c, d, e, f, g, h]: [u8; Self::SIZE]) -> Self {
-        let (index, value) = (u32::from_ne_bytes([a, b, c, d]), i32::from_ne_bytes([e, f, g, h]));
+        let (index, value) = (
+            u32::from_ne_bytes([a, b, c, d]),
+            i32::from_ne_bytes([e, f, g, h]),
+        );
         match tag {
             0 => Self::Started,
-            1 => Self::CannotStart { index, errno: value },
+            1 => Self::CannotStart {
+                index,
+                errno: value,
+            },
             2 => Self::Exited { index, code: value },
-            3 => Self::Signalled { index, signal: value },
+            3 => Self::Signalled {
+                index,
+                signal: value,
+            },
             4 => Self::CannotLog { errno: value },
             _ => Self::Done,
         }
@@ -102,25 +122,51 @@ pub(crate) struct Guard {
 impl Guard {
     /// Forks a guard that starts `workers` and keeps `held` open for as long as it lives. What the
     /// workers leave behind when they have all ended gets SIGTERM, and SIGKILL after `grace`.
-    pub(crate) fn fork(workers: &[Worker], log: &File, held: &[BorrowedFd<'_>], grace: Duration) -> io::Result<Self> {
+    pub(crate) fn fork(
+        workers: &[Worker],
+        log: &File,
+        held: &[BorrowedFd<'_>],
+        grace: Duration,
+    ) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let socket = tokio::net::UnixStream::from_std(ours)?;
 
         // Copies, because these are never among the standard three, which the guard replaces.
-        let held = held.iter().map(BorrowedFd::try_clone_to_owned).collect::<io::Result<Vec<_>>>()?;
-        let (control, log) = (OwnedFd::from(theirs.try_clone()?), OwnedFd::from(log.try_clone()?));
-        let null = OwnedFd::from(File::options().read(true).write(true).open("/dev/null")?.try_clone()?);
+        let held = held
+            .iter()
+            .map(BorrowedFd::try_clone_to_owned)
+            .collect::<io::Result<Vec<_>>>()?;
+        let (control, log) = (
+            OwnedFd::from(theirs.try_clone()?),
+            OwnedFd::from(log.try_clone()?),
+        );
+        let null = OwnedFd::from(
+            File::options()
+                .read(true)
+                .write(true)
+                .open("/dev/null")?
+                .try_clone()?,
+        );
         // A program that forks shares our end of the socket with its children, and then the socket
         // stays open after its death. Old kernels have to do with the socket alone.
-        let supervisor = pidfd_open(getpid(), PidfdFlags::empty()).ok().and_then(|fd| fd.try_clone().ok());
+        let supervisor = pidfd_open(getpid(), PidfdFlags::empty())
+            .ok()
+            .and_then(|fd| fd.try_clone().ok());
 
-        let all = held.iter().chain([&control, &log, &null]).chain(&supervisor);
+        let all = held
+            .iter()
+            .chain([&control, &log, &null])
+            .chain(&supervisor);
         let mut keep: Vec<_> = all.map(AsRawFd::as_raw_fd).collect();
         keep.sort_unstable();
         let mut watch = watch::Watch::new(workers, control, log, supervisor, grace);
         let pid = sys::fork_alone(&keep, &null, || watch.carry_out())?;
-        Ok(Self { pid: Some(pid), socket, partial: Vec::new() })
+        Ok(Self {
+            pid: Some(pid),
+            socket,
+            partial: Vec::new(),
+        })
     }
 
     /// A guard that has gone needs no orders.

@@ -25,7 +25,16 @@ pub(super) fn fork_alone(keep: &[RawFd], null: &OwnedFd, body: impl FnOnce()) ->
     let before = set_signal_mask(&signal_set(libc::sigfillset));
     // SAFETY: `clone` with only an exit signal is `fork` without the handlers that libraries have
     // registered for it. The copy has its own memory, runs only what follows, and never returns.
-    let pid = unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD as libc::c_long, 0usize, 0usize, 0usize, 0usize) };
+    let pid = unsafe {
+        libc::syscall(
+            libc::SYS_clone,
+            libc::SIGCHLD as libc::c_long,
+            0usize,
+            0usize,
+            0usize,
+            0usize,
+        )
+    };
     if pid == 0 {
         let _exit_even_on_panic = Exit;
         for signal in 1..=LAST_SIGNAL {
@@ -41,7 +50,11 @@ pub(super) fn fork_alone(keep: &[RawFd], null: &OwnedFd, body: impl FnOnce()) ->
         close_range(first, RawFd::MAX);
         body();
     }
-    let forked = i32::try_from(pid).ok().filter(|&pid| pid > 0).and_then(Pid::from_raw).ok_or_else(io::Error::last_os_error);
+    let forked = i32::try_from(pid)
+        .ok()
+        .filter(|&pid| pid > 0)
+        .and_then(Pid::from_raw)
+        .ok_or_else(io::Error::last_os_error);
     set_signal_mask(&before);
     forked
 }
@@ -59,7 +72,15 @@ impl Drop for Exit {
 /// Only for the forked copy.
 fn close_range(first: RawFd, last: RawFd) {
     // SAFETY: the owners of these descriptors are values that the copy neither uses nor drops.
-    let failed = first <= last && unsafe { libc::syscall(libc::SYS_close_range, first as c_uint, last as c_uint, 0 as c_uint) } != 0;
+    let failed = first <= last
+        && unsafe {
+            libc::syscall(
+                libc::SYS_close_range,
+                first as c_uint,
+                last as c_uint,
+                0 as c_uint,
+            )
+        } != 0;
     if failed {
         // Before Linux 5.9, and under some container profiles.
         super::family::each_number_in(c"/proc/self/fd", |listing, fd| {
@@ -140,8 +161,18 @@ impl<'a> Exec<'a> {
         Self {
             path: &worker.path,
             workdir: worker.workdir.as_deref(),
-            args: worker.args.iter().map(|arg| arg.as_ptr()).chain([ptr::null()]).collect(),
-            env: worker.env.iter().map(|pair| pair.as_ptr()).chain([ptr::null()]).collect(),
+            args: worker
+                .args
+                .iter()
+                .map(|arg| arg.as_ptr())
+                .chain([ptr::null()])
+                .collect(),
+            env: worker
+                .env
+                .iter()
+                .map(|pair| pair.as_ptr())
+                .chain([ptr::null()])
+                .collect(),
             worker: PhantomData,
         }
     }
@@ -150,7 +181,13 @@ impl<'a> Exec<'a> {
     /// for the forked copy, which has one thread and no signal handler.
     ///
     /// The child borrows the caller's memory until `execve`, so the time does not grow with it.
-    pub(super) fn spawn(&self, stdout: &OwnedFd, stderr: &OwnedFd, open_files: Rlimit, stack: &mut Stack) -> rustix::io::Result<Pid> {
+    pub(super) fn spawn(
+        &self,
+        stdout: &OwnedFd,
+        stderr: &OwnedFd,
+        open_files: Rlimit,
+        stack: &mut Stack,
+    ) -> rustix::io::Result<Pid> {
         let child = Child {
             exec: self,
             streams: [stdout.as_fd(), stderr.as_fd()],
@@ -162,7 +199,8 @@ impl<'a> Exec<'a> {
         let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
         // SAFETY: `top` ends an aligned stack that nothing else uses. CLONE_VFORK suspends this
         // thread until the child has called `execve` or exited, so the stack and `child` outlive it.
-        let pid = unsafe { libc::clone(child_main, top, flags, (&raw const child).cast_mut().cast()) };
+        let pid =
+            unsafe { libc::clone(child_main, top, flags, (&raw const child).cast_mut().cast()) };
         match child.errno.load(Ordering::Acquire) {
             0 => Pid::from_raw(pid.max(0)).ok_or_else(last_errno),
             errno => Err(Errno::from_raw_os_error(errno)),

@@ -66,11 +66,27 @@ struct LogWriter {
 }
 
 impl<'a> Watch<'a> {
-    pub(super) fn new(workers: &'a [Worker], control: OwnedFd, log: OwnedFd, supervisor: Option<OwnedFd>, grace: Duration) -> Self {
-        let slot = |worker: &'a Worker| Slot { rank: worker.rank, exec: Exec::new(worker), pid: None, pipes: [None, None] };
+    pub(super) fn new(
+        workers: &'a [Worker],
+        control: OwnedFd,
+        log: OwnedFd,
+        supervisor: Option<OwnedFd>,
+        grace: Duration,
+    ) -> Self {
+        let slot = |worker: &'a Worker| Slot {
+            rank: worker.rank,
+            exec: Exec::new(worker),
+            pid: None,
+            pipes: [None, None],
+        };
         Self {
             slots: workers.iter().map(slot).collect(),
-            log: LogWriter { file: log, length: 0, frame: vec![0; HEADER + MAX_PAYLOAD], has_failed: false },
+            log: LogWriter {
+                file: log,
+                length: 0,
+                frame: vec![0; HEADER + MAX_PAYLOAD],
+                has_failed: false,
+            },
             stack: Stack::new(),
             strays: Vec::with_capacity(MAX_STRAYS),
             stage: Stage::Running,
@@ -87,7 +103,10 @@ impl<'a> Watch<'a> {
                 self.start_workers(&epoll);
                 self.watch(&epoll, &children);
             }
-            Err(errno) => self.tell(Event::CannotStart { index: 0, errno: errno.raw_os_error() }),
+            Err(errno) => self.tell(Event::CannotStart {
+                index: 0,
+                errno: errno.raw_os_error(),
+            }),
         }
         self.tell(Event::Done);
     }
@@ -97,21 +116,39 @@ impl<'a> Watch<'a> {
         process::setsid()?;
         let _ = rustix::thread::set_name(c"job-guard");
         process::set_child_subreaper(Some(process::getpid()))?;
-        let (epoll, children) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, sys::child_signals()?);
+        let (epoll, children) = (
+            epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            sys::child_signals()?,
+        );
         listen(&epoll, &self.control, CONTROL)?;
         listen(&epoll, &children, CHILDREN)?;
-        self.supervisor.iter().try_for_each(|supervisor| listen(&epoll, supervisor, SUPERVISOR))?;
+        self.supervisor
+            .iter()
+            .try_for_each(|supervisor| listen(&epoll, supervisor, SUPERVISOR))?;
         Ok((epoll, children))
     }
 
     fn start_workers(&mut self, epoll: &OwnedFd) {
         // Two pipes a worker may be more than the usual limit, which the workers get back.
         let open_files = process::getrlimit(Resource::Nofile);
-        let _ = process::setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
-        let started = self.slots.iter_mut().zip(0..).try_for_each(|(slot, index)| {
-            let started = slot.start(index, epoll, open_files, &mut self.stack);
-            started.map_err(|errno| Event::CannotStart { index, errno: errno.raw_os_error() })
-        });
+        let _ = process::setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: open_files.maximum,
+                ..open_files
+            },
+        );
+        let started = self
+            .slots
+            .iter_mut()
+            .zip(0..)
+            .try_for_each(|(slot, index)| {
+                let started = slot.start(index, epoll, open_files, &mut self.stack);
+                started.map_err(|errno| Event::CannotStart {
+                    index,
+                    errno: errno.raw_os_error(),
+                })
+            });
         if started.is_err() {
             self.stage = Stage::Killing;
         }
@@ -121,11 +158,14 @@ impl<'a> Watch<'a> {
     fn watch(&mut self, epoll: &OwnedFd, children: &OwnedFd) {
         let mut events = [MaybeUninit::uninit(); 64];
         while self.reap() {
-            let timeout = self.press().and_then(|timeout| Timespec::try_from(timeout).ok());
+            let timeout = self
+                .press()
+                .and_then(|timeout| Timespec::try_from(timeout).ok());
             // Leaves out `reap` and `press` for as long as only output comes.
             let mut has_news = false;
             while !has_news {
-                let ready = epoll::wait(epoll, &mut events, timeout.as_ref()).map(|(ready, _)| &*ready);
+                let ready =
+                    epoll::wait(epoll, &mut events, timeout.as_ref()).map(|(ready, _)| &*ready);
                 has_news = timeout.is_some();
                 for event in ready.unwrap_or_default() {
                     let token = { event.data }.u64();
@@ -172,13 +212,21 @@ impl<'a> Watch<'a> {
                 Err(Errno::CHILD) => return false,
                 Ok(None) | Err(_) => return true,
             };
-            let Some((slot, index)) = self.slots.iter_mut().zip(0..).find(|(slot, _)| slot.pid == Some(pid)) else {
+            let Some((slot, index)) = self
+                .slots
+                .iter_mut()
+                .zip(0..)
+                .find(|(slot, _)| slot.pid == Some(pid))
+            else {
                 continue;
             };
             slot.pid = None;
             self.tell(match status.terminating_signal() {
                 Some(signal) => Event::Signalled { index, signal },
-                None => Event::Exited { index, code: status.exit_status().unwrap_or(1) },
+                None => Event::Exited {
+                    index,
+                    code: status.exit_status().unwrap_or(1),
+                },
             });
         }
     }
@@ -221,7 +269,10 @@ impl<'a> Watch<'a> {
         let signal_one = |pid| signal_with(process::kill_process, pid);
         self.strays.clear();
         each_descendant(|process| {
-            let is_in_group = self.slots.iter().any(|slot| Pid::as_raw(slot.pid) == process.group);
+            let is_in_group = self
+                .slots
+                .iter()
+                .any(|slot| Pid::as_raw(slot.pid) == process.group);
             match Pid::from_raw(process.pid).filter(|_| !is_in_group) {
                 Some(pid) if self.strays.len() < self.strays.capacity() => self.strays.push(pid),
                 Some(pid) => signal_one(pid),
@@ -239,7 +290,9 @@ impl<'a> Watch<'a> {
         let Some(slot) = self.slots.get_mut(pipe / 2) else {
             return false;
         };
-        let (Some(source), Some(payload)) = (&slot.pipes[pipe % 2], self.log.frame.get_mut(HEADER..)) else {
+        let (Some(source), Some(payload)) =
+            (&slot.pipes[pipe % 2], self.log.frame.get_mut(HEADER..))
+        else {
             return false;
         };
         let length = match read(source, payload) {
@@ -254,7 +307,9 @@ impl<'a> Watch<'a> {
         if let Err(errno) = self.log.append(slot.rank, 1 + (pipe % 2) as u8, length)
             && !std::mem::replace(&mut self.log.has_failed, true)
         {
-            self.tell(Event::CannotLog { errno: errno.raw_os_error() });
+            self.tell(Event::CannotLog {
+                errno: errno.raw_os_error(),
+            });
         }
         true
     }
@@ -266,7 +321,13 @@ impl<'a> Watch<'a> {
 }
 
 impl Slot<'_> {
-    fn start(&mut self, index: u32, epoll: &OwnedFd, open_files: Rlimit, stack: &mut Stack) -> Result<()> {
+    fn start(
+        &mut self,
+        index: u32,
+        epoll: &OwnedFd,
+        open_files: Rlimit,
+        stack: &mut Stack,
+    ) -> Result<()> {
         // Pipes, not the file: a worker that reopens /dev/stdout would truncate a file.
         let open_pipe = |stream: u64| {
             let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC)?;
@@ -287,9 +348,10 @@ impl LogWriter {
         *frame.first_chunk_mut().ok_or(Errno::RANGE)? = header(rank, length as u32, descriptor);
         let mut written = 0;
         while let Some(rest @ [_, ..]) = frame.get(written..) {
-            written += pwrite(&self.file, rest, self.length + written as u64).inspect_err(|_| {
-                let _ = ftruncate(&self.file, self.length);
-            })?;
+            written +=
+                pwrite(&self.file, rest, self.length + written as u64).inspect_err(|_| {
+                    let _ = ftruncate(&self.file, self.length);
+                })?;
         }
         self.length += written as u64;
         Ok(())
@@ -297,5 +359,10 @@ impl LogWriter {
 }
 
 fn listen(epoll: &OwnedFd, source: &OwnedFd, token: u64) -> Result<()> {
-    epoll::add(epoll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)
+    epoll::add(
+        epoll,
+        source,
+        epoll::EventData::new_u64(token),
+        epoll::EventFlags::IN,
+    )
 }

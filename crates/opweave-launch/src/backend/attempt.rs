@@ -22,6 +22,7 @@ pub struct Attempt {
     pub(crate) name: String,
     pub(crate) queue: Option<JobQueue>,
     pub(crate) placement: Placement,
+    pub(crate) origin: PathBuf,
     pub(crate) state_dir: PathBuf,
     pub(crate) dir: PathBuf,
 }
@@ -33,6 +34,7 @@ impl Attempt {
             name: id.slug().to_owned(),
             dir: Path::new("/state").join(id.slug()),
             state_dir: "/state".into(),
+            origin: "/project".into(),
             job: Arc::new(job),
             number: 1,
             id,
@@ -77,6 +79,12 @@ impl Attempt {
     /// the job is removed.
     pub fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    /// The working directory of the job's first launch, which its relative paths start from. A
+    /// retry may be launched by a process that stands elsewhere.
+    pub fn origin(&self) -> &Path {
+        &self.origin
     }
 
     /// The folder of all of this user's job records, which also holds the ledger of GPUs.

@@ -62,6 +62,7 @@ pub(crate) fn attempt(
         id: id.clone(),
         dir: store.job_dir(id).join(&name),
         state_dir: store.dir().to_owned(),
+        origin: env::current_dir().unwrap_or_default(),
         queue: placed.queue,
         placement: placed.placement,
         job,
@@ -84,7 +85,7 @@ impl Supervisor {
             .clone()
             .ok_or_else(|| Error::other("the job was launched from another machine"))?;
         let queue = placed.queue_name();
-        let attempt = attempt(
+        let mut attempt = attempt(
             &job.store,
             &job.id,
             spec,
@@ -92,6 +93,10 @@ impl Supervisor {
             number,
             self.record.launches.len(),
         );
+        match &self.record.origin {
+            Some(origin) => attempt.origin = origin.into(),
+            None => self.record.origin = attempt.origin.to_str().map(str::to_owned),
+        }
         DirBuilder::new()
             .mode(0o700)
             .create(&attempt.dir)
