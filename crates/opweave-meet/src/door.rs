@@ -38,7 +38,10 @@ impl Door {
             }
         }
         let (rank, ports) = (room.me.rank, describe_ports(ports));
-        Err(Error::system(format_args!("listen for rank {rank} on {ports}"), last))
+        Err(Error::system(
+            format_args!("listen for rank {rank} on {ports}"),
+            last,
+        ))
     }
 
     fn attend(room: &Arc<Room>, listener: TcpListener) -> io::Result<Self> {
@@ -86,7 +89,9 @@ fn bind(address: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
 
 fn accept_all(room: &Arc<Room>, listener: &TcpListener) {
     for number in 0.. {
-        let accepted = listener.accept().and_then(|(stream, from)| Ok((stream.try_clone()?, stream, from)));
+        let accepted = listener
+            .accept()
+            .and_then(|(stream, from)| Ok((stream.try_clone()?, stream, from)));
         let mut state = room.lock();
         if state.leaving {
             return;
@@ -102,7 +107,10 @@ fn accept_all(room: &Arc<Room>, listener: &TcpListener) {
             let _ = oldest.shutdown(Shutdown::Both);
         }
         let from = from.ip().to_canonical();
-        if room.spawn(&mut state, move |room| greet(room, stream, from, number)).is_ok() {
+        if room
+            .spawn(&mut state, move |room| greet(room, stream, from, number))
+            .is_ok()
+        {
             state.strangers.insert(number, handle);
         }
     }
@@ -137,12 +145,20 @@ fn greet(room: &Arc<Room>, mut stream: TcpStream, from: IpAddr, number: u64) {
     }
 }
 
-fn admit(room: &Room, mut stream: TcpStream, from: IpAddr, hello: &Hello, proof: &[u8]) -> std::result::Result<Option<Arc<Line>>, Rebuff> {
+fn admit(
+    room: &Room,
+    mut stream: TcpStream,
+    from: IpAddr,
+    hello: &Hello,
+    proof: &[u8],
+) -> std::result::Result<Option<Arc<Line>>, Rebuff> {
     stream.set_read_timeout(None)?;
     let rank = hello.from;
     if let Purpose::Stream(label) = hello.purpose {
         if room.lock().peers[rank].streams.len() >= MAX_STREAMS {
-            return Err(Rebuff::Refused(format!("rank {rank} has opened more than {MAX_STREAMS} unused streams")));
+            return Err(Rebuff::Refused(format!(
+                "rank {rank} has opened more than {MAX_STREAMS} unused streams"
+            )));
         }
         handshake::write_reply(&mut stream, Ok(proof))?;
         room.update(|state| state.peers[rank].streams.insert(label, stream));
@@ -169,12 +185,20 @@ fn admit(room: &Room, mut stream: TcpStream, from: IpAddr, hello: &Hello, proof:
     Ok(Some(line))
 }
 
-fn seat(room: &Room, state: &mut State, rank: usize, address: SocketAddr) -> std::result::Result<(), Rebuff> {
+fn seat(
+    room: &Room,
+    state: &mut State,
+    rank: usize,
+    address: SocketAddr,
+) -> std::result::Result<(), Rebuff> {
     if room.me.rank != 0 {
         return Err(Rebuff::OtherJob);
     }
     if let Some(first) = state.peers[rank].address {
-        return Err(Rebuff::Refused(format!("rank {rank} has already joined, from {}", first.ip())));
+        return Err(Rebuff::Refused(format!(
+            "rank {rank} has already joined, from {}",
+            first.ip()
+        )));
     }
     state.peers[rank].address = Some(address);
     Ok(())

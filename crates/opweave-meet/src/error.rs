@@ -45,17 +45,30 @@ impl Error {
 
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let (rank, message) = (None, message.to_string());
-        Self { kind, rank, message }
+        Self {
+            kind,
+            rank,
+            message,
+        }
     }
 
     pub(crate) fn lost(rank: usize, message: impl fmt::Display) -> Self {
         let rank = Some(rank);
-        Self { rank, ..Self::new(ErrorKind::Lost, message) }
+        Self {
+            rank,
+            ..Self::new(ErrorKind::Lost, message)
+        }
     }
 
     pub(crate) fn left(rank: usize) -> Self {
-        let error = Self::new(ErrorKind::Left, format_args!("rank {rank} has left the job"));
-        Self { rank: Some(rank), ..error }
+        let error = Self::new(
+            ErrorKind::Left,
+            format_args!("rank {rank} has left the job"),
+        );
+        Self {
+            rank: Some(rank),
+            ..error
+        }
     }
 
     pub(crate) fn system(doing: impl fmt::Display, cause: impl fmt::Display) -> Self {

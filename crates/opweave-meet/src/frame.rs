@@ -20,7 +20,14 @@ pub(crate) enum Kind {
     Goodbye,
 }
 
-const KINDS: [Kind; 6] = [Kind::Roster, Kind::Letter, Kind::Question, Kind::Answer, Kind::Alarm, Kind::Goodbye];
+const KINDS: [Kind; 6] = [
+    Kind::Roster,
+    Kind::Letter,
+    Kind::Question,
+    Kind::Answer,
+    Kind::Alarm,
+    Kind::Goodbye,
+];
 
 #[derive(Debug)]
 pub(crate) struct Frame {
@@ -37,7 +44,9 @@ impl Frame {
         let number = u64::from_le_bytes(read_array(from)?);
         let length = u32::from_le_bytes(read_array(from)?);
         if length as usize > MAX_BODY {
-            return Err(invalid(format!("it sent a frame of {length} bytes, past the limit of {MAX_BODY}")));
+            return Err(invalid(format!(
+                "it sent a frame of {length} bytes, past the limit of {MAX_BODY}"
+            )));
         }
         // Memory follows what arrives, not what was announced.
         let mut body = Vec::new();
@@ -47,9 +56,22 @@ impl Frame {
         Ok(Self { kind, number, body })
     }
 
-    pub(crate) fn write(to: &mut impl Write, kind: Kind, number: u64, body: &[u8]) -> io::Result<()> {
+    pub(crate) fn write(
+        to: &mut impl Write,
+        kind: Kind,
+        number: u64,
+        body: &[u8],
+    ) -> io::Result<()> {
         let length = u32::try_from(body.len()).map_err(io::Error::other)?;
-        to.write_all(&[&[kind as u8][..], &number.to_le_bytes(), &length.to_le_bytes(), body].concat())
+        to.write_all(
+            &[
+                &[kind as u8][..],
+                &number.to_le_bytes(),
+                &length.to_le_bytes(),
+                body,
+            ]
+            .concat(),
+        )
     }
 }
 
@@ -73,7 +95,10 @@ mod tests {
             let mut bytes = Vec::new();
             Frame::write(&mut bytes, kind, 9, b"body").unwrap();
             let frame = Frame::read(&mut &*bytes).unwrap();
-            assert_eq!((frame.kind, frame.number, &*frame.body), (kind, 9, &b"body"[..]));
+            assert_eq!(
+                (frame.kind, frame.number, &*frame.body),
+                (kind, 9, &b"body"[..])
+            );
         }
     }
 

@@ -58,13 +58,30 @@ impl From<io::Error> for Rebuff {
 }
 
 /// The caller's side, from start to end. `challenged` runs once a rank of this job has answered.
-pub(crate) fn call<S: Read + Write>(stream: &mut S, me: &Settings, to: usize, purpose: Purpose, challenged: impl FnOnce(&mut S) -> io::Result<()>) -> Result<(), Rebuff> {
+pub(crate) fn call<S: Read + Write>(
+    stream: &mut S,
+    me: &Settings,
+    to: usize,
+    purpose: Purpose,
+    challenged: impl FnOnce(&mut S) -> io::Result<()>,
+) -> Result<(), Rebuff> {
     let (job, nonce) = (Sha256::digest(&me.job).into(), random()?);
-    let hello = Hello { job, from: me.rank, to, size: me.size, purpose, nonce };
+    let hello = Hello {
+        job,
+        from: me.rank,
+        to,
+        size: me.size,
+        purpose,
+        nonce,
+    };
     stream.write_all(&hello.encode())?;
     let challenge = read_reply(stream)?;
     challenged(stream)?;
-    stream.write_all(&proof(me, b"caller", &hello, &challenge)?.finalize().into_bytes())?;
+    stream.write_all(
+        &proof(me, b"caller", &hello, &challenge)?
+            .finalize()
+            .into_bytes(),
+    )?;
     let theirs = read_reply(stream)?;
     let verdict = proof(me, b"listener", &hello, &challenge)?.verify_slice(&theirs);
     verdict.map_err(|_| Rebuff::Refused("the listener does not hold this job's token".into()))
@@ -72,20 +89,31 @@ pub(crate) fn call<S: Read + Write>(stream: &mut S, me: &Settings, to: usize, pu
 
 /// The listener's side, up to its last word. Returns the caller's hello and the proof with which
 /// [`write_reply`] would admit it.
-pub(crate) fn examine(stream: &mut (impl Read + Write), me: &Settings) -> Result<(Hello, Vec<u8>), Rebuff> {
+pub(crate) fn examine(
+    stream: &mut (impl Read + Write),
+    me: &Settings,
+) -> Result<(Hello, Vec<u8>), Rebuff> {
     let hello = Hello::read(stream, Some(Sha256::digest(&me.job).into()))?;
     let challenge: [u8; 16] = random()?;
     write_reply(stream, Ok(&challenge))?;
     let theirs: [u8; 32] = read_array(stream)?;
     let Hello { from, to, size, .. } = hello;
-    let reason = if proof(me, b"caller", &hello, &challenge)?.verify_slice(&theirs).is_err() {
+    let reason = if proof(me, b"caller", &hello, &challenge)?
+        .verify_slice(&theirs)
+        .is_err()
+    {
         format!("rank {from} does not hold this job's token (OPWEAVE_JOB_TOKEN)")
     } else if size != me.size {
-        format!("rank {from} has WORLD_SIZE {size}, but rank {} has {}", me.rank, me.size)
+        format!(
+            "rank {from} has WORLD_SIZE {size}, but rank {} has {}",
+            me.rank, me.size
+        )
     } else if to != me.rank || from >= size || from == to {
         format!("rank {from} called rank {to}, and reached rank {}", me.rank)
     } else {
-        let ours = proof(me, b"listener", &hello, &challenge)?.finalize().into_bytes();
+        let ours = proof(me, b"listener", &hello, &challenge)?
+            .finalize()
+            .into_bytes();
         return Ok((hello, ours.to_vec()));
     };
     Err(Rebuff::Refused(reason))
@@ -112,7 +140,9 @@ pub(crate) fn read_reply(from: &mut impl Read) -> Result<Vec<u8>, Rebuff> {
         0 => Ok(body),
         1 => Err(Rebuff::OtherJob),
         3 => Err(Rebuff::Leaving),
-        _ => Err(Rebuff::Refused(String::from_utf8_lossy(&body).replace(char::is_control, " "))),
+        _ => Err(Rebuff::Refused(
+            String::from_utf8_lossy(&body).replace(char::is_control, " "),
+        )),
     }
 }
 
@@ -146,7 +176,14 @@ impl Hello {
             _ => return Err(invalid("a hello of an unknown kind").into()),
         };
         let nonce = read_array(from)?;
-        Ok(Self { job, from: rank, to, size, purpose, nonce })
+        Ok(Self {
+            job,
+            from: rank,
+            to,
+            size,
+            purpose,
+            nonce,
+        })
     }
 
     fn encode(&self) -> Vec<u8> {
@@ -155,18 +192,38 @@ impl Hello {
             Purpose::Line => (1, 0),
             Purpose::Stream(label) => (2, label),
         };
-        let numbers = [VERSION, self.from as u32, self.to as u32, self.size as u32, purpose];
+        let numbers = [
+            VERSION,
+            self.from as u32,
+            self.to as u32,
+            self.size as u32,
+            purpose,
+        ];
         let numbers = numbers.map(u32::to_le_bytes).concat();
-        [&MAGIC[..], &self.job, &numbers, &u64::to_le_bytes(label), &self.nonce].concat()
+        [
+            &MAGIC[..],
+            &self.job,
+            &numbers,
+            &u64::to_le_bytes(label),
+            &self.nonce,
+        ]
+        .concat()
     }
 }
 
 fn read_magic(from: &mut impl Read) -> io::Result<()> {
-    if read_array(from)? == MAGIC { Ok(()) } else { Err(invalid("something other than opweave answers there")) }
+    if read_array(from)? == MAGIC {
+        Ok(())
+    } else {
+        Err(invalid("something other than opweave answers there"))
+    }
 }
 
 fn proof(me: &Settings, side: &[u8], hello: &Hello, challenge: &[u8]) -> io::Result<Hmac<Sha256>> {
     let mac = Hmac::<Sha256>::new_from_slice(me.token.as_bytes());
     let mac = mac.map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(mac.chain_update(side).chain_update(hello.encode()).chain_update(challenge))
+    Ok(mac
+        .chain_update(side)
+        .chain_update(hello.encode())
+        .chain_update(challenge))
 }

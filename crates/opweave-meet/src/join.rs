@@ -34,15 +34,26 @@ impl Arrival<'_> {
     /// Rank 0's part: waits for everyone, then sends the roster.
     pub(crate) fn host(&self) -> Result<()> {
         let room = &self.meeting.room;
-        let all_here = |state: &mut State| state.peers.iter().skip(1).all(|peer| peer.address.is_some());
+        let all_here = |state: &mut State| {
+            state
+                .peers
+                .iter()
+                .skip(1)
+                .all(|peer| peer.address.is_some())
+        };
         if !self.wait_until(all_here)? {
             return Err(room.raise(self.too_late(&room.missing())));
         }
         let (roster, lines) = room.update(|state| {
             state.met = true;
-            (encode_roster(state.peers.iter().filter_map(|peer| peer.address)), state.lines())
+            (
+                encode_roster(state.peers.iter().filter_map(|peer| peer.address)),
+                state.lines(),
+            )
         });
-        lines.iter().for_each(|line| line.say(Kind::Roster, 0, &roster));
+        lines
+            .iter()
+            .for_each(|line| line.say(Kind::Roster, 0, &roster));
         Ok(())
     }
 
@@ -55,7 +66,11 @@ impl Arrival<'_> {
         if self.wait_until(|state| state.met)? {
             return Ok(());
         }
-        let missing = self.meeting.put_question(&[0], &[], CALL_TIMEOUT).pop().flatten();
+        let missing = self
+            .meeting
+            .put_question(&[0], &[], CALL_TIMEOUT)
+            .pop()
+            .flatten();
         if room.lock().met {
             return Ok(());
         }
@@ -73,7 +88,9 @@ impl Arrival<'_> {
             };
             if self.time_left().is_zero() {
                 let (host, ports) = (&me.host, describe_ports(&me.ports));
-                return Err(self.too_late(&format!("rank 0 is missing from {host}, {ports}: {obstacle}")));
+                return Err(self.too_late(&format!(
+                    "rank 0 is missing from {host}, {ports}: {obstacle}"
+                )));
             }
             thread::sleep(pause.min(self.time_left()));
             pause = (pause + pause / 4).min(RETRY_PAUSES.1);
@@ -81,7 +98,10 @@ impl Arrival<'_> {
     }
 
     /// Tries each address and port once. The inner error says what stood in the way this time.
-    fn call_around(&self, my_port: u16) -> Result<std::result::Result<(SocketAddr, TcpStream), String>> {
+    fn call_around(
+        &self,
+        my_port: u16,
+    ) -> Result<std::result::Result<(SocketAddr, TcpStream), String>> {
         let me = &self.meeting.room.me;
         self.check_interrupt()?;
         // Looked up afresh each time: a cluster's DNS learns of rank 0 only once it runs.
@@ -90,23 +110,41 @@ impl Arrival<'_> {
             Err(error) => return Ok(Err(format!("its name does not resolve ({error})"))),
         };
         let (mut obstacle, mut refusal) = (None, None);
-        for (&port, mut address) in me.ports.iter().flat_map(|port| hosts.iter().map(move |&host| (port, host))) {
+        for (&port, mut address) in me
+            .ports
+            .iter()
+            .flat_map(|port| hosts.iter().map(move |&host| (port, host)))
+        {
             self.check_interrupt()?;
             if obstacle.is_some() && self.time_left().is_zero() {
                 break;
             }
             address.set_port(port);
-            match call(&self.meeting.room, address, 0, Purpose::Join(my_port), CALL_TIMEOUT) {
+            match call(
+                &self.meeting.room,
+                address,
+                0,
+                Purpose::Join(my_port),
+                CALL_TIMEOUT,
+            ) {
                 Ok(stream) => return Ok(Ok((address, stream))),
-                Err(Rebuff::Refused(reason)) => refusal = Some(format!("rank 0 at {address} refused this process: {reason}")),
-                Err(Rebuff::OtherJob) => obstacle = Some(format!("another job listens on port {port}")),
+                Err(Rebuff::Refused(reason)) => {
+                    refusal = Some(format!(
+                        "rank 0 at {address} refused this process: {reason}"
+                    ))
+                }
+                Err(Rebuff::OtherJob) => {
+                    obstacle = Some(format!("another job listens on port {port}"))
+                }
                 Err(Rebuff::Leaving) => obstacle = Some("it has given up".to_owned()),
                 Err(Rebuff::Io(error)) => obstacle = obstacle.or(Some(error.to_string())),
             }
         }
         match refusal {
             Some(refusal) => Err(Error::new(ErrorKind::Refused, refusal)),
-            None => Ok(Err(obstacle.unwrap_or_else(|| "its name has no address".to_owned()))),
+            None => Ok(Err(
+                obstacle.unwrap_or_else(|| "its name has no address".to_owned())
+            )),
         }
     }
 
@@ -119,7 +157,10 @@ impl Arrival<'_> {
         };
         loop {
             let left = self.time_left();
-            match room.wait(left.min(INTERRUPT_EVERY), find).map_err(|error| room.raise(error))? {
+            match room
+                .wait(left.min(INTERRUPT_EVERY), find)
+                .map_err(|error| room.raise(error))?
+            {
                 Some(()) => return Ok(true),
                 None if left.is_zero() => return Ok(false),
                 None => self.check_interrupt()?,
@@ -129,13 +170,20 @@ impl Arrival<'_> {
 
     fn check_interrupt(&self) -> Result<()> {
         if (self.interrupted)() {
-            return Err(Error::new(ErrorKind::Interrupted, "interrupted while waiting for the other ranks"));
+            return Err(Error::new(
+                ErrorKind::Interrupted,
+                "interrupted while waiting for the other ranks",
+            ));
         }
         Ok(())
     }
 
     fn time_left(&self) -> Duration {
-        self.meeting.room.me.join_timeout.saturating_sub(self.start.elapsed())
+        self.meeting
+            .room
+            .me
+            .join_timeout
+            .saturating_sub(self.start.elapsed())
     }
 
     fn too_late(&self, missing: &str) -> Error {
@@ -150,7 +198,13 @@ impl Arrival<'_> {
 }
 
 /// Connects to rank `to` at `address`, and shakes hands.
-pub(crate) fn call(room: &Room, address: SocketAddr, to: usize, purpose: Purpose, timeout: Duration) -> std::result::Result<TcpStream, Rebuff> {
+pub(crate) fn call(
+    room: &Room,
+    address: SocketAddr,
+    to: usize,
+    purpose: Purpose,
+    timeout: Duration,
+) -> std::result::Result<TcpStream, Rebuff> {
     let timeout = timeout.max(Duration::from_millis(1));
     let mut stream = TcpStream::connect_timeout(&address, timeout)?;
     // A call to a closed ephemeral port of this host can be given that very port, and answer itself.
@@ -160,7 +214,8 @@ pub(crate) fn call(room: &Room, address: SocketAddr, to: usize, purpose: Purpose
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(timeout))?;
     // Hanging up on a listener that may just have admitted this rank would look like its death.
-    let challenged = |stream: &mut TcpStream| stream.set_read_timeout(Some(timeout.max(room.me.link_timeout)));
+    let challenged =
+        |stream: &mut TcpStream| stream.set_read_timeout(Some(timeout.max(room.me.link_timeout)));
     handshake::call(&mut stream, &room.me, to, purpose, challenged)?;
     stream.set_read_timeout(None)?;
     Ok(stream)
@@ -196,7 +251,10 @@ fn encode_roster(addresses: impl Iterator<Item = SocketAddr>) -> Vec<u8> {
 pub(crate) fn decode_roster(roster: &[u8], host: IpAddr) -> Vec<SocketAddr> {
     let entry = |&[ref ip @ .., low, high]: &[u8; ROSTER_ENTRY]| {
         let ip = Ipv6Addr::from(*ip).to_canonical();
-        SocketAddr::new(if ip.is_loopback() { host } else { ip }, u16::from_le_bytes([low, high]))
+        SocketAddr::new(
+            if ip.is_loopback() { host } else { ip },
+            u16::from_le_bytes([low, high]),
+        )
     };
     roster.as_chunks().0.iter().map(entry).collect()
 }

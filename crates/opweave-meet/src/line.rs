@@ -29,13 +29,26 @@ pub(crate) struct Line {
 impl Line {
     /// The kernel watches the link, so that a rank that is busy, swapped out or stopped in a
     /// debugger does not count as lost.
-    pub(crate) fn new(stream: TcpStream, peer: usize, link_timeout: Duration) -> io::Result<Arc<Self>> {
+    pub(crate) fn new(
+        stream: TcpStream,
+        peer: usize,
+        link_timeout: Duration,
+    ) -> io::Result<Arc<Self>> {
         let socket = SockRef::from(&stream);
-        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_EVERY).with_interval(KEEPALIVE_EVERY))?;
+        socket.set_tcp_keepalive(
+            &TcpKeepalive::new()
+                .with_time(KEEPALIVE_EVERY)
+                .with_interval(KEEPALIVE_EVERY),
+        )?;
         let longest = Duration::from_millis(i32::MAX as u64);
         socket.set_tcp_user_timeout(Some(link_timeout.clamp(KEEPALIVE_EVERY, longest)))?;
         let peer_ip = stream.peer_addr()?.ip().to_canonical();
-        Ok(Arc::new(Self { peer, peer_ip, stream, turn: Mutex::new(()) }))
+        Ok(Arc::new(Self {
+            peer,
+            peer_ip,
+            stream,
+            turn: Mutex::new(()),
+        }))
     }
 
     /// Sends a frame. If that fails, so does reading, and the reader knows best what it means.
@@ -45,7 +58,10 @@ impl Line {
     }
 
     pub(crate) fn take_turn(&self) -> (MutexGuard<'_, ()>, &TcpStream) {
-        (self.turn.lock().unwrap_or_else(PoisonError::into_inner), &self.stream)
+        (
+            self.turn.lock().unwrap_or_else(PoisonError::into_inner),
+            &self.stream,
+        )
     }
 
     pub(crate) fn hang_up(&self) {
@@ -84,7 +100,10 @@ impl Line {
                     self.say(Kind::Answer, number, &answer);
                 }
                 Kind::Answer => room.update(|state| {
-                    state.answers.entry(number).and_modify(|answer| *answer = Some(body));
+                    state
+                        .answers
+                        .entry(number)
+                        .and_modify(|answer| *answer = Some(body));
                 }),
                 Kind::Alarm => {
                     room.raise(Error::lost(number as usize, String::from_utf8_lossy(&body)));
@@ -112,7 +131,9 @@ impl Line {
             let peer = &mut state.peers[self.peer];
             peer.letter_bytes += body.len() + ENVELOPE;
             if peer.letter_bytes > MAX_MAILBOX {
-                return Err(invalid(format!("it sent more than {MAX_MAILBOX} bytes that nobody asked for")));
+                return Err(invalid(format!(
+                    "it sent more than {MAX_MAILBOX} bytes that nobody asked for"
+                )));
             }
             peer.letters.push_back((topic, body));
             Ok(())

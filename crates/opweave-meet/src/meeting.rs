@@ -41,20 +41,33 @@ impl Meeting {
 
     /// All ranks of a job within this process, in order. A single rank opens no socket.
     pub fn on_loopback(size: usize) -> Result<Vec<Self>> {
-        let token = handshake::random::<16>().map_err(|error| Error::system("make a token", error))?;
+        let token =
+            handshake::random::<16>().map_err(|error| Error::system("make a token", error))?;
         let settings = Settings::loopback(size, format!("{token:x?}"))?;
         let mut ranks = vec![Self::open(settings.clone())?];
         let ports: Vec<_> = ranks[0].door.iter().map(|door| door.port).collect();
         for rank in 1..size {
-            ranks.push(Self::open(Settings { rank, ports: ports.clone(), ..settings.clone() })?);
+            ranks.push(Self::open(Settings {
+                rank,
+                ports: ports.clone(),
+                ..settings.clone()
+            })?);
         }
         thread::scope(|scope| {
-            let failed = |cause: &dyn Display| ranks[0].room.raise(Error::system("start a rank", cause));
-            let start = |rank| thread::Builder::new().spawn_scoped(scope, move || Self::arrive(rank, &|| false));
-            let others = ranks[1..].iter().map(start).collect::<std::io::Result<Vec<_>>>();
+            let failed =
+                |cause: &dyn Display| ranks[0].room.raise(Error::system("start a rank", cause));
+            let start = |rank| {
+                thread::Builder::new().spawn_scoped(scope, move || Self::arrive(rank, &|| false))
+            };
+            let others = ranks[1..]
+                .iter()
+                .map(start)
+                .collect::<std::io::Result<Vec<_>>>();
             let others = others.map_err(|error| failed(&error))?;
             ranks[0].arrive(&|| false)?;
-            others.into_iter().try_for_each(|other| other.join().map_err(|_| failed(&"it panicked"))?)
+            others
+                .into_iter()
+                .try_for_each(|other| other.join().map_err(|_| failed(&"it panicked"))?)
         })?;
         Ok(ranks)
     }
@@ -72,7 +85,8 @@ impl Meeting {
     /// What the user should be told about how this job is set up, if anything.
     pub fn warning(&self) -> Option<&'static str> {
         let me = &self.room.me;
-        let exposed = self.door.is_some() && !me.listen.is_some_and(|address| address.is_loopback());
+        let exposed =
+            self.door.is_some() && !me.listen.is_some_and(|address| address.is_loopback());
         (exposed && me.token.is_empty()).then_some(
             "OPWEAVE_JOB_TOKEN is not set, so anyone who can reach this host may join the job",
         )
@@ -81,7 +95,10 @@ impl Meeting {
     /// Fails once the job is over. Until then it costs one atomic load.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.room.alarm.get().map_or(Ok(()), |alarm| Err(alarm.clone()))
+        self.room
+            .alarm
+            .get()
+            .map_or(Ok(()), |alarm| Err(alarm.clone()))
     }
 
     /// Ends the job on every rank with `message`, blaming `rank`. Returns the first cause, which
@@ -101,10 +118,15 @@ impl Meeting {
     /// Letters from one rank under one topic keep their order.
     pub fn send(&self, to: usize, topic: u64, letter: &[u8]) -> Result<()> {
         if letter.len() > MAX_BODY {
-            let message = format_args!("a letter of {} bytes is past the limit of {MAX_BODY}", letter.len());
+            let message = format_args!(
+                "a letter of {} bytes is past the limit of {MAX_BODY}",
+                letter.len()
+            );
             return Err(Error::new(ErrorKind::Usage, message));
         }
-        self.line(to, self.room.me.link_timeout).map_err(|failed| self.explain(to, failed))?.say(Kind::Letter, topic, letter);
+        self.line(to, self.room.me.link_timeout)
+            .map_err(|failed| self.explain(to, failed))?
+            .say(Kind::Letter, topic, letter);
         Ok(())
     }
 
@@ -120,12 +142,15 @@ impl Meeting {
 
     /// Makes sure of a direct line to `rank`, so that a cut between the two is noticed.
     pub fn watch(&self, rank: usize) -> Result<()> {
-        self.line(rank, self.room.me.link_timeout).map(drop).map_err(|failed| self.explain(rank, failed))
+        self.line(rank, self.room.me.link_timeout)
+            .map(drop)
+            .map_err(|failed| self.explain(rank, failed))
     }
 
     /// Opens an authenticated stream that rank `to` gets from [`accept`](Self::accept).
     pub fn connect(&self, to: usize, label: u64) -> Result<TcpStream> {
-        self.call(to, Purpose::Stream(label), self.room.me.link_timeout).map_err(|failed| self.explain(to, failed))
+        self.call(to, Purpose::Stream(label), self.room.me.link_timeout)
+            .map_err(|failed| self.explain(to, failed))
     }
 
     /// The stream that rank `from` opened under `label`, or `None` after `timeout`.
@@ -143,13 +168,22 @@ impl Meeting {
     /// that has left or does not answer within `timeout`.
     pub fn ask(&self, ranks: &[usize], question: &[u8], timeout: Duration) -> Vec<Option<Vec<u8>>> {
         let mut answers = self.put_question(ranks, question, timeout);
-        for (_, answer) in ranks.iter().zip(&mut answers).filter(|&(&rank, _)| rank == self.rank()) {
+        for (_, answer) in ranks
+            .iter()
+            .zip(&mut answers)
+            .filter(|&(&rank, _)| rank == self.rank())
+        {
             *answer = self.room.answerer.get().map(|answerer| answerer(question));
         }
         answers
     }
 
-    pub(crate) fn put_question(&self, ranks: &[usize], question: &[u8], timeout: Duration) -> Vec<Option<Vec<u8>>> {
+    pub(crate) fn put_question(
+        &self,
+        ranks: &[usize],
+        question: &[u8],
+        timeout: Duration,
+    ) -> Vec<Option<Vec<u8>>> {
         let start = Instant::now();
         let left = || timeout.saturating_sub(start.elapsed());
         let put = |&rank: &usize| {
@@ -170,7 +204,13 @@ impl Meeting {
             });
             self.room.lock().answers.remove(&number).flatten()
         };
-        ranks.iter().map(put).collect::<Vec<_>>().into_iter().map(collect).collect()
+        ranks
+            .iter()
+            .map(put)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .map(collect)
+            .collect()
     }
 
     fn open(settings: Settings) -> Result<Self> {
@@ -180,29 +220,51 @@ impl Meeting {
             (_, 0) => Some(Door::open(&room, &room.me.ports)?),
             _ => Some(Door::open(&room, &[0])?),
         };
-        Ok(Self { room, door, calling: Mutex::new(()), process: std::process::id() })
+        Ok(Self {
+            room,
+            door,
+            calling: Mutex::new(()),
+            process: std::process::id(),
+        })
     }
 
     fn arrive(&self, interrupted: &dyn Fn() -> bool) -> Result<()> {
-        let arrival = Arrival { meeting: self, interrupted, start: Instant::now() };
+        let arrival = Arrival {
+            meeting: self,
+            interrupted,
+            start: Instant::now(),
+        };
         match &self.door {
             Some(door) if self.rank() != 0 => arrival.attend(door.port),
             _ => arrival.host(),
         }
     }
 
-    fn wait_for<T>(&self, from: usize, timeout: Duration, mut find: impl FnMut(&mut Peer) -> Option<T>) -> Result<Option<T>> {
+    fn wait_for<T>(
+        &self,
+        from: usize,
+        timeout: Duration,
+        mut find: impl FnMut(&mut Peer) -> Option<T>,
+    ) -> Result<Option<T>> {
         if from >= self.size() || from == self.rank() {
             return Err(self.no_such_rank(from));
         }
         self.room.wait(timeout, |state| {
             let peer = &mut state.peers[from];
-            find(peer).map(Ok).or_else(|| peer.has_left().then(|| Err(Error::left(from))))
+            find(peer)
+                .map(Ok)
+                .or_else(|| peer.has_left().then(|| Err(Error::left(from))))
         })
     }
 
     fn line(&self, to: usize, timeout: Duration) -> std::result::Result<Arc<Line>, Rebuff> {
-        let known = || self.room.lock().peers.get(to).and_then(|peer| peer.lines.first().cloned());
+        let known = || {
+            self.room
+                .lock()
+                .peers
+                .get(to)
+                .and_then(|peer| peer.lines.first().cloned())
+        };
         if let Some(line) = known() {
             return Ok(line);
         }
@@ -214,9 +276,17 @@ impl Meeting {
         known().ok_or(Rebuff::Leaving)
     }
 
-    fn call(&self, to: usize, purpose: Purpose, timeout: Duration) -> std::result::Result<TcpStream, Rebuff> {
+    fn call(
+        &self,
+        to: usize,
+        purpose: Purpose,
+        timeout: Duration,
+    ) -> std::result::Result<TcpStream, Rebuff> {
         let state = self.room.lock();
-        let peer = state.peers.get(to).filter(|peer| !peer.said_goodbye && to != self.rank());
+        let peer = state
+            .peers
+            .get(to)
+            .filter(|peer| !peer.said_goodbye && to != self.rank());
         let address = peer.and_then(|peer| peer.address).ok_or(Rebuff::Leaving)?;
         drop(state);
         join::call(&self.room, address, to, purpose, timeout)
@@ -231,12 +301,20 @@ impl Meeting {
             Rebuff::Io(error) => error.to_string(),
         };
         let address = self.room.lock().peers[to].address;
-        let at = address.map(|address| format!(" at {address}")).unwrap_or_default();
-        self.suspect(to, format_args!("rank {} cannot reach rank {to}{at}: {cause}", self.rank()))
+        let at = address
+            .map(|address| format!(" at {address}"))
+            .unwrap_or_default();
+        self.suspect(
+            to,
+            format_args!("rank {} cannot reach rank {to}{at}: {cause}", self.rank()),
+        )
     }
 
     fn no_such_rank(&self, rank: usize) -> Error {
-        let message = format_args!("rank {rank} is not one of the other ranks of this job of {}", self.size());
+        let message = format_args!(
+            "rank {rank} is not one of the other ranks of this job of {}",
+            self.size()
+        );
         Error::new(ErrorKind::Usage, message)
     }
 }
@@ -249,7 +327,11 @@ impl Drop for Meeting {
         }
         let (lines, strangers, threads) = self.room.update(|state| {
             state.leaving = true;
-            (state.lines(), std::mem::take(&mut state.strangers), std::mem::take(&mut state.threads))
+            (
+                state.lines(),
+                std::mem::take(&mut state.strangers),
+                std::mem::take(&mut state.threads),
+            )
         });
         self.door.iter().for_each(Door::shut);
         for line in lines {
@@ -264,7 +346,10 @@ impl Drop for Meeting {
         for stranger in strangers.values() {
             let _ = stranger.shutdown(Shutdown::Both);
         }
-        for thread in threads.into_iter().filter(|other| other.thread().id() != thread::current().id()) {
+        for thread in threads
+            .into_iter()
+            .filter(|other| other.thread().id() != thread::current().id())
+        {
             let _ = thread.join();
         }
     }

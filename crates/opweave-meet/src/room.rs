@@ -63,7 +63,10 @@ impl Room {
             me,
             alarm: OnceLock::new(),
             answerer: OnceLock::new(),
-            state: Mutex::new(State { peers, ..State::default() }),
+            state: Mutex::new(State {
+                peers,
+                ..State::default()
+            }),
             changed: Condvar::new(),
         })
     }
@@ -80,7 +83,11 @@ impl Room {
     }
 
     /// Waits until `find` has an outcome, the job is over, or `timeout` has passed.
-    pub(crate) fn wait<T>(&self, timeout: Duration, mut find: impl FnMut(&mut State) -> Option<Result<T>>) -> Result<Option<T>> {
+    pub(crate) fn wait<T>(
+        &self,
+        timeout: Duration,
+        mut find: impl FnMut(&mut State) -> Option<Result<T>>,
+    ) -> Result<Option<T>> {
         let mut found = None;
         let pending = |state: &mut State| {
             found = match (find(state), self.alarm.get()) {
@@ -91,7 +98,10 @@ impl Room {
             };
             found.is_none()
         };
-        drop(self.changed.wait_timeout_while(self.lock(), timeout, pending));
+        drop(
+            self.changed
+                .wait_timeout_while(self.lock(), timeout, pending),
+        );
         found.transpose()
     }
 
@@ -112,7 +122,11 @@ impl Room {
     }
 
     /// Starts a thread that is waited for on leaving.
-    pub(crate) fn spawn(self: &Arc<Self>, state: &mut State, work: impl FnOnce(&Arc<Self>) + Send + 'static) -> std::io::Result<()> {
+    pub(crate) fn spawn(
+        self: &Arc<Self>,
+        state: &mut State,
+        work: impl FnOnce(&Arc<Self>) + Send + 'static,
+    ) -> std::io::Result<()> {
         let room = Arc::clone(self);
         let thread = thread::Builder::new().name("opweave-meet".into());
         state.threads.retain(|thread| !thread.is_finished());
@@ -126,7 +140,11 @@ impl Room {
         let state = self.lock();
         let absent = |&rank: &usize| state.peers[rank].address.is_none();
         let ranks: Vec<_> = (1..self.me.size).filter(absent).collect();
-        let named: Vec<_> = ranks.iter().take(NAMED).map(|rank| format!("rank {rank}")).collect();
+        let named: Vec<_> = ranks
+            .iter()
+            .take(NAMED)
+            .map(|rank| format!("rank {rank}"))
+            .collect();
         let mut text = match ranks.len() {
             0 => "the last rank has only just come".to_owned(),
             1 => format!("{} is missing", named.concat()),
@@ -142,6 +160,10 @@ impl Room {
 
 impl State {
     pub(crate) fn lines(&self) -> Vec<Arc<Line>> {
-        self.peers.iter().flat_map(|peer| &peer.lines).cloned().collect()
+        self.peers
+            .iter()
+            .flat_map(|peer| &peer.lines)
+            .cloned()
+            .collect()
     }
 }

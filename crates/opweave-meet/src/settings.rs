@@ -43,10 +43,14 @@ impl Settings {
         let rank: usize = vars.required("RANK", "a rank")?;
         let size: usize = vars.required("WORLD_SIZE", "a number of ranks")?;
         if !(1..=MAX_RANKS).contains(&size) {
-            return Err(usage(format_args!("WORLD_SIZE is {size}, but a job has 1 to {MAX_RANKS} ranks")));
+            return Err(usage(format_args!(
+                "WORLD_SIZE is {size}, but a job has 1 to {MAX_RANKS} ranks"
+            )));
         }
         if rank >= size {
-            return Err(usage(format_args!("RANK is {rank}, but must be below WORLD_SIZE, which is {size}")));
+            return Err(usage(format_args!(
+                "RANK is {rank}, but must be below WORLD_SIZE, which is {size}"
+            )));
         }
         let host: String = vars.required("MASTER_ADDR", "a host")?;
         let host = host.trim_matches(['[', ']']);
@@ -60,7 +64,9 @@ impl Settings {
         let all_here = vars.parsed("LOCAL_WORLD_SIZE", "a number of ranks")? == Some(size);
         let loopback = match host.parse::<IpAddr>() {
             Ok(address) if address.is_loopback() => Some(address),
-            _ if all_here || host.eq_ignore_ascii_case("localhost") => Some(Ipv4Addr::LOCALHOST.into()),
+            _ if all_here || host.eq_ignore_ascii_case("localhost") => {
+                Some(Ipv4Addr::LOCALHOST.into())
+            }
             _ => None,
         };
         let listen = vars.parsed("OPWEAVE_LISTEN", "an IP address")?;
@@ -69,7 +75,11 @@ impl Settings {
             _ => host.to_owned(),
         };
 
-        let either = |ours, torchruns| vars.text(ours).or_else(|| vars.text(torchruns)).unwrap_or_default();
+        let either = |ours, torchruns| {
+            vars.text(ours)
+                .or_else(|| vars.text(torchruns))
+                .unwrap_or_default()
+        };
         let id = either("OPWEAVE_JOB_ID", "TORCHELASTIC_RUN_ID");
         let attempt = vars.text("OPWEAVE_ATTEMPT").unwrap_or_default();
         let timeout = |name, default| -> Result<Duration> {
@@ -107,7 +117,9 @@ impl Settings {
     /// Rank 0 of a job on loopback, on any free port.
     pub(crate) fn loopback(size: usize, token: String) -> Result<Self> {
         if !(1..=MAX_RANKS).contains(&size) {
-            return Err(usage(format_args!("a job has 1 to {MAX_RANKS} ranks, not {size}")));
+            return Err(usage(format_args!(
+                "a job has 1 to {MAX_RANKS} ranks, not {size}"
+            )));
         }
         Ok(Self {
             rank: 0,

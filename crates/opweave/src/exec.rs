@@ -1,1 +1,24 @@
 //! Running a plan, with the default transports wired in.
+//!
+//! Every rank calls [`join`], builds the same plan, and runs its own [`Actor`]'s part of it,
+//! either [in step](InStep) with the others or driven by a [`Caller`].
+
+pub use opweave_exec::{
+    Actor, BoxError, Caller, Context, DType, Element, Error, ErrorKind, InStep, Job, JobBuilder,
+    Layout, Outputs, Pending, Run, Settings, Tensor, TensorMut, Value, device, transport,
+};
+pub use opweave_exec_shm::SharedMemory;
+pub use opweave_exec_tcp::Tcp;
+
+/// Joins the job that this process was started in, by `opweave run` or torchrun, and waits until
+/// all its ranks have come.
+pub fn join() -> Result<Job, Error> {
+    builder().join()
+}
+
+/// A job's default settings: shared memory where ranks share it, and TCP elsewhere.
+pub fn builder() -> JobBuilder {
+    Job::builder()
+        .transport(SharedMemory::default())
+        .transport(Tcp::default())
+}

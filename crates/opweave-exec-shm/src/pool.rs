@@ -1,0 +1,134 @@
+//! The owner's side of a segment: finding room for values, and reserving the pages behind it.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bytesize::ByteSize;
+use opweave_exec::transport::{Lender, LoanMut};
+use opweave_exec::{Error, ErrorKind};
+use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
+use rustix::io::retry_on_intr;
+
+use crate::segment::{Block, LINE, Segment};
+
+/// Pages are reserved in steps of this size.
+const STEP: usize = 64 << 10;
+
+pub(crate) struct Pool {
+    segment: Arc<Segment>,
+    file: File,
+    folder: PathBuf,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// The blocks that were in use when last looked at, in order, with their sizes.
+    blocks: Vec<(Block, usize)>,
+    /// Where the reserved pages end.
+    reserved: usize,
+}
+
+impl Pool {
+    /// The pages before the pool must be reserved already.
+    pub(crate) fn new(segment: Arc<Segment>, file: File, folder: &Path) -> Self {
+        let state = Mutex::new(State {
+            blocks: Vec::new(),
+            reserved: segment.pool().start,
+        });
+        Self {
+            segment,
+            file,
+            folder: folder.to_owned(),
+            state,
+        }
+    }
+
+    /// A block that starts with a copy of `bytes`.
+    pub(crate) fn store(&self, bytes: &[u8]) -> Result<Block, Error> {
+        let block = self.allocate(bytes.len())?;
+        // SAFETY: `allocate` gives the only reference to a block of at least this size.
+        unsafe { self.segment.fill(block, bytes) };
+        Ok(block)
+    }
+
+    /// A block to be written in place. Its writer could keep it, so it counts as held.
+    pub(crate) fn lend(&self, len: usize) -> Option<LoanMut> {
+        let block = self.allocate(len).ok()?;
+        if !self.segment.try_hold(block) {
+            self.segment.release(block.0 as u64);
+            return None;
+        }
+        // SAFETY: `allocate` gives the only reference to a block of at least this size.
+        Some(unsafe { self.segment.loan_mut(block, len) })
+    }
+
+    /// Takes the lowest gap that fits, which is the one most likely to be in the cache.
+    fn allocate(&self, len: usize) -> Result<Block, Error> {
+        let size = len.next_multiple_of(LINE) + LINE;
+        let pool = self.segment.pool();
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let (mut at, mut place) = (pool.start, 0);
+        while let Some(&(block, taken)) = state.blocks.get(place) {
+            if block.0 - at >= size {
+                break;
+            } else if self.segment.is_free(block) {
+                state.blocks.remove(place);
+            } else {
+                (at, place) = (block.0 + taken, place + 1);
+            }
+        }
+        if size > pool.end - at {
+            let in_use = state.blocks.iter().map(|&(_, size)| size).sum();
+            return Err(past_limit(len, in_use, pool.len()));
+        }
+        if at + size > state.reserved {
+            let end = (at + size).next_multiple_of(STEP).min(pool.end);
+            reserve(&self.file, &self.folder, state.reserved, end)?;
+            state.reserved = end;
+        }
+        let block = self.segment.start_block(at, size);
+        state.blocks.insert(place, (block, size));
+        Ok(block)
+    }
+}
+
+/// Touching a page that the file system cannot supply is a `SIGBUS`. Reserving it first makes
+/// that an error.
+pub(crate) fn reserve(file: &File, folder: &Path, from: usize, to: usize) -> Result<(), Error> {
+    let reserved = retry_on_intr(|| {
+        fallocate(
+            file,
+            FallocateFlags::empty(),
+            from as u64,
+            (to - from) as u64,
+        )
+    });
+    reserved.map_err(|cause| {
+        let (folder, more) = (folder.display(), ByteSize::b((to - from) as u64));
+        let problem = match (io::Error::from(cause), fstatvfs(file)) {
+            (cause, Ok(space)) if cause.kind() == io::ErrorKind::StorageFull => {
+                let [free, all] = [space.f_bavail, space.f_blocks]
+                    .map(|blocks| ByteSize::b(blocks * space.f_frsize));
+                format!(
+                    "{folder} is full: {more} more are needed, and {free} of its {all} are free"
+                )
+            }
+            (cause, _) => format!("cannot reserve {more} in {folder}: {cause}"),
+        };
+        let hint = "hint: enlarge it (docker run --shm-size), or set OPWEAVE_HOST_TRANSPORT=tcp";
+        Error::new(ErrorKind::Limit, format_args!("{problem}\n{hint}"))
+    })
+}
+
+fn past_limit(len: usize, in_use: usize, limit: usize) -> Error {
+    let [len, in_use, limit] = [len, in_use, limit].map(|bytes| ByteSize::b(bytes as u64));
+    let message = format_args!(
+        "{len} more, beside the {in_use} that are unread or kept, is past the pool limit of {limit}\n\
+         hint: OPWEAVE_POOL_LIMIT raises it"
+    );
+    Error::new(ErrorKind::Limit, message)
+}

@@ -1,0 +1,145 @@
+//! Reducing tensors on the host, element by element.
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+use opweave_graph::ReduceOp;
+
+use crate::tensor::DType;
+
+/// Elements reduced at a time, so that the running results stay in the nearest cache.
+const BLOCK: usize = 1024;
+
+/// Reduces `parts`, in their order, into `out`. Integers wrap, and a NaN wins, as in PyTorch.
+/// Half precision is rounded once, at the end.
+pub(super) fn reduce(
+    dtype: DType,
+    op: ReduceOp,
+    out: &mut [u8],
+    parts: &[&[u8]],
+) -> Result<(), String> {
+    if parts.iter().any(|part| part.len() != out.len()) {
+        return Err("the parts differ in size".to_owned());
+    }
+    let count = parts.len();
+    macro_rules! float {
+        ($stored:ty, $float:ty, $load:expr, $store:expr) => {
+            match op {
+                ReduceOp::Sum => fold::<$stored, $float>(out, parts, $load, |a, b| a + b, $store),
+                ReduceOp::Prod => fold::<$stored, $float>(out, parts, $load, |a, b| a * b, $store),
+                ReduceOp::Min => fold::<$stored, $float>(
+                    out,
+                    parts,
+                    $load,
+                    |a, b| if a < b || a.is_nan() { a } else { b },
+                    $store,
+                ),
+                ReduceOp::Max => fold::<$stored, $float>(
+                    out,
+                    parts,
+                    $load,
+                    |a, b| if a > b || a.is_nan() { a } else { b },
+                    $store,
+                ),
+                ReduceOp::Avg => fold::<$stored, $float>(
+                    out,
+                    parts,
+                    $load,
+                    |a, b| a + b,
+                    |sum| $store(sum / count as $float),
+                ),
+                _ => None,
+            }
+        };
+    }
+    macro_rules! integer {
+        ($int:ty) => {
+            match op {
+                ReduceOp::Sum => fold(out, parts, same, <$int>::wrapping_add, same),
+                ReduceOp::Prod => fold(out, parts, same, <$int>::wrapping_mul, same),
+                ReduceOp::Min => fold(out, parts, same, <$int>::min, same),
+                ReduceOp::Max => fold(out, parts, same, <$int>::max, same),
+                ReduceOp::Avg => fold(
+                    out,
+                    parts,
+                    <i128 as From<$int>>::from,
+                    |a, b| a + b,
+                    |sum| (sum / count as i128) as $int,
+                ),
+                _ => None,
+            }
+        };
+    }
+    let linear = matches!(op, ReduceOp::Sum | ReduceOp::Avg);
+    let done = match dtype {
+        DType::F32 => float!(f32, f32, same, same),
+        DType::F64 => float!(f64, f64, same, same),
+        DType::F16 => float!(u16, f32, |bits| f16::from_bits(bits).to_f32(), |x| {
+            f16::from_f32(x).to_bits()
+        }),
+        DType::BF16 => float!(u16, f32, |bits| bf16::from_bits(bits).to_f32(), |x| {
+            bf16::from_f32(x).to_bits()
+        }),
+        DType::Complex64 if linear => return reduce(DType::F32, op, out, parts),
+        DType::Complex128 if linear => return reduce(DType::F64, op, out, parts),
+        DType::Bool if matches!(op, ReduceOp::Sum | ReduceOp::Max) => {
+            return reduce(DType::U8, ReduceOp::Max, out, parts);
+        }
+        DType::Bool if matches!(op, ReduceOp::Prod | ReduceOp::Min) => {
+            return reduce(DType::U8, ReduceOp::Min, out, parts);
+        }
+        DType::U8 => integer!(u8),
+        DType::U16 => integer!(u16),
+        DType::U32 => integer!(u32),
+        DType::U64 => integer!(u64),
+        DType::I8 => integer!(i8),
+        DType::I16 => integer!(i16),
+        DType::I32 => integer!(i32),
+        DType::I64 => integer!(i64),
+        _ => None,
+    };
+    done.ok_or_else(|| format!("the host cannot take the `{op}` of {dtype}"))
+}
+
+fn same<T>(value: T) -> T {
+    value
+}
+
+/// `None` if the bytes are not aligned, which those of a tensor always are.
+fn fold<T: Pod, A: Copy + Default>(
+    out: &mut [u8],
+    parts: &[&[u8]],
+    load: impl Fn(T) -> A,
+    combine: impl Fn(A, A) -> A,
+    store: impl Fn(A) -> T,
+) -> Option<()> {
+    if out.is_empty() {
+        return Some(());
+    }
+    let parts = parts
+        .iter()
+        .map(|part| bytemuck::try_cast_slice(part).ok())
+        .collect::<Option<Vec<&[T]>>>()?;
+    let (first, others) = parts.split_first()?;
+    let mut running = [A::default(); BLOCK];
+    for (block, out) in bytemuck::try_cast_slice_mut::<_, T>(out)
+        .ok()?
+        .chunks_mut(BLOCK)
+        .enumerate()
+    {
+        let start = block * BLOCK;
+        running
+            .iter_mut()
+            .zip(&first[start..])
+            .for_each(|(result, &x)| *result = load(x));
+        for part in others {
+            running
+                .iter_mut()
+                .zip(&part[start..])
+                .for_each(|(result, &x)| *result = combine(*result, load(x)));
+        }
+        out.iter_mut()
+            .zip(&running)
+            .for_each(|(out, &result)| *out = store(result));
+    }
+    Some(())
+}

@@ -1,0 +1,94 @@
+//! Reads the actors' reports, and puts each execution's result together.
+
+use std::time::Duration;
+
+use crate::engine::{Arrival, Links};
+use crate::error::{Error, Result};
+use crate::tensor::{Outputs, Value};
+
+pub(super) struct Collector {
+    links: Links,
+    /// The messages of one execution: the actor of each, and what it carries.
+    messages: Vec<(usize, Content)>,
+    execution: u64,
+    /// How many of them have been read, and what they have said.
+    read: usize,
+    outputs: Outputs,
+    failure: Option<Error>,
+    times: Vec<Value>,
+}
+
+#[derive(Clone, Copy)]
+enum Content {
+    /// Outputs are read in the graph's order, which is also the order in which each actor sends its own.
+    Output,
+    Nothing,
+    Times,
+}
+
+/// An execution that every actor has finished.
+pub(super) struct Finished {
+    pub(super) result: Result<Outputs>,
+    /// Each actor's recording, if the run records.
+    pub(super) times: Vec<Value>,
+}
+
+impl Collector {
+    pub(super) fn new(links: Links) -> Self {
+        let stage = &links.stage;
+        let outputs = stage.plan.graph().outputs().iter();
+        let mut messages: Vec<_> = outputs
+            .map(|&task| (stage.actor_of(task), Content::Output))
+            .collect();
+        let mut silent = vec![true; stage.actors()];
+        messages
+            .iter()
+            .for_each(|&(actor, _)| silent[actor] = false);
+        messages.extend(
+            (0..stage.actors())
+                .filter(|&actor| silent[actor])
+                .map(|actor| (actor, Content::Nothing)),
+        );
+        messages.extend(
+            (0..stage.actors())
+                .filter(|_| stage.record)
+                .map(|actor| (actor, Content::Times)),
+        );
+        Self {
+            links,
+            messages,
+            execution: 0,
+            read: 0,
+            outputs: Outputs::default(),
+            failure: None,
+            times: Vec::new(),
+        }
+    }
+
+    /// Goes on with the oldest execution, until it is finished or a message takes longer than
+    /// `patience`. An error means that the run is over.
+    pub(super) fn collect(&mut self, patience: Duration) -> Result<Option<Finished>> {
+        while let Some(&(actor, content)) = self.messages.get(self.read) {
+            let mut value = Value::new();
+            match (
+                self.links
+                    .receive(actor, self.execution, patience, &mut value)?,
+                content,
+            ) {
+                (Arrival::Nothing, _) => return Ok(None),
+                (Arrival::Closed(closed), _) => return Err(closed),
+                (_, Content::Times) => self.times.push(value),
+                (Arrival::Failure(_, failure), _) => drop(self.failure.get_or_insert(failure)),
+                (Arrival::Value(_), Content::Output) => self.outputs.0.push(value),
+                (Arrival::Value(_), Content::Nothing) => {}
+            }
+            self.read += 1;
+        }
+        (self.read, self.execution) = (0, self.execution + 1);
+        let outputs = std::mem::take(&mut self.outputs);
+        Ok(Some(Finished {
+            result: self.failure.take().map_or(Ok(outputs), Err),
+            times: std::mem::take(&mut self.times),
+        }))
+    }
+}

@@ -1,0 +1,88 @@
+//! The result of an execution that may still be under way.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use super::desk::{Desk, Guard};
+use crate::error::{Error, Result};
+use crate::tensor::Outputs;
+use crate::watch::Limits;
+
+/// The result of an execution that may still be under way. It can be waited for, or awaited under
+/// any async runtime, and outlives its [`Caller`](crate::Caller).
+///
+/// The execution runs whether or not anybody asks, and keeping this blocks nothing.
+#[must_use = "the execution's error is reported nowhere else"]
+pub struct Pending {
+    desk: Arc<Desk>,
+    execution: u64,
+    taken: bool,
+}
+
+impl Pending {
+    pub(super) fn new(desk: Arc<Desk>, execution: u64) -> Self {
+        Self {
+            desk,
+            execution,
+            taken: false,
+        }
+    }
+
+    /// How many executions of the run were submitted before this one.
+    pub fn execution(&self) -> u64 {
+        self.execution
+    }
+
+    /// Waits for the result, for at most the run's [`timeout`](crate::Run::timeout).
+    pub fn get(mut self) -> Result<Outputs> {
+        self.wait(self.desk.timeout)
+    }
+
+    /// Waits for the result for at most `timeout`. After a timeout or an interrupt, it can be
+    /// waited for again; but a result is given only once.
+    pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Outputs> {
+        let state = self
+            .desk
+            .wait_for(self.execution + 1, Limits::user(timeout.into()))?;
+        self.taken = true;
+        take(state, self.execution)
+    }
+}
+
+impl Future for Pending {
+    type Output = Result<Outputs>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        let state = ready!(this.desk.poll_for(this.execution + 1, context.waker()))?;
+        this.taken = true;
+        Poll::Ready(take(state, this.execution))
+    }
+}
+
+fn take(mut state: Guard<'_>, execution: u64) -> Result<Outputs> {
+    let result = state.results.remove(&execution).flatten();
+    result.unwrap_or_else(|| {
+        Err(Error::usage(format_args!(
+            "the result of execution {execution} has been taken already"
+        )))
+    })
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if !self.taken {
+            // Bound to a name, so that the tensors are dropped after the lock is released.
+            let _result = self.desk.lock().results.remove(&self.execution);
+        }
+    }
+}
+
+impl fmt::Debug for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pending(execution {})", self.execution)
+    }
+}
