@@ -209,3 +209,18 @@ fn a_reader_that_stops_early_is_no_error() {
         shell("opweave pipeline gpipe --ranks 16 --microbatches 512 | head -c 1");
     assert_eq!((stdout.as_str(), stderr.as_str()), ("{", ""));
 }
+
+#[test]
+fn reorder_keeps_the_memory_limit_and_reports_its_bound() {
+    let plan =
+        "opweave pipeline gpipe --ranks 2 --microbatches 4 --memory-limit 2 | opweave plan -";
+    assert_eq!(shell(plan).0, 1);
+    let reorder = format!("{plan} --reorder --effort 0.01");
+    let headline = "makespan 15 (the lower bound, so optimal), 20.0% idle, peak memory 2 of 2\n";
+    assert!(shell(&reorder).1.starts_with(headline));
+    assert_eq!(json(&format!("{reorder} --json"))["lower_bound"], 15);
+    assert_eq!(
+        json(&format!("{reorder} --json | opweave check - --json"))["makespan"],
+        15
+    );
+}

@@ -1,11 +1,12 @@
 //! `opweave plan`.
 
+use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use opweave::graph::Graph;
 use opweave::pipeline::csv;
-use opweave::schedule;
+use opweave::schedule::{self, Reordered};
 use opweave::text::Source;
 use opweave::timeline::Timeline;
 
@@ -19,6 +20,17 @@ const PIPED_COLUMNS: usize = 100;
 pub(crate) struct Args {
     /// A graph (JSON, TOML or YAML) or PyTorch's schedule CSV; `-` for stdin
     graph: PathBuf,
+    /// Choose each actor's order of computing, to shorten the makespan within the memory limit
+    #[arg(long)]
+    reorder: bool,
+    /// How hard --reorder searches, as a multiple of the usual
+    #[arg(
+        long,
+        value_name = "TIMES",
+        default_value_t = 1.0,
+        requires = "reorder"
+    )]
+    effort: f64,
     /// Print the plan as JSON, in place of the timeline
     #[arg(long)]
     json: bool,
@@ -59,7 +71,14 @@ pub(crate) fn run(args: &Args) -> Result {
         ));
     }
     let graph = read(&args.graph)?;
-    let plan = schedule::plan(&graph)?;
+    let reordered = args
+        .reorder
+        .then(|| schedule::reorder_with_effort(&graph, args.effort))
+        .transpose()?;
+    let plan = match &reordered {
+        Some(reordered) => reordered.plan().clone(),
+        None => schedule::plan(&graph)?,
+    };
 
     // The only one that can be refused goes first, so that a refusal leaves no file behind.
     if let Some(path) = &args.csv {
@@ -69,7 +88,15 @@ pub(crate) fn run(args: &Args) -> Result {
         };
         save(path, &csv::write(&plan, form).map_err(Failure::usage)?)?;
     }
-    let timeline = std::cell::LazyCell::new(|| Timeline::of_plan(&plan));
+    let timeline = LazyCell::new(|| match &reordered {
+        Some(reordered) => Timeline::of_plan(&plan).with_lower_bound(reordered.lower_bound()),
+        None => Timeline::of_plan(&plan),
+    });
+    let json = || {
+        reordered
+            .as_ref()
+            .map_or_else(|| plan.to_json(), Reordered::to_json)
+    };
     if let Some(path) = &args.svg {
         save(path, &timeline.to_svg())?;
     }
@@ -77,7 +104,7 @@ pub(crate) fn run(args: &Args) -> Result {
         save(path, &timeline.to_trace())?;
     }
     match (args.json, on_stdout) {
-        (true, _) => save(Path::new("-"), &plan.to_json()),
+        (true, _) => save(Path::new("-"), &json()),
         (false, 0) => save(Path::new("-"), &timeline.to_text(columns())),
         (false, _) => Ok(()),
     }
