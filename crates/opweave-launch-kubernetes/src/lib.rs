@@ -1,1 +1,35 @@
-//! Runs opweave jobs on Kubernetes.
+//! Runs opweave jobs on a plain Kubernetes cluster, with no operator or add-on.
+//!
+//! An attempt is an Indexed Job, a headless Service through which its pods find rank 0, and a
+//! Secret. The cluster itself enforces the time limit and stops a role's other pods when one fails,
+//! so both hold with no client attached. Where Kueue is installed, its local queues are the queues.
+//!
+//! ```
+//! use opweave_job::{JobSpec, Role};
+//! use opweave_launch::Launcher;
+//! use opweave_launch_kubernetes::KubernetesLauncher;
+//!
+//! let role = Role::new(["python", "train.py"]).image("trainer:1.4").replicas(4).gpus(8);
+//! let mut job = JobSpec::new(role).on("kubernetes");
+//! job.settings.set("kubernetes", "namespace", "research")?;
+//! KubernetesLauncher::new().accepts(&job)?;
+//! # Ok::<(), opweave_launch::Error>(())
+//! ```
+//!
+//! `docs/kubernetes.md` has the keys of the `[kubernetes]` table, and the role that a user needs.
+//! This crate turns on k8s-openapi's `latest` feature, and a program can have only one such.
+
+mod cluster;
+mod kueue;
+mod launcher;
+mod logs;
+mod marks;
+mod render;
+mod run;
+mod settings;
+mod state;
+
+pub use launcher::KubernetesLauncher;
+
+/// The name in `--on`, in job ids and of the settings table.
+const BACKEND: &str = "kubernetes";

@@ -19,6 +19,8 @@ use opweave_job::{JobSpec, Status};
 pub use opweave_launch::*;
 #[cfg(feature = "aws-batch")]
 pub use opweave_launch_aws_batch::AwsBatchLauncher;
+#[cfg(feature = "kubernetes")]
+pub use opweave_launch_kubernetes::KubernetesLauncher;
 pub use opweave_launch_process::LocalLauncher;
 
 /// Every backend that is built in: `local`, and one for each Cargo feature. Nothing is touched
@@ -36,6 +38,8 @@ pub fn launchers() -> Launchers {
     }
     #[cfg(feature = "aws-batch")]
     let launchers = launchers.register(AwsBatchLauncher::new());
+    #[cfg(feature = "kubernetes")]
+    let launchers = launchers.register(KubernetesLauncher::new());
     launchers
 }
 

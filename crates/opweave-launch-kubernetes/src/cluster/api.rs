@@ -1,0 +1,204 @@
+//! Calls to the API server, each with a time limit and an error that says what was being done.
+
+use std::fmt::Debug;
+use std::pin::Pin;
+use std::time::Duration;
+
+use futures::AsyncBufRead;
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{DeleteParams, ListParams, LogParams, Patch, PatchParams, PostParams};
+use kube::core::Request;
+use kube::{Client, Config, Resource};
+use opweave_launch::{Error, ErrorKind, Result};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::error::explain;
+
+/// How often a change is sent before its failure is reported, and the pause after the first try.
+const TRIES: u32 = 4;
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+const PAGE_SIZE: u32 = 500;
+
+/// A built-in kind of object that lives in a namespace.
+pub(crate) trait Kind:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned
+{
+}
+
+impl<K> Kind for K where
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + Clone
+        + Debug
+        + DeserializeOwned
+{
+}
+
+#[derive(Clone)]
+pub(crate) struct Api {
+    client: Client,
+    pub(crate) server: String,
+    pub(crate) timeout: Duration,
+}
+
+#[derive(Deserialize)]
+struct Page<T> {
+    items: Vec<T>,
+    metadata: kube::core::ListMeta,
+}
+
+impl Api {
+    pub(super) async fn new(mut config: Config, timeout: Duration) -> Result<Self> {
+        // Its retries would be calls that the poller does not count.
+        config.default_retry = false;
+        let url = &config.cluster_url;
+        let port = url.port().map(|port| format!(":{port}"));
+        let server = [url.host().unwrap_or_default(), &port.unwrap_or_default()].concat();
+        // This runs the kubeconfig's login command, and waits for it.
+        let client = tokio::task::spawn_blocking(|| Client::try_from(config)).await;
+        let client = client.map_err(Error::other)?;
+        Ok(Self {
+            client: client.map_err(|error| explain(&error, "connect to Kubernetes", &server))?,
+            server,
+            timeout,
+        })
+    }
+
+    pub(crate) fn namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+
+    pub(super) fn of<K: Kind>(&self) -> kube::Api<K> {
+        kube::Api::default_namespaced(self.client.clone())
+    }
+
+    /// The objects that have `labels`.
+    pub(crate) async fn list<K: Kind>(&self, labels: &str) -> Result<Vec<K>> {
+        let params = ListParams::default().labels(labels);
+        self.list_at(&self.path::<K>(), params).await
+    }
+
+    /// The objects that have `fields`.
+    pub(crate) async fn list_where<K: Kind>(&self, fields: &str) -> Result<Vec<K>> {
+        let params = ListParams::default().fields(fields);
+        self.list_at(&self.path::<K>(), params).await
+    }
+
+    /// Every page of the collection at `path`.
+    pub(crate) async fn list_at<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        params: ListParams,
+    ) -> Result<Vec<T>> {
+        let doing = format!("list {}", path.rsplit('/').next().unwrap_or(path));
+        let mut params = params.limit(PAGE_SIZE);
+        let mut items = Vec::new();
+        loop {
+            let request = Request::new(path).list(&params).map_err(Error::other)?;
+            let page: Page<T> = self.call(&doing, self.client.request(request)).await?;
+            items.extend(page.items);
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                return Ok(items);
+            }
+        }
+    }
+
+    /// Whether the cluster has the API `group`. Any user may ask.
+    pub(crate) async fn serves(&self, group: &str) -> Result<bool> {
+        let all = self.client.list_api_groups();
+        let all = self.call("list the cluster's APIs", all).await?;
+        Ok(all.groups.iter().any(|it| it.name == group))
+    }
+
+    /// Gives nothing if the object exists already, as it does when only the answer was lost.
+    pub(crate) async fn create<K: Kind>(&self, manifest: &Value) -> Result<Option<K>> {
+        let create = || async {
+            let body = manifest.to_string().into_bytes();
+            let request = Request::new(self.path::<K>()).create(&PostParams::default(), body);
+            let mut request = request.map_err(kube::Error::BuildRequest)?;
+            // Otherwise a misspelt field of an overlay is dropped in silence.
+            let uri = format!("{}?fieldValidation=Strict", self.path::<K>()).parse();
+            if let Ok(uri) = uri {
+                *request.uri_mut() = uri;
+            }
+            match self.client.request(request).await {
+                Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(None),
+                other => other.map(Some),
+            }
+        };
+        let name = manifest["metadata"]["name"].as_str().unwrap_or_default();
+        self.change(&about::<K>("create", name), create).await
+    }
+
+    /// An object that is gone needs no change.
+    pub(crate) async fn patch<K: Kind>(&self, name: &str, patch: &Value) -> Result<()> {
+        let (api, params, patch) = (self.of::<K>(), PatchParams::default(), Patch::Merge(patch));
+        let doing = about::<K>("change", name);
+        unless_gone(
+            self.change(&doing, || api.patch(name, &params, &patch))
+                .await,
+        )
+    }
+
+    pub(crate) async fn delete<K: Kind>(&self, name: &str, params: &DeleteParams) -> Result<()> {
+        let (api, doing) = (self.of::<K>(), about::<K>("delete", name));
+        unless_gone(self.change(&doing, || api.delete(name, params)).await)
+    }
+
+    /// The output of a pod's container. Only the wait for its start has a time limit.
+    pub(crate) async fn log(
+        &self,
+        pod: &str,
+        params: &LogParams,
+    ) -> Result<Pin<Box<dyn AsyncBufRead + Send>>> {
+        let request = Request::new(self.path::<Pod>()).logs(pod, params);
+        let stream = self.client.request_stream(request.map_err(Error::other)?);
+        let doing = about::<Pod>("read the output of", pod);
+        Ok(Box::pin(self.call(&doing, stream).await?))
+    }
+
+    fn path<K: Kind>(&self) -> String {
+        K::url_path(&(), Some(self.namespace()))
+    }
+
+    /// Every change that is made can be made twice without harm.
+    async fn change<T, F>(&self, doing: &str, send: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = kube::Result<T>>,
+    {
+        for tried in 0..TRIES - 1 {
+            match self.call(doing, send()).await {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    tokio::time::sleep(RETRY_PAUSE * 2u32.pow(tried)).await;
+                }
+                other => return other,
+            }
+        }
+        self.call(doing, send()).await
+    }
+
+    async fn call<T>(&self, doing: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+        match tokio::time::timeout(self.timeout, call).await {
+            Ok(answer) => answer.map_err(|error| explain(&error, doing, &self.server)),
+            Err(_) => Err(Error::unavailable(format_args!(
+                "cannot reach Kubernetes at {}: no answer within the `request_timeout` of {:?}",
+                self.server, self.timeout
+            ))),
+        }
+    }
+}
+
+fn about<K: Kind>(verb: &str, name: &str) -> String {
+    format!("{verb} the {} {name}", K::kind(&()))
+}
+
+fn unless_gone<T>(answer: Result<T>) -> Result<()> {
+    match answer {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}

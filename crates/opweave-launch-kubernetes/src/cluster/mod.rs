@@ -1,0 +1,58 @@
+//! Talking to one namespace of one cluster.
+
+mod api;
+mod error;
+mod observe;
+mod target;
+mod watch;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use opweave_launch::Result;
+
+pub(crate) use self::api::Api;
+pub(crate) use self::observe::Observer;
+pub(crate) use self::target::Target;
+pub(crate) use self::watch::Subscription;
+
+/// A namespace, and what all the attempts that are followed in it share.
+pub(crate) struct Cluster {
+    pub(crate) api: Api,
+    pub(crate) observer: Observer,
+    watches: watch::Watches,
+}
+
+/// The clusters in use, so that each has one client, one poller and one pair of watches.
+#[derive(Default)]
+pub(crate) struct Clusters(tokio::sync::Mutex<HashMap<(Target, Duration), Arc<Cluster>>>);
+
+impl Clusters {
+    pub(crate) async fn get(&self, target: &Target, timeout: Duration) -> Result<Arc<Cluster>> {
+        let mut clusters = self.0.lock().await;
+        let key = (target.clone(), timeout);
+        if let Some(cluster) = clusters.get(&key) {
+            return Ok(Arc::clone(cluster));
+        }
+        let api = Api::new(target.config().await?, timeout).await?;
+        let cluster = Arc::new(Cluster {
+            observer: Observer::new(api.clone()),
+            watches: watch::Watches::new(api.clone()),
+            api,
+        });
+        clusters.insert(key, Arc::clone(&cluster));
+        Ok(cluster)
+    }
+}
+
+impl Cluster {
+    /// Word of changes to the attempt called `name`.
+    pub(crate) fn subscribe(&self, name: &str) -> Arc<Subscription> {
+        self.watches.subscribe(name)
+    }
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

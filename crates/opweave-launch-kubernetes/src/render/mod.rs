@@ -1,0 +1,221 @@
+//! An attempt as Kubernetes objects. Pure.
+//!
+//! They are plain JSON, so that an overlay may hold fields newer than this crate.
+
+pub(crate) mod overlay;
+mod pod;
+pub(crate) mod resources;
+mod volumes;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use opweave_job::{JobSpec, Role};
+use opweave_launch::backend::{Attempt, Launch};
+use opweave_launch::{Error, Result};
+use serde_json::{Value, json};
+
+use crate::marks;
+use crate::settings::Table;
+
+/// Refuses a job that has a key which Kubernetes cannot honour.
+pub(crate) fn check(job: &JobSpec) -> Result<()> {
+    let table = Table::read(&job.settings)?;
+    for role in &job.roles {
+        let fault = |why: String| Error::invalid(format_args!("role `{}`: {why}", role.name));
+        if role.image.is_none() {
+            let error = fault("it has no `image`, which Kubernetes needs".to_owned());
+            return Err(error.with_hint("pass --image, or set `image` in the role"));
+        }
+        if let Some(folder) = role.workdir.as_ref().filter(|path| !path.starts_with('/')) {
+            return Err(fault(format!(
+                "`workdir` is `{folder}`, but must be an absolute path in the image"
+            )));
+        }
+        resources::limits(role, &table).map_err(fault)?;
+        volumes::of_role(role, &table).map_err(fault)?;
+    }
+    Ok(())
+}
+
+/// Draws up the objects of one attempt.
+pub(crate) struct Manifests<'a> {
+    attempt: &'a Attempt,
+    table: Table,
+    user: &'a str,
+}
+
+/// The replicas that one Job runs.
+struct Group<'a> {
+    role: &'a Role,
+    role_index: usize,
+    first_rank: u32,
+    first_role_rank: u32,
+    replicas: u32,
+}
+
+impl<'a> Manifests<'a> {
+    pub(crate) fn new(attempt: &'a Attempt, user: &'a str) -> Result<Self> {
+        Ok(Self {
+            table: Table::read(&attempt.job().settings)?,
+            attempt,
+            user,
+        })
+    }
+
+    /// All but the Secret, as a list that kubectl reads.
+    pub(crate) fn list(&self) -> Result<Value> {
+        let items: Vec<_> = self.jobs()?.into_iter().chain(self.service()).collect();
+        Ok(json!({ "apiVersion": "v1", "kind": "List", "items": items }))
+    }
+
+    /// One Job for the first role, and one for each replica after that: Kubernetes cannot add an
+    /// offset to a pod's index to make its `RANK`, and the image need not have a shell that could.
+    pub(crate) fn jobs(&self) -> Result<Vec<Value>> {
+        let replicas = self.attempt.job().replicas();
+        let leaders = replicas.filter(|replica| replica.rank == 0 || replica.role_index > 0);
+        let groups = leaders.map(|replica| Group {
+            role: replica.role,
+            role_index: replica.role_index,
+            first_rank: replica.rank,
+            first_role_rank: replica.role_rank,
+            replicas: match replica.rank {
+                0 => replica.role.replicas,
+                _ => 1,
+            },
+        });
+        groups.map(|group| self.job(&group)).collect()
+    }
+
+    /// The headless Service that gives each pod a name. A lone replica needs none.
+    pub(crate) fn service(&self) -> Option<Value> {
+        let service = json!({
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": self.metadata(self.attempt.name()),
+            "spec": {
+                "clusterIP": "None",
+                "publishNotReadyAddresses": true,
+                "selector": { marks::LAUNCH: self.attempt.name() },
+            },
+        });
+        self.has_peers().then(|| pruned(service))
+    }
+
+    /// The job token and every role's `secret_env`.
+    pub(crate) fn secret(&self, launch: &Launch) -> Value {
+        let roles = 0..self.attempt.job().roles.len();
+        let values = roles.flat_map(|role_index| launch.secret_env(role_index));
+        let data: BTreeMap<_, _> = values
+            .map(|(name, value)| (secret_key(&name), value))
+            .collect();
+        json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": pruned(self.metadata(self.attempt.name())),
+            "immutable": true,
+            "stringData": data,
+        })
+    }
+
+    fn job(&self, group: &Group<'_>) -> Result<Value> {
+        let (attempt, job) = (self.attempt, self.attempt.job());
+        let name = match group.first_rank {
+            0 => attempt.name().to_owned(),
+            rank => format!("{}-r{rank}", attempt.name()),
+        };
+        let queue = attempt.queue().map(|queue| &queue.name);
+        let mut manifest = json!({
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": self.metadata(&name),
+            "spec": {
+                "completionMode": "Indexed",
+                "completions": group.replicas,
+                "parallelism": group.replicas,
+                // The first failure has the cluster delete the other pods.
+                "backoffLimit": 0,
+                // No pod is replaced, even once a client has lifted the limit above.
+                "backoffLimitPerIndex": 0,
+                "suspend": queue.map(|_| true),
+            },
+        });
+        let own = json!({
+            "labels": { marks::QUEUE: queue },
+            "annotations": {
+                marks::ID: attempt.id(),
+                marks::NAME: job.name_or_default(),
+                marks::ATTEMPT: attempt.number().to_string(),
+                marks::WORLD_SIZE: job.world_size().to_string(),
+                marks::FIRST_RANK: group.first_rank.to_string(),
+                marks::REPLICAS: group.replicas.to_string(),
+                marks::ERROR_TIMEOUT: seconds(self.table.error_timeout).to_string(),
+            },
+        });
+        overlay::merge(&mut manifest["metadata"], &own);
+        let mut manifest = pruned(manifest);
+        manifest["spec"]["template"] = self.template(group).map_err(Error::invalid)?;
+        Ok(manifest)
+    }
+
+    fn metadata(&self, name: &str) -> Value {
+        json!({
+            "name": name,
+            "namespace": self.table.namespace.as_deref().or(self.attempt.id().scope()),
+            "labels": self.labels(),
+            "annotations": self.table.annotations,
+        })
+    }
+
+    fn labels(&self) -> BTreeMap<&str, &str> {
+        let theirs = self.table.labels.iter();
+        let theirs = theirs.map(|(key, value)| (key.as_str(), value.as_str()));
+        let own = [
+            (marks::MANAGED_BY, "opweave"),
+            (marks::JOB, self.attempt.id().slug()),
+            (marks::LAUNCH, self.attempt.name()),
+            (marks::USER, self.user),
+        ];
+        theirs.chain(own).collect()
+    }
+
+    fn has_peers(&self) -> bool {
+        self.attempt.job().world_size() > 1
+    }
+}
+
+/// Kubernetes counts in whole seconds, and rounding down would cut a limit short.
+pub(crate) fn seconds(duration: Duration) -> u32 {
+    let whole = duration.as_millis().div_ceil(1000);
+    u32::try_from(whole).map_or(MAX_SECONDS, |whole| whole.min(MAX_SECONDS))
+}
+
+/// The API server's limit on a deadline.
+const MAX_SECONDS: u32 = i32::MAX.unsigned_abs();
+
+/// A variable's key in the Secret, which allows fewer characters. No two names share a key.
+fn secret_key(name: &str) -> String {
+    let escape = |byte: u8| match byte {
+        b'_' | b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' => char::from(byte).to_string(),
+        _ => format!("-{byte:02x}"),
+    };
+    name.bytes().map(escape).collect()
+}
+
+/// Leaves out the fields that are not set.
+fn pruned(value: Value) -> Value {
+    let is_set = |value: &Value| match value {
+        Value::Null => false,
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => !fields.is_empty(),
+        _ => true,
+    };
+    match value {
+        Value::Array(items) => items.into_iter().map(pruned).collect(),
+        Value::Object(fields) => {
+            let fields = fields.into_iter().map(|(key, value)| (key, pruned(value)));
+            fields.filter(|(_, value)| is_set(value)).collect()
+        }
+        other => other,
+    }
+}

@@ -1,0 +1,59 @@
+//! A role's resources, by Kubernetes' names for them.
+
+use std::collections::BTreeMap;
+
+use opweave_job::{Role, Size};
+
+use crate::settings::Table;
+
+/// The devices that have a short name on other backends, and their device plugins' names.
+pub(crate) const DEVICES: [(&str, &str); 2] = [
+    ("efa", "vpc.amazonaws.com/efa"),
+    ("neuron", "aws.amazon.com/neuron"),
+];
+
+/// One replica's limits, which are also its requests.
+pub(super) fn limits(role: &Role, table: &Table) -> Result<BTreeMap<String, String>, String> {
+    let resources = &role.resources;
+    let mut limits = BTreeMap::new();
+    if let Some(cpus) = resources.cpus {
+        let millis = (cpus * 1000.0).round().max(1.0) as u64;
+        let quantity = match millis % 1000 {
+            0 => (millis / 1000).to_string(),
+            _ => format!("{millis}m"),
+        };
+        limits.insert("cpu".to_owned(), quantity);
+    }
+    if let Some(memory) = resources.memory {
+        limits.insert("memory".to_owned(), quantity(memory));
+    }
+    if resources.gpus > 0 {
+        limits.insert(table.gpu_resource.clone(), resources.gpus.to_string());
+    }
+    for (name, count) in resources.devices.iter().filter(|(_, count)| **count > 0) {
+        let resource = match DEVICES.iter().find(|(short, _)| short == name) {
+            Some((_, resource)) => resource,
+            None if name.contains('/') => name.as_str(),
+            None => {
+                return Err(format!(
+                    "Kubernetes has no name for the device `{name}`\n\
+                     hint: use the name that its device plugin gives it, such as `example.com/{name}`"
+                ));
+            }
+        };
+        if limits.contains_key(resource) {
+            return Err(format!("`resources` asks for `{resource}` twice"));
+        }
+        limits.insert(resource.to_owned(), count.to_string());
+    }
+    Ok(limits)
+}
+
+pub(super) fn quantity(size: Size) -> String {
+    let bytes = size.bytes();
+    let units = [("Gi", 1 << 30), ("Mi", 1 << 20), ("G", 1_000_000_000)];
+    match units.iter().find(|(_, unit)| bytes.is_multiple_of(*unit)) {
+        Some((suffix, unit)) => format!("{}{suffix}", bytes / unit),
+        None => bytes.to_string(),
+    }
+}

@@ -1,0 +1,101 @@
+//! Telling the replica that failed first from those that failed because of it.
+
+use std::time::Duration;
+
+use futures::{AsyncReadExt, StreamExt};
+use k8s_openapi::api::core::v1::Event;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::LogParams;
+use opweave_launch::Result;
+use opweave_launch::backend::{Failure, Progress};
+
+use super::{CALLS_AT_ONCE, Followed, Reading, stop};
+use crate::cluster::Api;
+use crate::marks;
+use crate::state::{Fault, job};
+
+/// A kubelet looks at its containers once a second, so the first failure to be reported need not be
+/// the first to have happened.
+const REPORT_DELAY: Duration = Duration::from_millis(1200);
+
+/// The events that the scheduler and the node controller leave when they delete a pod.
+const EVICTION_EVENTS: [&str; 2] = ["Preempted", "TaintManagerEviction"];
+
+/// Enough of a log for the timestamp of its line.
+const STAMP_BYTES: u64 = 64;
+
+/// Reads again once every replica that had failed by the time of `first` has been reported.
+pub(super) async fn settle(followed: &Followed, first: Reading) -> Result<Reading> {
+    if let Progress::Failing(_) = first.verdict.progress {
+        // All that is lost if this fails is the other replicas' output.
+        let _ = stop::hold(followed, &first.objects).await;
+        if followed.world_size() > 1 {
+            tokio::time::sleep(REPORT_DELAY).await;
+        }
+    } else if first.verdict.suspects.iter().all(|it| it.pod.is_some()) {
+        return Ok(first);
+    }
+    followed.read().await
+}
+
+/// The cause, where replicas have failed and nobody has named it yet.
+pub(super) async fn choose(followed: &Followed, reading: &Reading) -> Option<Failure> {
+    let (api, suspects) = (&followed.cluster.api, &reading.verdict.suspects);
+    let first = suspects.first()?;
+    if first.pod.is_none() {
+        let evicted = eviction_on_record(api, reading).await;
+        return evicted.or_else(|| Some(first.failure.clone()));
+    }
+    if suspects.len() == 1 || first.failure.rank.is_none() {
+        return Some(first.failure.clone());
+    }
+    // They ended in the same second. Logs have finer times, and the peers of a replica that has
+    // died say so, after it has said its last.
+    let lookups: Vec<_> = suspects.iter().map(|it| last_output(api, it)).collect();
+    let times = futures::stream::iter(lookups).buffered(CALLS_AT_ONCE);
+    let times: Vec<_> = times.collect().await;
+    let (earliest, _) = suspects.iter().zip(times).min_by_key(|(_, time)| *time)?;
+    Some(earliest.failure.clone())
+}
+
+/// When the replica began its last line, or `None` if it wrote none.
+async fn last_output(api: &Api, fault: &Fault) -> Option<Timestamp> {
+    let params = LogParams {
+        container: Some(marks::CONTAINER.to_owned()),
+        tail_lines: Some(1),
+        timestamps: true,
+        ..LogParams::default()
+    };
+    let log = api.log(fault.pod.as_ref()?, &params).await.ok()?;
+    let (mut log, mut start) = (log.take(STAMP_BYTES), Vec::new());
+    let read = tokio::time::timeout(api.timeout, log.read_to_end(&mut start));
+    read.await.ok()?.ok()?;
+    let start = String::from_utf8_lossy(&start);
+    start.split(' ').next()?.parse().ok()
+}
+
+/// A pod that vanished while nobody watched may have left an event, for an hour.
+async fn eviction_on_record(api: &Api, reading: &Reading) -> Option<Failure> {
+    for reason in EVICTION_EVENTS {
+        let events: Vec<Event> = api.list_where(&format!("reason={reason}")).await.ok()?;
+        let evicted = events.iter().find_map(|event| {
+            // A pod is called JOB-INDEX-RANDOM.
+            let (rest, _) = event.involved_object.name.as_ref()?.rsplit_once('-')?;
+            let (name, index) = rest.rsplit_once('-')?;
+            let job = reading
+                .objects
+                .jobs
+                .iter()
+                .find(|it| it.name_any() == name)?;
+            let rank = job::ranks(job).nth(index.parse().ok()?)?;
+            let message = event.message.as_deref().unwrap_or(reason);
+            let is_eviction = job::has_failed(job, rank) && !message.starts_with("Cancelling");
+            is_eviction.then(|| Fault::preempted(rank, message))
+        });
+        if evicted.is_some() {
+            return evicted;
+        }
+    }
+    None
+}

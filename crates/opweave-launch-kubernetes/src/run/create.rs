@@ -1,0 +1,86 @@
+//! Creating an attempt's objects: all of them, or none.
+
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::{Secret, Service};
+use kube::ResourceExt;
+use opweave_launch::backend::Launch;
+use opweave_launch::{Error, ErrorKind, Result};
+use serde_json::{Value, json};
+
+use super::{CALLS_AT_ONCE, call_all, remove};
+use crate::cluster::{Api, Cluster};
+use crate::marks;
+use crate::render::Manifests;
+
+pub(crate) async fn create(
+    cluster: &Cluster,
+    manifests: &Manifests<'_>,
+    launch: &Launch,
+) -> Result<()> {
+    let (api, name) = (&cluster.api, launch.attempt().name());
+    let jobs = manifests.jobs()?;
+    // From here on, whatever has this name is this launch's, to keep or to delete.
+    let selector = marks::of_launch(name);
+    let taken = tokio::select! {
+        jobs = api.list::<Job>(&selector) => !jobs?.is_empty(),
+        () = launch.cancelled() => return Err(Error::cancelled()),
+    };
+    if taken {
+        return Err(Error::other(format_args!("the name {name} is taken")));
+    }
+
+    let Err(error) = create_all(api, jobs, manifests, launch).await else {
+        return Ok(());
+    };
+    let error = match error.kind() {
+        // It is the namespace that was not found.
+        ErrorKind::NotFound => Error::invalid(error),
+        _ => error,
+    };
+    // A user who may not create a kind of object may not delete it either, nor need to.
+    Err(match remove::remove(cluster, name).await {
+        Err(failed) if failed.kind() != ErrorKind::Denied => error.with_hint(format_args!(
+            "some of the job may be left; `kubectl delete job -n {} -l {selector}` removes it",
+            api.namespace()
+        )),
+        _ => error,
+    })
+}
+
+/// The first Job owns the rest, so deleting it by any means leaves nothing behind. No worker can
+/// start before the Secret exists.
+async fn create_all(
+    api: &Api,
+    jobs: Vec<Value>,
+    manifests: &Manifests<'_>,
+    launch: &Launch,
+) -> Result<()> {
+    let Some((first, others)) = jobs.split_first() else {
+        return Ok(());
+    };
+    let name = launch.attempt().name();
+    let owner = match api.create::<Job>(first).await? {
+        Some(job) => Some(job),
+        None => api.list(&marks::of_launch(name)).await?.pop(),
+    };
+    let uid = owner.and_then(|job| job.uid());
+    let uid = uid.ok_or_else(|| Error::other(format_args!("the name {name} is taken")))?;
+    let owned = |mut manifest: Value| {
+        let owner = json!({ "apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid });
+        manifest["metadata"]["ownerReferences"] = json!([owner]);
+        manifest
+    };
+
+    if let Some(service) = manifests.service() {
+        api.create::<Service>(&owned(service)).await?;
+    }
+    launch.check_cancelled()?;
+    let secret = owned(manifests.secret(launch));
+    api.create::<Secret>(&secret).await?;
+    for jobs in others.chunks(CALLS_AT_ONCE) {
+        launch.check_cancelled()?;
+        let create = |job: Value| async move { api.create::<Job>(&job).await.map(drop) };
+        call_all(jobs.iter().cloned().map(&owned).map(create).collect()).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,210 @@
+//! One attempt on the cluster, from its creation to its removal.
+
+mod cause;
+mod create;
+mod remove;
+mod stop;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+use opweave_launch::backend::{Failure, Locator, Outcome, Progress, Run, async_trait};
+use opweave_launch::{Error, LogQuery, LogStream, Result};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::create::create;
+use crate::cluster::{Cluster, Subscription, Target, lock};
+use crate::logs::{self, Saved};
+use crate::state::{Objects, Verdict, judge};
+
+/// Where an attempt is. It is stored in the job's record.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Site {
+    #[serde(flatten)]
+    pub(crate) target: Target,
+    /// The API server's host and port when the attempt was launched.
+    server: String,
+    name: String,
+    world_size: u32,
+}
+
+impl Site {
+    pub(crate) fn new(target: Target, cluster: &Cluster, name: String, world_size: u32) -> Self {
+        Self {
+            server: cluster.api.server.clone(),
+            target,
+            name,
+            world_size,
+        }
+    }
+}
+
+/// What an attempt's [`Run`] and its log streams share.
+pub(crate) struct Followed {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) subscription: Arc<Subscription>,
+    pub(crate) saved: Saved,
+    site: Site,
+    /// Whether all of its Jobs are known to have been created.
+    launched: bool,
+}
+
+/// One look at an attempt.
+pub(crate) struct Reading {
+    pub(crate) objects: Arc<Objects>,
+    pub(crate) verdict: Verdict,
+    /// The subscription's, from before the look.
+    pub(crate) version: u64,
+}
+
+pub(crate) struct KubernetesRun {
+    followed: Arc<Followed>,
+    /// Earlier attempts of the job, where no record on this machine knows of them.
+    older: Vec<String>,
+    last: Mutex<LastPoll>,
+    cause: tokio::sync::Mutex<Option<Failure>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct LastPoll {
+    version: u64,
+    running: bool,
+    number: Option<u32>,
+}
+
+impl Followed {
+    pub(crate) fn world_size(&self) -> u32 {
+        self.site.world_size
+    }
+
+    pub(crate) async fn read(&self) -> Result<Reading> {
+        let version = self.subscription.version();
+        let objects = self.cluster.observer.objects(&self.site.name).await?;
+        // Every cluster that kubeadm or kind makes has a context of the same name.
+        let (then, now) = (&self.site.server, &self.cluster.api.server);
+        if objects.jobs.is_empty() && then != now {
+            let message = format!("the job was launched at {then}, but the kubeconfig names {now}");
+            return Err(Error::unavailable(message)
+                .with_hint("set KUBECONFIG as it was when the job was launched"));
+        }
+        let mut deletions = lock(&self.subscription.deletions);
+        for pod in &objects.pods {
+            deletions.note(pod);
+        }
+        let verdict = judge(&objects, &deletions, self.launched, Timestamp::now());
+        Ok(Reading {
+            objects,
+            verdict,
+            version,
+        })
+    }
+}
+
+impl KubernetesRun {
+    /// An attempt whose launch is known to have returned.
+    pub(crate) fn at(cluster: Arc<Cluster>, site: Site, dir: &Path) -> Self {
+        Self::new(cluster, site, dir, true, Vec::new())
+    }
+
+    /// An attempt that was found by its labels.
+    pub(crate) fn found(cluster: Arc<Cluster>, site: Site, dir: &Path, older: Vec<String>) -> Self {
+        Self::new(cluster, site, dir, false, older)
+    }
+
+    fn new(
+        cluster: Arc<Cluster>,
+        site: Site,
+        dir: &Path,
+        launched: bool,
+        older: Vec<String>,
+    ) -> Self {
+        let followed = Followed {
+            subscription: cluster.subscribe(&site.name),
+            saved: Saved::new(dir),
+            cluster,
+            site,
+            launched,
+        };
+        Self {
+            followed: Arc::new(followed),
+            older,
+            last: Mutex::default(),
+            cause: tokio::sync::Mutex::default(),
+        }
+    }
+}
+
+#[async_trait]
+impl Run for KubernetesRun {
+    fn locator(&self) -> Locator {
+        Locator::new(&self.followed.site)
+    }
+
+    async fn poll(&self) -> Result<Progress> {
+        let mut reading = self.followed.read().await?;
+        let mut cause = self.cause.lock().await;
+        if cause.is_none() && !reading.verdict.suspects.is_empty() {
+            reading = cause::settle(&self.followed, reading).await?;
+            *cause = cause::choose(&self.followed, &reading).await;
+        }
+        let progress = match (reading.verdict.progress, cause.clone()) {
+            (Progress::Failing(_), Some(cause)) => Progress::Failing(cause),
+            (Progress::Ended(_), Some(cause)) => Progress::Ended(Outcome::Failed(cause)),
+            (progress, _) => progress,
+        };
+        *lock(&self.last) = LastPoll {
+            version: reading.version,
+            running: progress == Progress::Running,
+            number: reading.objects.number(),
+        };
+        Ok(progress)
+    }
+
+    async fn changed(&self) {
+        let last = *lock(&self.last);
+        let subscription = &self.followed.subscription;
+        subscription.changed(last.version, !last.running).await;
+    }
+
+    async fn terminate(&self, grace: Duration) -> Result<()> {
+        let reading = self.followed.read().await?;
+        let cause = self.cause.lock().await.clone();
+        stop::stop(&self.followed, &reading, cause, grace).await
+    }
+
+    async fn logs(&self, query: LogQuery) -> Result<LogStream> {
+        logs::stream(Arc::clone(&self.followed), query).await
+    }
+
+    async fn finish(&self) -> Result<()> {
+        let followed = &*self.followed;
+        followed.saved.wait().await;
+        stop::stop_sidecars(followed).await?;
+        remove::release(&followed.cluster.api, &followed.site.name).await
+    }
+
+    async fn remove(&self) -> Result<()> {
+        for name in self.older.iter().chain([&self.followed.site.name]) {
+            remove::remove(&self.followed.cluster, name).await?;
+        }
+        Ok(())
+    }
+
+    fn attempt(&self) -> Option<u32> {
+        // A record, where there is one, has done the counting.
+        let number = lock(&self.last).number;
+        number.filter(|_| !self.followed.launched)
+    }
+}
+
+/// How many objects of one attempt are created, changed or deleted at once.
+const CALLS_AT_ONCE: usize = 16;
+
+/// Makes all of `calls`, and then gives the first error.
+async fn call_all(calls: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
+    use futures::StreamExt;
+    let answers = futures::stream::iter(calls).buffer_unordered(CALLS_AT_ONCE);
+    answers.collect::<Vec<_>>().await.into_iter().collect()
+}

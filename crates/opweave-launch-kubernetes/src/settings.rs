@@ -1,0 +1,155 @@
+//! The `[kubernetes]` table.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use opweave_job::{Settings, Size, parse_duration};
+use opweave_launch::Result;
+use serde::{Deserialize, Deserializer, Serialize, de};
+use serde_json::{Map, Value};
+
+use crate::render::overlay;
+use crate::{BACKEND, marks};
+
+/// Long enough for the kubelet to try a second time.
+pub(crate) const DEFAULT_ERROR_TIMEOUT: Duration = Duration::from_secs(20);
+const DEFAULT_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Table {
+    pub(crate) kubeconfig: Option<PathBuf>,
+    pub(crate) context: Option<String>,
+    pub(crate) namespace: Option<String>,
+    pub(crate) service_account: Option<String>,
+    pub(crate) priority_class: Option<String>,
+    pub(crate) pull_policy: Option<PullPolicy>,
+    pub(crate) pull_secrets: Vec<String>,
+    pub(crate) node_selector: BTreeMap<String, String>,
+    pub(crate) tolerations: Vec<Toleration>,
+    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) annotations: BTreeMap<String, String>,
+    pub(crate) gpu_resource: String,
+    pub(crate) shm_size: Option<Size>,
+    /// How long a pod may keep failing to start for a reason that could pass.
+    #[serde(deserialize_with = "duration")]
+    pub(crate) error_timeout: Duration,
+    /// How long the API server may take to answer.
+    #[serde(deserialize_with = "duration")]
+    pub(crate) request_timeout: Duration,
+    /// Merged into the pod template.
+    pub(crate) pod: Map<String, Value>,
+}
+
+/// Read in the spelling of opweave's files or of Kubernetes', and written in the latter.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all(deserialize = "kebab-case"))]
+pub(crate) enum PullPolicy {
+    #[serde(alias = "Always")]
+    Always,
+    #[serde(alias = "IfNotPresent", alias = "missing")]
+    IfNotPresent,
+    #[serde(alias = "Never")]
+    Never,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct Toleration {
+    key: Option<String>,
+    operator: Option<String>,
+    value: Option<String>,
+    effect: Option<String>,
+    #[serde(alias = "toleration_seconds")]
+    toleration_seconds: Option<i64>,
+}
+
+impl Table {
+    pub(crate) fn read(settings: &Settings) -> Result<Self> {
+        let table: Self = settings.get(BACKEND)?;
+        match table.fault() {
+            Some((key, message)) => Err(settings.error_at(BACKEND, key, message).into()),
+            None => Ok(table),
+        }
+    }
+
+    /// The first key with a value that no cluster would take, and why.
+    fn fault(&self) -> Option<(&'static str, String)> {
+        let bad_name = |key, name: &str| {
+            let rule = "names are made of `a-z`, `0-9` and `-`";
+            Some((key, format!("`{key}` cannot be `{name}`: {rule}")))
+        };
+        if let Some(name) = &self.namespace
+            && !marks::is_dns_label(name)
+        {
+            return bad_name("namespace", name);
+        }
+        let objects = [
+            ("service_account", self.service_account.as_slice()),
+            ("priority_class", self.priority_class.as_slice()),
+            ("pull_secrets", self.pull_secrets.as_slice()),
+        ];
+        for (key, names) in objects {
+            if let Some(name) = names.iter().find(|name| !marks::is_object_name(name)) {
+                return bad_name(key, name);
+            }
+        }
+        for (key, map) in [("labels", &self.labels), ("annotations", &self.annotations)] {
+            if let Some(name) = map.keys().find(|name| overlay::is_reserved(name)) {
+                return Some((key, format!("`{name}` in `{key}` is set by opweave")));
+            }
+        }
+        if !self.gpu_resource.contains('/') {
+            let message = "`gpu_resource` is the name of a resource, such as `amd.com/gpu`";
+            return Some(("gpu_resource", message.to_owned()));
+        }
+        if self.request_timeout.is_zero() {
+            return Some(("request_timeout", "`request_timeout` is 0".to_owned()));
+        }
+        Some(("pod", overlay::fault(&self.pod)?))
+    }
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self {
+            kubeconfig: None,
+            context: None,
+            namespace: None,
+            service_account: None,
+            priority_class: None,
+            pull_policy: None,
+            pull_secrets: Vec::new(),
+            node_selector: BTreeMap::new(),
+            tolerations: Vec::new(),
+            labels: BTreeMap::new(),
+            annotations: BTreeMap::new(),
+            gpu_resource: "nvidia.com/gpu".to_owned(),
+            shm_size: None,
+            error_timeout: DEFAULT_ERROR_TIMEOUT,
+            request_timeout: DEFAULT_REQUEST_TIMEOUT,
+            pod: Map::new(),
+        }
+    }
+}
+
+impl Toleration {
+    /// Tolerates the taint that keeps pods which do not ask for `resource` off its nodes.
+    pub(crate) fn of_resource(resource: &str) -> Self {
+        Self {
+            key: Some(resource.to_owned()),
+            operator: Some("Exists".to_owned()),
+            effect: Some("NoSchedule".to_owned()),
+            ..Self::default()
+        }
+    }
+}
+
+fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    let text = match Value::deserialize(input)? {
+        Value::String(text) => text,
+        other => other.to_string(),
+    };
+    parse_duration(&text).map_err(de::Error::custom)
+}

@@ -1,0 +1,165 @@
+//! How one replica ended.
+
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use opweave_job::Reason;
+use opweave_launch::backend::{Exit, Failure};
+
+use super::notes::quote;
+use super::pod;
+use super::start::never_started;
+
+/// A replica's failure, which may be the attempt's cause or its fallout.
+#[derive(Clone, Debug)]
+pub(crate) struct Fault {
+    pub(crate) failure: Failure,
+    /// Kubernetes gives whole seconds.
+    pub(super) at: Option<Timestamp>,
+    /// Its pod, unless that has vanished unseen.
+    pub(crate) pod: Option<String>,
+}
+
+#[derive(Debug)]
+pub(super) enum End {
+    Succeeded,
+    /// Its result file says 0, but its Job counts this failure of its process.
+    Excused(Failure),
+    Failed(Fault),
+    /// Deleted before it ended, by a person or by its Job.
+    Deleted(Fault),
+}
+
+/// `None` while the replica may yet succeed.
+pub(super) fn of_pod(rank: u32, pod: &Pod, deleted_at: Option<Timestamp>) -> Option<End> {
+    let exit = pod::exit(pod);
+    let ended_at = exit.and_then(|exit| Some(exit.finished_at.as_ref()?.0));
+    let fault = |failure, at| Fault {
+        failure,
+        at,
+        pod: Some(pod.name_any()),
+    };
+    // Whether something that began at `time` came too late to have stopped the worker.
+    let ended_before = |time: Option<Timestamp>| ended_at.zip(time).is_some_and(|(a, b)| a < b);
+
+    if let Some((why, at)) = eviction(pod)
+        && !ended_before(at)
+    {
+        let failure = Fault::preempted(rank, &why);
+        return Some(End::Failed(fault(failure, at.or(ended_at))));
+    }
+    // The kubelet says so itself, but only some time after it has reported the worker's exit.
+    let deadline = pod::deadline(pod);
+    let said = pod.status.as_ref().and_then(|it| it.reason.as_deref()) == Some("DeadlineExceeded");
+    if deadline.is_some() && (said || ended_at.is_some()) && !ended_before(deadline) {
+        return Some(End::Failed(fault(Fault::timed_out(pod), deadline)));
+    }
+    if deleted_at.is_some() && !ended_before(deleted_at) {
+        return Some(End::Deleted(fault(Fault::deleted(rank), deleted_at)));
+    }
+    let failure = match exit {
+        _ if failed_init(pod).is_some() => never_started(rank, &failed_init(pod)?),
+        Some(exit) => match of_exit(rank, pod, exit) {
+            Some(failure) => failure,
+            None => return Some(raw(rank, exit, b"").map_or(End::Succeeded, End::Excused)),
+        },
+        // The node turned it away, such as for a GPU that has just broken.
+        None if pod::is_finished(pod) => never_started(rank, &status_words(pod)),
+        None => return None,
+    };
+    Some(End::Failed(fault(failure, ended_at)))
+}
+
+impl Fault {
+    pub(crate) fn preempted(rank: u32, why: &str) -> Failure {
+        let message = format!("rank {rank} was evicted: {}", quote("", why));
+        Failure::new(Reason::Preempted, message).rank(rank)
+    }
+
+    pub(crate) fn timed_out(pod: &Pod) -> Failure {
+        let limit = humantime::format_duration(pod::timeout(pod).unwrap_or_default());
+        Failure::new(Reason::TimedOut, format!("ran past its timeout of {limit}"))
+    }
+
+    pub(super) fn deleted(rank: u32) -> Failure {
+        let message = format!("the pod of rank {rank} was deleted");
+        Failure::new(Reason::Lost, message).rank(rank)
+    }
+}
+
+fn of_exit(rank: u32, pod: &Pod, exit: &ContainerStateTerminated) -> Option<Failure> {
+    let reason = exit.reason.as_deref().unwrap_or_default();
+    let message = exit.message.as_deref().unwrap_or_default();
+    match reason {
+        // With code 0, the kernel killed a child and the worker coped.
+        "OOMKilled" if exit.exit_code != 0 => {
+            let limit = memory_limit(pod).map(|limit| format!(", with a limit of {limit}"));
+            let limit = limit.unwrap_or_default();
+            let message = format!("rank {rank} ran out of memory (OOMKilled){limit}");
+            let failure = Failure::new(Reason::OutOfMemory, message);
+            Some(failure.rank(rank).exit_code(exit.exit_code))
+        }
+        "StartError" | "ContainerCannotRun" => Some(never_started(rank, &quote("", message))),
+        "ContainerStatusUnknown" | "Unknown" => {
+            let message = format!("rank {rank} was lost: {}", quote(reason, message));
+            Some(Failure::new(Reason::Lost, message).rank(rank))
+        }
+        _ => raw(rank, exit, message.as_bytes()),
+    }
+}
+
+fn raw(rank: u32, exit: &ContainerStateTerminated, result: &[u8]) -> Option<Failure> {
+    // A runtime reports a signal as 128 plus its number, just as if the worker had exited so.
+    let exit = match exit.exit_code {
+        code @ 129..=159 => Exit::Signal(code - 128),
+        code => Exit::Code(code),
+    };
+    Failure::of_replica(rank, exit, result)
+}
+
+/// Why and when the cluster took the pod's node away.
+fn eviction(pod: &Pod) -> Option<(String, Option<Timestamp>)> {
+    if let Some(condition) = pod::condition(pod, "DisruptionTarget")
+        && condition.status == "True"
+        // An eviction that was announced may still be given up.
+        && (pod::deleted_at(pod).is_some() || pod::is_finished(pod) || pod::exit(pod).is_some())
+    {
+        let reason = condition.reason.as_deref().unwrap_or_default();
+        let why = quote(reason, condition.message.as_deref().unwrap_or_default());
+        let at = condition.last_transition_time.as_ref().map(|time| time.0);
+        return Some((why, at));
+    }
+    let reason = pod.status.as_ref()?.reason.as_deref()?;
+    let reasons = ["Evicted", "Preempting", "NodeShutdown", "Terminated"];
+    reasons.contains(&reason).then(|| (status_words(pod), None))
+}
+
+fn failed_init(pod: &Pod) -> Option<String> {
+    let mut containers = pod
+        .status
+        .as_ref()?
+        .init_container_statuses
+        .iter()
+        .flatten();
+    // A sidecar is an init container too, and is killed once the worker has ended.
+    if pod::exit(pod).is_some_and(|exit| exit.started_at.is_some()) || !pod::is_finished(pod) {
+        return None;
+    }
+    containers.find_map(|container| {
+        let code = container.state.as_ref()?.terminated.as_ref()?.exit_code;
+        (code != 0).then(|| format!("its init container {} exited with {code}", container.name))
+    })
+}
+
+fn status_words(pod: &Pod) -> String {
+    let status = pod.status.as_ref();
+    let reason = status.and_then(|it| it.reason.as_deref());
+    let message = status.and_then(|it| it.message.as_deref());
+    quote(reason.unwrap_or("Failed"), message.unwrap_or_default())
+}
+
+fn memory_limit(pod: &Pod) -> Option<&str> {
+    let mut containers = pod.spec.as_ref()?.containers.iter();
+    let worker = containers.find(|it| it.name == crate::marks::CONTAINER)?;
+    Some(&worker.resources.as_ref()?.limits.as_ref()?.get("memory")?.0)
+}

@@ -1,0 +1,94 @@
+//! Facts about one Job.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use k8s_openapi::api::batch::v1::{Job, JobCondition};
+use k8s_openapi::jiff::Timestamp;
+use opweave_job::MAX_REPLICAS;
+use opweave_launch::backend::Outcome;
+
+use crate::marks;
+use crate::settings::DEFAULT_ERROR_TIMEOUT;
+
+pub(crate) fn ranks(job: &Job) -> Range<u32> {
+    let number = |key| marks::annotation(job, key).unwrap_or(0).min(MAX_REPLICAS);
+    let first = number(marks::FIRST_RANK);
+    first..first + number(marks::REPLICAS)
+}
+
+/// Whether it will create no more pods. Some may still be ending.
+pub(crate) fn is_over(job: &Job) -> bool {
+    holds(job, "Complete").is_some() || failure(job).is_some() || is_deleted(job)
+}
+
+pub(super) fn is_deleted(job: &Job) -> bool {
+    job.metadata.deletion_timestamp.is_some()
+}
+
+/// The condition that says that it has failed, or is about to.
+pub(super) fn failure(job: &Job) -> Option<&JobCondition> {
+    holds(job, "FailureTarget").or_else(|| holds(job, "Failed"))
+}
+
+pub(crate) fn is_suspended(job: &Job) -> bool {
+    let asked = job.spec.as_ref().and_then(|spec| spec.suspend) == Some(true);
+    (asked || holds(job, "Suspended").is_some()) && !is_over(job)
+}
+
+pub(super) fn resumed_at(job: &Job) -> Option<Timestamp> {
+    let condition = condition(job, "Suspended").filter(|it| it.status == "False")?;
+    Some(condition.last_transition_time.as_ref()?.0)
+}
+
+pub(crate) fn started_at(job: &Job) -> Option<Timestamp> {
+    Some(job.status.as_ref()?.start_time.as_ref()?.0)
+}
+
+pub(crate) fn has_completed(job: &Job, rank: u32) -> bool {
+    let status = job.status.as_ref();
+    lists(
+        job,
+        status.and_then(|it| it.completed_indexes.as_deref()),
+        rank,
+    )
+}
+
+/// Whether `rank` failed while the Job was sound, rather than being deleted because it was not.
+pub(crate) fn has_failed(job: &Job, rank: u32) -> bool {
+    let status = job.status.as_ref();
+    lists(
+        job,
+        status.and_then(|it| it.failed_indexes.as_deref()),
+        rank,
+    )
+}
+
+/// The outcome that whoever stopped the attempt gave it.
+pub(crate) fn stopped_as(job: &Job) -> Option<Outcome> {
+    let text: String = marks::annotation(job, marks::OUTCOME)?;
+    Some(serde_json::from_str(&text).unwrap_or(Outcome::Cancelled))
+}
+
+pub(super) fn error_timeout(job: &Job) -> Duration {
+    let seconds = marks::annotation(job, marks::ERROR_TIMEOUT);
+    seconds.map_or(DEFAULT_ERROR_TIMEOUT, Duration::from_secs)
+}
+
+fn condition<'a>(job: &'a Job, kind: &str) -> Option<&'a JobCondition> {
+    let conditions = job.status.as_ref()?.conditions.as_ref()?;
+    conditions.iter().find(|it| it.type_ == kind)
+}
+
+fn holds<'a>(job: &'a Job, kind: &str) -> Option<&'a JobCondition> {
+    condition(job, kind).filter(|it| it.status == "True")
+}
+
+/// `indexes` looks like `1,3-5`.
+fn lists(job: &Job, indexes: Option<&str>, rank: u32) -> bool {
+    let index = rank.saturating_sub(ranks(job).start);
+    indexes.unwrap_or_default().split(',').any(|run| {
+        let (first, last) = run.split_once('-').unwrap_or((run, run));
+        matches!((first.parse(), last.parse()), (Ok(first), Ok(last)) if (first..=last).contains(&index))
+    })
+}

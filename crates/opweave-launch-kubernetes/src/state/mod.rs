@@ -1,0 +1,110 @@
+//! What an attempt's objects say about it. Pure.
+
+mod end;
+pub(crate) mod job;
+mod notes;
+pub(crate) mod pod;
+mod start;
+#[cfg(test)]
+mod tests;
+mod verdict;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+
+pub(crate) use self::end::Fault;
+pub(crate) use self::notes::{Note, Notes};
+pub(crate) use self::verdict::{Verdict, judge};
+use crate::marks;
+
+/// One attempt, as the API server last showed it.
+#[derive(Debug, Default)]
+pub(crate) struct Objects {
+    pub(crate) jobs: Vec<Job>,
+    pub(crate) pods: Vec<Pod>,
+    pub(crate) notes: Arc<Notes>,
+}
+
+impl Objects {
+    /// Sorts objects by the name of their attempt.
+    pub(crate) fn by_attempt(jobs: Vec<Job>, pods: Vec<Pod>) -> HashMap<String, Self> {
+        let mut attempts = HashMap::<String, Self>::new();
+        for job in jobs {
+            let name = marks::label(&job, marks::LAUNCH).unwrap_or_default();
+            attempts.entry(name.to_owned()).or_default().jobs.push(job);
+        }
+        for pod in pods {
+            let name = marks::label(&pod, marks::LAUNCH).unwrap_or_default();
+            attempts.entry(name.to_owned()).or_default().pods.push(pod);
+        }
+        attempts
+    }
+
+    /// Whether something waits for a reason that its own status may not give.
+    pub(crate) fn needs_notes(&self) -> bool {
+        let open = || self.jobs.iter().filter(|job| !job::is_over(job));
+        let expected: usize = open().map(|job| job::ranks(job).len()).sum();
+        let is_setting_up = |pod: &Pod| pod::is_placed(pod) && !pod::has_started(pod);
+        expected > 0 && (self.pods.len() < expected || self.pods.iter().any(is_setting_up))
+    }
+
+    /// The replicas of all the attempt's Jobs together.
+    pub(crate) fn world_size(&self) -> Option<u32> {
+        let size: u32 = marks::annotation(self.jobs.first()?, marks::WORLD_SIZE)?;
+        Some(size.min(opweave_job::MAX_REPLICAS))
+    }
+
+    /// The attempt's number.
+    pub(crate) fn number(&self) -> Option<u32> {
+        marks::annotation(self.jobs.first()?, marks::ATTEMPT)
+    }
+
+    /// Each rank's newest pod. A rank has several only if its Job was suspended and resumed.
+    pub(crate) fn pods_by_rank(&self) -> HashMap<u32, &Pod> {
+        newest_by_rank(self.pods.iter())
+    }
+}
+
+/// The pods that this process has seen being deleted, by uid. The API server soon forgets them.
+#[derive(Debug, Default)]
+pub(crate) struct Deletions(HashMap<String, Deletion>);
+
+#[derive(Debug)]
+struct Deletion {
+    /// As first seen: the pod's own record of it moves when the kubelet confirms.
+    at: Timestamp,
+    pod: Pod,
+}
+
+impl Deletions {
+    /// Keeps `pod` if it is being deleted.
+    pub(crate) fn note(&mut self, pod: &Pod) {
+        let (Some(uid), Some(at)) = (pod.uid(), pod::deleted_at(pod)) else {
+            return;
+        };
+        let pod = pod.clone();
+        let at = self.0.get(&uid).map_or(at, |known| known.at.min(at));
+        self.0.insert(uid, Deletion { at, pod });
+    }
+
+    fn time_of(&self, pod: &Pod) -> Option<Timestamp> {
+        let known = pod.metadata.uid.as_ref().and_then(|uid| self.0.get(uid));
+        known.map(|known| known.at).or_else(|| pod::deleted_at(pod))
+    }
+
+    fn by_rank(&self) -> HashMap<u32, &Pod> {
+        newest_by_rank(self.0.values().map(|deletion| &deletion.pod))
+    }
+}
+
+fn newest_by_rank<'a>(pods: impl Iterator<Item = &'a Pod>) -> HashMap<u32, &'a Pod> {
+    let mut pods: Vec<_> = pods.collect();
+    pods.sort_by_key(|pod| pod.creation_timestamp());
+    let ranked = pods.into_iter().map(|pod| Some((pod::rank(pod)?, pod)));
+    ranked.flatten().collect()
+}

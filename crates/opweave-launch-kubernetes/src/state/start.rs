@@ -1,0 +1,153 @@
+//! Why a replica has not started, and whether it ever will.
+
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
+use opweave_job::Reason;
+use opweave_launch::backend::Failure;
+
+use super::notes::quote;
+use super::{Note, Notes, job, pod};
+use crate::marks;
+
+/// What registries say when asking again will not help.
+const PULL_REFUSALS: [&str; 6] = [
+    "not found",
+    "manifest unknown",
+    "unauthorized",
+    "denied",
+    "403 forbidden",
+    "no match for platform",
+];
+
+#[derive(Debug)]
+pub(super) enum Wait {
+    Queued(String),
+    Starting(String),
+    Hopeless(Failure),
+}
+
+/// What is known of a replica that has not started.
+pub(super) struct Unstarted<'a> {
+    pub(super) rank: u32,
+    pub(super) job: &'a Job,
+    pub(super) notes: &'a Notes,
+    pub(super) now: Timestamp,
+}
+
+impl Unstarted<'_> {
+    pub(super) fn without_pod(&self) -> Wait {
+        let note = self.note(&self.job.metadata.uid);
+        if job::is_suspended(self.job) {
+            let why = note.map(|note| quote("", &note.message));
+            return Wait::Queued(match (marks::label(self.job, marks::QUEUE), why) {
+                (Some(queue), Some(why)) => format!("Kueue holds it in {queue}: {why}"),
+                (Some(queue), None) => format!("Kueue has yet to admit it from {queue}"),
+                (None, _) => "its Job is suspended".to_owned(),
+            });
+        }
+        let Some(note) = note.filter(|note| note.reason == "FailedCreate") else {
+            return Wait::Queued("waiting for its pods to be created".to_owned());
+        };
+        let why = quote("", note.message.trim_start_matches("Error creating: "));
+        let wait = Wait::Queued(format!("rank {} has no pod yet: {why}", self.rank));
+        if why.contains("exceeded quota") {
+            wait
+        } else if why.contains("is forbidden") || why.contains("is invalid") {
+            // A new namespace gets its service account and its quota's status a moment later.
+            let may_pass = why.contains("\"default\" not found") || why.contains("status unknown");
+            match may_pass {
+                true => self.unless_lasting(wait, note.since, &why),
+                false => self.hopeless(&why),
+            }
+        } else {
+            self.unless_lasting(wait, note.since, &why)
+        }
+    }
+
+    pub(super) fn with_pod(&self, pod: &Pod) -> Wait {
+        if pod::is_placed(pod) {
+            return self.on_node(pod);
+        }
+        let rank = self.rank;
+        let condition = pod::condition(pod, "PodScheduled");
+        let Some(message) = condition.and_then(|it| it.message.as_deref()) else {
+            return Wait::Queued(format!("rank {rank} waits for a node"));
+        };
+        // The rest says of every node that preempting would not help.
+        let why = quote("", message.split(" preemption:").next().unwrap_or(message));
+        let wait = Wait::Queued(format!("rank {rank} waits for a node: {why}"));
+        // Any other lack may be made good by an autoscaler, or by a job that ends.
+        if why.contains("persistentvolumeclaim") && why.contains("not found") {
+            let since = condition.and_then(|it| it.last_transition_time.as_ref());
+            return self.unless_lasting(wait, since.map(|time| time.0), &why);
+        }
+        wait
+    }
+
+    fn on_node(&self, pod: &Pod) -> Wait {
+        let note = self.note(&pod.metadata.uid);
+        let starting = |why: &str| Wait::Starting(format!("rank {}: {why}", self.rank));
+        let waits = pod::containers(pod).filter_map(|it| it.state.as_ref()?.waiting.as_ref());
+        for wait in waits {
+            let reason = wait.reason.as_deref().unwrap_or_default();
+            let why = quote(reason, wait.message.as_deref().unwrap_or_default());
+            let launch = marks::label(pod, marks::LAUNCH).unwrap_or_default();
+            let lower = why.to_lowercase();
+            let is_final = match reason {
+                "" | "ContainerCreating" | "PodInitializing" => continue,
+                "InvalidImageName" | "ErrImageNeverPull" => true,
+                // The attempt's own Secret is created just after its first Job.
+                "CreateContainerConfigError" => {
+                    !why.contains(&format!("secret \"{launch}\"")) && !why.contains("timed out")
+                }
+                "ErrImagePull" | "ImagePullBackOff" => {
+                    PULL_REFUSALS.iter().any(|words| lower.contains(words))
+                }
+                _ => false,
+            };
+            if is_final {
+                return self.hopeless(&why);
+            }
+            let since = note.and_then(|note| note.since).or(pod::accepted_at(pod));
+            return self.unless_lasting(starting(&why), since, &why);
+        }
+
+        let Some(note) = note.filter(|note| note.reason != "FailedScheduling") else {
+            let mut states = pod::containers(pod).filter_map(|it| Some((it, it.state.as_ref()?)));
+            return match states.find(|(_, state)| state.running.is_some()) {
+                Some((init, _)) => starting(&format!("its container {} runs first", init.name)),
+                None => starting("pulling the image and creating the container"),
+            };
+        };
+        let why = quote(&note.reason, &note.message);
+        // A volume that is slow to attach also fails to mount, for minutes on end.
+        let is_missing = why.contains("not found") || why.contains("type check failed");
+        match note.reason == "FailedMount" && is_missing {
+            true => self.unless_lasting(starting(&why), note.since, &why),
+            false => starting(&why),
+        }
+    }
+
+    fn note(&self, uid: &Option<String>) -> Option<&Note> {
+        self.notes.get(uid.as_ref()?)
+    }
+
+    /// Gives up on an error that has lasted for `error_timeout`.
+    fn unless_lasting(&self, wait: Wait, since: Option<Timestamp>, why: &str) -> Wait {
+        let lasted = since.and_then(|since| self.now.duration_since(since).try_into().ok());
+        match lasted >= Some(job::error_timeout(self.job)) {
+            true => self.hopeless(why),
+            false => wait,
+        }
+    }
+
+    fn hopeless(&self, why: &str) -> Wait {
+        Wait::Hopeless(never_started(self.rank, why))
+    }
+}
+
+pub(super) fn never_started(rank: u32, why: &str) -> Failure {
+    let message = format!("rank {rank} cannot start: {why}");
+    Failure::new(Reason::NeverStarted, message).rank(rank)
+}
