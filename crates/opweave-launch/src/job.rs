@@ -10,10 +10,10 @@ use opweave_store::{Launched, Lease, Record, Store};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::backend::{Attach, Locator, Run};
+use crate::backend::{Attach, Env, Locator, Run};
 use crate::notice::Notices;
 use crate::supervise::Supervisor;
-use crate::{Error, ErrorKind, Launcher, Result};
+use crate::{Error, ErrorKind, Launcher, Launchers, Result};
 
 /// How often a job's folder is read for what other processes have written there.
 const FOLDER_INTERVAL: Duration = Duration::from_millis(50);
@@ -24,6 +24,7 @@ pub(crate) struct Job {
     pub(crate) launcher: Arc<dyn Launcher>,
     pub(crate) store: Store,
     pub(crate) notices: Notices,
+    pub(crate) secrets: Env,
     pub(crate) view: watch::Sender<View>,
     /// Cuts short the wait for the next reading of the record.
     pub(crate) nudge: Notify,
@@ -46,18 +47,21 @@ pub(crate) struct View {
 }
 
 impl Job {
-    /// `defaults` are the settings for a job whose record has no specification.
     pub(crate) fn new(
         record: Record,
         launcher: Arc<dyn Launcher>,
         store: Store,
-        notices: Notices,
-        defaults: Settings,
+        launchers: &Launchers,
     ) -> Arc<Self> {
         let spec = record.job.clone().map(Arc::new);
         Arc::new(Self {
             id: record.status.id.clone(),
-            settings: spec.as_ref().map_or(defaults, |spec| spec.settings.clone()),
+            settings: spec.as_ref().map_or_else(
+                || launchers.default_settings(),
+                |spec| spec.settings.clone(),
+            ),
+            notices: launchers.notices.clone(),
+            secrets: launchers.secrets.clone(),
             view: watch::Sender::new(View {
                 record: Arc::new(record),
                 fault: None,
@@ -70,7 +74,6 @@ impl Job {
             spec,
             launcher,
             store,
-            notices,
         })
     }
 

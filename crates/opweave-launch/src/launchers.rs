@@ -9,10 +9,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use opweave_job::{Config, JobId, JobSpec, Settings, State, Status};
+use opweave_job::{Config, JobId, JobSpec, State, Status};
 use opweave_store::{Lease, Record, Store};
 use tokio::sync::oneshot;
 
+use crate::backend::Env;
 use crate::choice::{self, Placed};
 use crate::job::Job;
 use crate::notice::Notices;
@@ -28,6 +29,8 @@ pub struct Launchers {
     pub(crate) config: Config,
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) notices: Notices,
+    /// Values for `secret_env` that beat the environment's.
+    pub(crate) secrets: Env,
     pub(crate) keeper: Option<Vec<OsString>>,
 }
 
@@ -226,7 +229,7 @@ impl Launchers {
         cancel: impl Future<Output = ()>,
     ) -> Result<JobHandle> {
         let mut cancel = pin!(cancel);
-        let secrets = Secrets::of(spec)?;
+        let secrets = Secrets::of(spec, &self.secrets)?;
         let placing = async {
             let candidates = choice::candidates(launcher.as_ref(), spec, &self.notices).await?;
             choice::place(launcher.as_ref(), spec, candidates, &self.notices).await
@@ -238,13 +241,7 @@ impl Launchers {
         };
         let store = self.store()?;
         let (record, lease) = create_record(&store, launcher.as_ref(), spec, &placed)?;
-        let job = Job::new(
-            record.clone(),
-            Arc::clone(&launcher),
-            store,
-            self.notices.clone(),
-            Settings::default(),
-        );
+        let job = Job::new(record.clone(), Arc::clone(&launcher), store, self);
         let handle = JobHandle::new(Arc::clone(&job));
         let supervisor = Supervisor::new(Arc::clone(&job), lease, record);
 

@@ -25,12 +25,13 @@
 //! }
 //! ```
 //!
-//! To add a backend, implement the traits in [`backend`].
+//! To add a backend, implement the traits in [`backend`], and run [`conformance`] on it.
 
 mod absent;
 pub mod backend;
 mod blocking;
 mod choice;
+pub mod conformance;
 mod error;
 mod handle;
 mod hook;

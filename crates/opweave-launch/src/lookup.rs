@@ -138,17 +138,11 @@ impl Launchers {
 
     fn handle(&self, record: Record, store: Store) -> Result<JobHandle> {
         let launcher = Arc::clone(choice::named(&self.list, record.status.id.backend())?);
-        let job = Job::new(
-            record,
-            launcher,
-            store,
-            self.notices.clone(),
-            self.default_settings(),
-        );
+        let job = Job::new(record, launcher, store, self);
         Ok(JobHandle::new(job))
     }
 
-    fn default_settings(&self) -> Settings {
+    pub(crate) fn default_settings(&self) -> Settings {
         self.filled_in(Settings::default())
     }
 

@@ -85,7 +85,7 @@ impl Supervisor {
         }
         let job = Arc::clone(&self.job);
         let launcher = job.launcher.as_ref();
-        let secrets = Secrets::of(spec)?;
+        let secrets = Secrets::of(spec, &job.secrets)?;
         let is_new = |queue: &JobQueue| {
             let mut waited = self
                 .record

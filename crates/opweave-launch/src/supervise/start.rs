@@ -21,11 +21,12 @@ pub(crate) struct Secrets {
 }
 
 impl Secrets {
-    /// Takes the job's `secret_env` from this process's environment, and draws a token.
-    pub(crate) fn of(job: &JobSpec) -> Result<Self> {
+    /// Takes the job's `secret_env` from `given` or this process's environment, and draws a token.
+    pub(crate) fn of(job: &JobSpec, given: &Env) -> Result<Self> {
         let mut values = Env::new();
         for name in job.roles.iter().flat_map(|role| &role.secret_env) {
-            let value = env::var(name).map_err(|error| {
+            let value = given.get(name).cloned().map_or_else(|| env::var(name), Ok);
+            let value = value.map_err(|error| {
                 let fault = if error == VarError::NotPresent {
                     "is not set"
                 } else {
