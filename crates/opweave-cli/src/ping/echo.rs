@@ -1,0 +1,98 @@
+//! Round trips between rank 0 and one peer, through the executor's public API.
+
+use std::time::Instant;
+
+use opweave::exec::{Actor, BoxError, Context, DType, InStep, Job, TensorMut};
+use opweave::graph::{Graph, Task};
+use opweave::schedule::{self, Plan};
+
+use super::failure;
+use super::histogram::Histogram;
+use crate::failure::{Failure, Result};
+
+/// Untimed rounds at the start, which also reserve the memory that the timed ones use.
+const WARM_UP: u64 = 3;
+
+/// On rank 0, the transport to `peer` and the time of each round. Every rank must call this.
+pub(super) fn measure(
+    job: &Job,
+    peer: usize,
+    bytes: usize,
+    rounds: u64,
+) -> Result<Option<(&'static str, Histogram)>> {
+    let message =
+        TensorMut::zeros(DType::U8, &[if job.rank() == 0 { bytes } else { 0 }]).map_err(failure)?;
+    let actor = Actor::new(message)
+        .task("ping", |message, task| copy(task, message.bytes_mut()))
+        .task("pong", |_, task| {
+            copy(task, task.input(0)?.tensor()?.bytes()?)
+        })
+        .task("back", |_, task| Ok(task.input(0)?.clone()));
+    let plan = plan(job.world_size(), peer).map_err(Failure::no)?;
+    let mut run = job.run(&plan).in_step(actor).map_err(failure)?;
+    if job.rank() == peer {
+        (0..rounds.saturating_add(WARM_UP + 1))
+            .try_for_each(|_| run.step(()).map(drop))
+            .map_err(failure)?;
+    }
+    if job.rank() != 0 {
+        return Ok(None);
+    }
+
+    (0..WARM_UP).try_for_each(|round| verify(&mut run, peer, round))?;
+    let mut times = Histogram::new();
+    let mut start = Instant::now();
+    for _ in 0..rounds {
+        run.step(()).map_err(failure)?;
+        let end = Instant::now();
+        times.add((end - start).as_nanos() as u64);
+        start = end;
+    }
+    verify(&mut run, peer, WARM_UP)?;
+    Ok(Some((
+        run.transport_to(&name(peer)).unwrap_or_default(),
+        times,
+    )))
+}
+
+fn plan(ranks: usize, peer: usize) -> std::result::Result<Plan, BoxError> {
+    let graph = Graph::builder()
+        .actors((0..ranks).map(name))
+        .task(Task::new("ping", name(0)))
+        .task(Task::new("pong", name(peer)).input("ping"))
+        .task(Task::new("back", name(0)).input("pong"))
+        .output("back")
+        .build()?;
+    Ok(schedule::plan(&graph)?)
+}
+
+fn name(rank: usize) -> String {
+    format!("rank{rank}")
+}
+
+fn copy(task: &Context<'_>, bytes: &[u8]) -> std::result::Result<TensorMut, BoxError> {
+    let mut output = task.output(DType::U8, &[bytes.len()])?;
+    output.bytes_mut().copy_from_slice(bytes);
+    Ok(output)
+}
+
+/// One round with contents that no earlier round had, so that stale memory cannot pass.
+fn verify(run: &mut InStep<'_, TensorMut>, peer: usize, round: u64) -> Result {
+    // A prime period, so that a block in the wrong place shows.
+    let period: Vec<u8> = (0..251u8)
+        .map(|byte| byte.wrapping_add(round as u8 + 1))
+        .collect();
+    for chunk in run.state_mut().bytes_mut().chunks_mut(period.len()) {
+        chunk.copy_from_slice(&period[..chunk.len()]);
+    }
+    let outputs = run.step(()).map_err(failure)?;
+    let back = outputs
+        .first()
+        .and_then(|value| value.tensor().ok()?.bytes().ok());
+    if back != Some(run.state_mut().bytes_mut()) {
+        return Err(Failure::no(format_args!(
+            "what rank {peer} sent back differs from what it was sent"
+        )));
+    }
+    Ok(())
+}
