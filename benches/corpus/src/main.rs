@@ -6,6 +6,7 @@
 #![allow(clippy::print_stdout, clippy::print_stderr)]
 
 mod cases;
+mod csv_files;
 mod graphs;
 mod reordering;
 mod report;
@@ -23,6 +24,8 @@ type Check = fn(&Path) -> Result<Report>;
 const SETS: &[(&str, Check)] = &[
     ("graphs", graphs::check),
     ("torch-orders", torch::orders),
+    ("generators", torch::generators),
+    ("torch-csv", csv_files::check),
     ("zero-bubble", reordering::zero_bubble),
     ("optimal", reordering::optimal),
 ];

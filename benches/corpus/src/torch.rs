@@ -5,7 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use opweave_graph::{Graph, Task, Transport};
-use opweave_schedule::plan;
+use opweave_pipeline::Pipeline;
+use opweave_schedule::{Plan, plan};
 use serde::Deserialize;
 
 use crate::cases;
@@ -19,6 +20,7 @@ struct Case {
     chunks: usize,
     host_makespan: f64,
     best_known_nccl_makespan: f64,
+    peak_live_chunks: usize,
     actions: Vec<Vec<String>>,
 }
 
@@ -45,6 +47,53 @@ pub(crate) fn orders(dir: &Path) -> Result<Report> {
         true,
         format!("{better} beat it; in {free}, blocking costs no time"),
     ))
+}
+
+/// Our generators, at the same sizes.
+pub(crate) fn generators(dir: &Path) -> Result<Report> {
+    let mut report = Report::new("PyTorch's makespan and peak live chunks");
+    let (mut faster, mut smaller) = (0, 0);
+    for case in cases::read::<Case>(dir, "torch_schedules.json")? {
+        let pipeline = Pipeline::new(case.schedule.parse()?, case.ranks, case.microbatches)
+            .chunks(case.chunks);
+        let host = plan(&pipeline.graph()?)?;
+        let nccl = plan(&pipeline.transport(Transport::Nccl).graph()?)?.makespan();
+        let (peak, host) = (peak_live_chunks(&host), host.makespan());
+        faster += usize::from(host < case.host_makespan || nccl < case.best_known_nccl_makespan);
+        smaller += usize::from(peak < case.peak_live_chunks);
+        report.case(
+            host <= case.host_makespan
+                && nccl <= case.best_known_nccl_makespan
+                && peak <= case.peak_live_chunks,
+            format!(
+                "{}: host {host}, nccl {nccl}, peak {peak}; PyTorch {}, {}, {}",
+                case.name(),
+                case.host_makespan,
+                case.best_known_nccl_makespan,
+                case.peak_live_chunks
+            ),
+        );
+    }
+    Ok(report.summary(true, format!("{faster} are faster, {smaller} hold less")))
+}
+
+/// A chunk is live from its F until its B or W. Counted by name, so as not to trust the generator's `memory`.
+fn peak_live_chunks(plan: &Plan) -> usize {
+    let graph = plan.graph();
+    let peak = |actor| {
+        let (mut live, mut peak) = (0_usize, 0);
+        for name in graph
+            .tasks_of(actor)
+            .iter()
+            .map(|&task| graph.task(task).name())
+        {
+            live = (live + usize::from(name.contains('F')))
+                .saturating_sub(name.contains(['B', 'W']).into());
+            peak = peak.max(live);
+        }
+        peak
+    };
+    graph.actors().map(peak).max().unwrap_or(0)
 }
 
 impl Case {

@@ -112,7 +112,7 @@ fn amount(value: f64) -> Result<f64, &'static str> {
 
 pub(crate) fn cost(task: &str, value: f64) -> Result<f64, Error> {
     amount(value).map_err(|why| {
-        Error::at(
+        Error::at_task(
             task,
             format!("the `cost` of task `{task}` is {value:?}, but {why}"),
         )
@@ -140,7 +140,7 @@ fn add_task(data: &mut Data, task: &Task, actors_are_listed: bool) -> Result<(),
     let index = data
         .task_names
         .insert(name)
-        .ok_or_else(|| Error::at(name, format!("two tasks are named `{name}`")))?;
+        .ok_or_else(|| Error::named_twice(name))?;
     let actor = match data.actor_names.find(actor) {
         Some(index) => ActorId::from_index(index),
         None if actors_are_listed => {
@@ -155,7 +155,7 @@ fn add_task(data: &mut Data, task: &Task, actors_are_listed: bool) -> Result<(),
     data.rows.push(Row {
         cost: cost(name, task.cost)?,
         memory: signed_amount(*memory).map_err(|why| {
-            Error::at(
+            Error::at_task(
                 name,
                 format!("the `memory` of task `{name}` is {memory:?}, but {why}"),
             )
@@ -192,7 +192,7 @@ fn add_edges(data: &mut Data, index: usize, task: &Task) -> Result<(), Error> {
     for earlier in &task.after {
         let id = find_task(data, earlier, || format!("task `{name}` runs after"))?;
         if data.rows[id.index()].actor != data.rows[index].actor {
-            return Err(Error::at(
+            return Err(Error::at_task(
                 name,
                 format!(
                     "task `{name}` runs after `{earlier}`, which is on another actor\n\

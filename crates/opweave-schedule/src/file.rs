@@ -32,9 +32,15 @@ fn write_plan(plan: &Plan, lower_bound: Option<f64>) -> String {
     }
     json.raw(",\n  \"schedule\": {");
     for actor in graph.actors() {
-        json.raw(if actor.index() == 0 { "\n    " } else { ",\n    " });
+        json.raw(if actor.index() == 0 {
+            "\n    "
+        } else {
+            ",\n    "
+        });
         json.string(graph.actor_name(actor)).raw(": ");
-        json.lines("    ", plan.ops(actor).iter(), |json, &op| write_op(json, graph, op));
+        json.lines("    ", plan.ops(actor).iter(), |json, &op| {
+            write_op(json, graph, op)
+        });
     }
     json.raw("\n  }\n}\n");
     json.finish()

@@ -1,0 +1,11 @@
+//! The planner and the checker, through their public API.
+
+mod arbitrary;
+mod checking;
+mod files;
+mod laws;
+mod oracle;
+mod planning;
+mod reordering;
+mod support;
+mod threads;
