@@ -1,7 +1,7 @@
 //! A lock-free ring with one writer and one reader, who may sleep. All zeros is an empty ring.
 //!
 //! A slot carries its own sequence number, so a small message costs the reader one cache line.
-//! `tests/loom.rs` runs this very file under every interleaving.
+//! `tests/loom.rs` is a model of this very file.
 
 #![allow(unsafe_code)]
 

@@ -42,6 +42,12 @@ pub trait DeviceBuffer: Any + Send + Sync {
 
 /// A way to carry tensors between GPUs.
 pub trait DeviceTransport: Send + Sync {
+    /// Fails if this rank has no GPU or library to use. It is asked before any rank calls `open`,
+    /// so its error is told to all and leaves the job usable.
+    fn check(&self) -> Result<(), BoxError> {
+        Ok(())
+    }
+
     /// Sets up this rank's communicator for one run, and warms up every connection in `setup`.
     /// Every rank of the job calls this at the same time, if the plan uses NCCL at all. One that
     /// is not among [`DeviceSetup::ranks`] just takes part in the exchanges, and returns `None`.

@@ -1,6 +1,7 @@
 //! Running in step: every rank calls once for each execution.
 
 use std::fmt;
+use std::time::Duration;
 
 use opweave_schedule::Timing;
 
@@ -84,6 +85,11 @@ impl<'a, S> InStep<'a, S> {
         }
         self.engine.advance(&mut self.actor, self.limits)?;
         self.engine.finish()
+    }
+
+    /// Changes the run's [`timeout`](Run::timeout) for the waits to come.
+    pub fn set_timeout(&mut self, timeout: impl Into<Option<Duration>>) {
+        self.limits.timeout = timeout.into();
     }
 
     /// The actor's state.

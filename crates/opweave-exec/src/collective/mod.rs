@@ -234,9 +234,8 @@ impl Membership {
                     ));
                 }
             }
-            if !gathers && !entry.on_device {
-                // Before any member turns to the device for another tensor.
-                reduce::reduce(layout.dtype(), self.op, &mut [], &[])
+            if !gathers {
+                reduce::check(layout.dtype(), self.op, self.nccl)
                     .map_err(|why| self.refuse(stage, 0, why))?;
             }
             let layout =

@@ -9,6 +9,14 @@ use crate::tensor::DType;
 /// Elements reduced at a time, so that the running results stay in the nearest cache.
 const BLOCK: usize = 1024;
 
+/// Fails for what cannot be reduced. All members find that out before any turns to the device.
+pub(super) fn check(dtype: DType, op: ReduceOp, nccl: bool) -> Result<(), String> {
+    if nccl && matches!(dtype, DType::U16 | DType::I16) {
+        return Err(format!("NCCL cannot reduce {dtype}"));
+    }
+    reduce(dtype, op, &mut [], &[])
+}
+
 /// Reduces `parts`, in their order, into `out`. Integers wrap, and a NaN wins, as in PyTorch.
 /// Half precision is rounded once, at the end.
 pub(super) fn reduce(
@@ -97,7 +105,7 @@ pub(super) fn reduce(
         DType::I64 => integer!(i64),
         _ => None,
     };
-    done.ok_or_else(|| format!("the host cannot take the `{op}` of {dtype}"))
+    done.ok_or_else(|| format!("there is no `{op}` of {dtype}"))
 }
 
 fn same<T>(value: T) -> T {

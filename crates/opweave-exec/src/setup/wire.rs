@@ -111,13 +111,17 @@ pub(super) fn open_lanes(
 
 /// Fails unless this rank could open a communicator, should the run need one.
 pub(super) fn check_device(post: &Post<'_>, stage: &Stage) -> Result<()> {
-    if stage.on_device && post.job.options().device.is_none() {
-        return Err(Error::usage(
+    let here = |actor: &usize| stage.ranks[*actor] == post.meeting().rank();
+    match &post.job.options().device {
+        None if stage.on_device => Err(Error::usage(
             "the plan uses NCCL, but this program was built without it\n\
              hint: turn on opweave's `nccl` feature, or set OPWEAVE_NCCL=emulate to run on the CPU",
-        ));
+        )),
+        Some(device) if stage.device_actors().iter().any(here) => device
+            .check()
+            .map_err(|cause| Error::usage(with_sources(&*cause))),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// This rank's communicator, and the actor that uses it.

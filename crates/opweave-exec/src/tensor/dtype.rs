@@ -63,9 +63,9 @@ dtypes! {
     F32 = 11, "float32", 4;
     /// `f64`.
     F64 = 12, "float64", 8;
-    /// Eight bits, four of them exponent. The host carries it but cannot reduce it.
+    /// Eight bits, four of them exponent. It can be carried, but not reduced.
     F8E4M3 = 13, "float8_e4m3fn", 1;
-    /// Eight bits, five of them exponent. The host carries it but cannot reduce it.
+    /// Eight bits, five of them exponent. It can be carried, but not reduced.
     F8E5M2 = 14, "float8_e5m2", 1;
     /// A pair of `f32`.
     Complex64 = 15, "complex64", 8;

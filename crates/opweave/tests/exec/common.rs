@@ -1,12 +1,20 @@
 //! Jobs of threads, and short ways to write graphs.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use opweave::exec::{Job, JobBuilder, SharedMemory, Tcp};
+use opweave::exec::{
+    Actor, BoxError, Caller, Context, Error, Job, JobBuilder, Outputs, Run, SharedMemory, Tcp,
+    Tensor,
+};
 use opweave::graph::{Graph, GraphBuilder, Task};
 use opweave::schedule::{self, Plan};
 
+/// Long enough for something to go wrong, if it is going to.
+pub(crate) const A_MOMENT: Duration = Duration::from_millis(60);
 /// Only a hang takes this long, however loaded the machine.
 pub(crate) const AGES: Duration = Duration::from_secs(120);
 
@@ -40,10 +48,12 @@ pub(crate) fn on_ranks<T: Send>(
     })
 }
 
-pub(crate) fn on_each_transport(ranks: usize, rank: impl Fn(Job) + Sync) {
+/// `rank` also gets something that the job's ranks share.
+pub(crate) fn on_each_transport<T: Default + Sync>(ranks: usize, rank: impl Fn(Job, &T) + Sync) {
     for (name, builder) in transports() {
         println!("over {name}");
-        on_ranks(builder, ranks, &rank);
+        let shared = T::default();
+        on_ranks(builder, ranks, |job| rank(job, &shared));
     }
 }
 
@@ -78,4 +88,70 @@ pub(crate) fn assert_says(error: &impl std::fmt::Display, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "{part:?} is not in: {text}");
     }
+}
+
+/// An actor whose tasks return the sum of their inputs and of the execution's, plus 1.
+pub(crate) fn adder() -> Actor<'static, ()> {
+    Actor::new(()).tasks(|(), task| add(task))
+}
+
+pub(crate) fn add(task: &Context<'_>) -> Result<Tensor, BoxError> {
+    let tensors = task.inputs().chain([task.argument()]).flatten();
+    Ok(Tensor::scalar(
+        1 + tensors.map(Tensor::item::<i64>).sum::<Result<i64, _>>()?,
+    ))
+}
+
+pub(crate) fn number(number: i64) -> Tensor {
+    Tensor::scalar(number)
+}
+
+/// The one number of each output.
+#[track_caller]
+pub(crate) fn numbers(outcome: Result<Outputs, Error>) -> Vec<i64> {
+    outcome
+        .unwrap()
+        .iter()
+        .map(|value| value.tensor().unwrap().item().unwrap())
+        .collect()
+}
+
+/// Gives rank 0's caller to `calls`, while the other ranks serve.
+pub(crate) fn driven(
+    job: &Job,
+    run: Run,
+    actor: impl FnMut(&str) -> Actor<'static, ()>,
+    calls: impl FnOnce(Caller),
+) {
+    if job.rank() == 0 {
+        calls(run.drive(actor).unwrap())
+    } else {
+        run.serve(actor).unwrap()
+    }
+}
+
+/// A count that threads can raise and wait for.
+#[derive(Clone, Default)]
+pub(crate) struct Counter(Arc<AtomicU64>);
+
+impl Counter {
+    pub(crate) fn raise(&self) {
+        self.0.fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(SeqCst)
+    }
+
+    pub(crate) fn wait_for(&self, count: u64) {
+        wait_until(|| self.get() >= count);
+    }
+}
+
+/// Bytes that differ with the place and with `salt`.
+pub(crate) fn pattern(length: usize, salt: u8) -> Vec<u8> {
+    let period: Vec<_> = (0..251u8).map(|byte| byte.wrapping_add(salt)).collect();
+    let mut bytes = period.repeat(length.div_ceil(period.len()));
+    bytes.truncate(length);
+    bytes
 }

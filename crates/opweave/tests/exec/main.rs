@@ -2,5 +2,12 @@
 
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod collectives;
 mod common;
+mod device;
+mod driven;
+mod in_step;
+mod memory;
 mod random_graphs;
+mod recording;
+mod starting;
