@@ -13,7 +13,7 @@ fn may_use(name: &str) -> Option<&'static str> {
         "launch" => "text job select store",
         "schedule" => "text graph",
         "pipeline" | "timeline" => "text graph schedule",
-        "exec" => "graph schedule meet",
+        "exec" => "text graph schedule meet",
         "opweave" => "*",
         "cli" => "opweave",
         "python" => "opweave cli",
