@@ -115,12 +115,11 @@ impl Config {
     /// Adds an `opweave.toml` below the layers so far. It has a job file's keys, less `name` and
     /// `role`.
     pub fn then_file(mut self, source: &Source) -> Result<Self, Error> {
-        if source.text().trim().is_empty() {
-            return Ok(self);
-        }
         source.check_version(VERSION)?;
         let mut layer: Layer = scalar::parse(source)?;
-        layer.settings.read_from(source, KEYS)?;
+        layer
+            .settings
+            .read_from(source, layer.on.as_deref(), KEYS)?;
         self.layers.push(layer);
         Ok(self)
     }
@@ -134,7 +133,13 @@ impl Config {
     /// Fills in what `job` leaves out, apart from the queue, which depends on the backend.
     pub fn apply(&self, job: &mut JobSpec) {
         for layer in &self.layers {
-            job.on = job.on.take().or_else(|| layer.on.clone());
+            if let (None, Some(on)) = (&job.on, &layer.on) {
+                job.on = Some(on.clone());
+                layer
+                    .settings
+                    .origin_of(on)
+                    .inspect(|&source| job.settings.note_origin_of(on, source.clone()));
+            }
             job.retries = job.retries.or(layer.retries);
             job.timeout = job.timeout.or(layer.timeout);
             job.pending_timeout = job.pending_timeout.or(layer.pending_timeout);

@@ -64,14 +64,7 @@ impl Settings {
         let Some(source) = self.origins.get(&(backend.to_owned(), key.to_owned())) else {
             return Error::new(message);
         };
-        // Other tables may have a key of the same name, so look from this one's header on.
-        let header = source.error_at(backend, "").line().unwrap_or(1);
-        let lines = source.text().lines().zip(1..).skip(header - 1);
-        let is_word = |c: char| c.is_alphanumeric() || "_-".contains(c);
-        let mut with_key =
-            lines.filter(|(line, _)| line.split(|c| !is_word(c)).any(|word| word == key));
-        let line = with_key.next().map_or(header, |(_, number)| number);
-        source.error(message).on_line(line).into()
+        crate::file::place(source, backend, key, message)
     }
 
     /// The pattern in a backend's table, for a job that names no queue.
@@ -80,7 +73,7 @@ impl Settings {
     }
 
     /// Refuses a table that belongs to none of `backends`.
-    pub fn check_backends(&self, backends: &[&str]) -> Result<(), Error> {
+    pub(crate) fn check_backends(&self, backends: &[&str]) -> Result<(), Error> {
         let Some(unknown) = self
             .tables
             .keys()
@@ -96,10 +89,21 @@ impl Settings {
                 .unwrap_or_else(|| format!("the backends' tables are {}", backends.join(", "))),
         };
         let message = format!("unknown key `{unknown}`\nhint: {hint}");
-        Err(match self.origins.get(&(unknown.clone(), String::new())) {
+        Err(match self.origin_of(unknown) {
             Some(source) => source.error_at(unknown, message).into(),
             None => Error::new(message),
         })
+    }
+
+    /// The file that names `backend`, in `on` or as a table.
+    pub(crate) fn origin_of(&self, backend: &str) -> Option<&Arc<Source>> {
+        self.origins.get(&(backend.to_owned(), String::new()))
+    }
+
+    pub(crate) fn note_origin_of(&mut self, backend: &str, source: Arc<Source>) {
+        self.origins
+            .entry((backend.to_owned(), String::new()))
+            .or_insert(source);
     }
 
     /// Takes each key that this lacks from `lower`.
@@ -127,8 +131,14 @@ impl Settings {
 
     /// Notes where the tables came from. Serde leaves every top-level key that it does not know
     /// here, so one that is not a table is a slip for one of `keys`.
-    pub(crate) fn read_from(&mut self, source: &Source, keys: &[&str]) -> Result<(), Error> {
+    pub(crate) fn read_from(
+        &mut self,
+        source: &Source,
+        on: Option<&str>,
+        keys: &[&str],
+    ) -> Result<(), Error> {
         let source = Arc::new(source.clone());
+        on.inspect(|backend| self.note_origin_of(backend, source.clone()));
         for (name, value) in &mut self.tables {
             let meant = closest(name, keys.iter().copied());
             // YAML reads a table with every line commented out as null.
@@ -214,7 +224,7 @@ fn misplaced(key: &str) -> Option<String> {
 fn unknown_key(message: &str) -> Option<String> {
     let (key, expected) = message
         .strip_prefix("unknown field `")?
-        .rsplit_once("`, ")?;
+        .split_once("`, ")?;
     let known = expected.split('`').skip(1).step_by(2).chain([QUEUE]);
     let hint = match closest(key, known) {
         Some(meant) => format!("did you mean `{meant}`?"),

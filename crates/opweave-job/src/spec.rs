@@ -64,7 +64,7 @@ pub struct JobSpec {
     )]
     pub grace: Option<Duration>,
     /// The roles. Ranks are numbered through them, in order.
-    #[serde(rename = "role")]
+    #[serde(rename = "role", deserialize_with = "crate::file::roles")]
     pub roles: Vec<Role>,
     /// One table per backend, for what only that backend has.
     #[serde(flatten)]

@@ -107,7 +107,7 @@ pub(crate) fn read(source: &Source) -> Result<Layer, Error> {
         })?;
         layer.settings.insert(backend, ours, value);
     }
-    layer.settings.read_from(source, &[])?;
+    layer.settings.read_from(source, layer.on.as_deref(), &[])?;
     Ok(layer)
 }
 

@@ -36,6 +36,23 @@ const RESERVED: &[&str] = &[
 ];
 
 impl JobSpec {
+    /// Refuses an `on`, or a table, that names none of `backends`.
+    pub fn check_backends(&self, backends: &[&str]) -> Result<(), Error> {
+        self.settings.check_backends(backends)?;
+        let Some(unknown) = self.on.as_deref().filter(|on| !backends.contains(on)) else {
+            return Ok(());
+        };
+        let hint = match opweave_text::closest(unknown, backends.iter().copied()) {
+            Some(meant) => format!("did you mean `{meant}`?"),
+            None => format!("the backends are {}", backends.join(", ")),
+        };
+        let message = format!("unknown backend `{unknown}`\nhint: {hint}");
+        Err(match self.settings.origin_of(unknown) {
+            Some(source) => source.error_at(unknown, message).into(),
+            None => Error::new(message),
+        })
+    }
+
     /// Refuses a job that no backend could run, naming the field.
     pub fn validate(&self) -> Result<(), Error> {
         check_values(self).map_err(|fault| Error::new(fault.message))?;
@@ -55,6 +72,8 @@ impl JobSpec {
 /// What is wrong, and a word that stands on the faulty line of a file.
 pub(crate) struct Fault {
     pub(crate) word: String,
+    /// The name of the role that the line belongs to, if any.
+    pub(crate) within: String,
     pub(crate) message: String,
 }
 
@@ -64,6 +83,7 @@ fn require(holds: bool, word: &str, message: impl Display) -> Result<(), Fault> 
     }
     Err(Fault {
         word: word.to_owned(),
+        within: String::new(),
         message: message.to_string(),
     })
 }
@@ -112,6 +132,7 @@ pub(crate) fn check_values(job: &JobSpec) -> Result<(), Fault> {
         )?;
         check_role(role).map_err(|fault| Fault {
             message: format!("role `{name}`: {}", fault.message),
+            within: name.clone(),
             ..fault
         })?;
     }

@@ -75,7 +75,8 @@ impl Layout<'_> {
                     .or_insert_with(|| visible.join(","));
                 // Then the ids are nvidia-smi's, and CUDA counts another way by default.
                 if env::var_os(VISIBLE_GPUS).is_none() {
-                    env.insert("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned());
+                    env.entry("CUDA_DEVICE_ORDER".to_owned())
+                        .or_insert_with(|| "PCI_BUS_ID".to_owned());
                 }
             }
             // Otherwise each replica's maths library starts a thread for every core.

@@ -173,7 +173,10 @@ impl Gang {
     fn workers(&self, layout: &Layout<'_>) -> io::Result<Vec<Worker>> {
         let attempt = self.launch.attempt();
         let mut inherited = BTreeMap::new();
-        for (name, value) in env::vars_os() {
+        // Under torchrun, these would send the workers of a job of their own to the outer job's store.
+        let is_stale =
+            |name: &OsStr| self.outer.is_none() && name.as_bytes().starts_with(b"TORCHELASTIC_");
+        for (name, value) in env::vars_os().filter(|(name, _)| !is_stale(name)) {
             let pair = pair(&name, &value)?;
             inherited.insert(name, pair);
         }

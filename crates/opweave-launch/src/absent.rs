@@ -30,11 +30,6 @@ impl Launcher for Absent {
         &self.backend
     }
 
-    /// So that a job with a queue is told what is really in its way.
-    fn has_queues(&self) -> bool {
-        true
-    }
-
     fn accepts(&self, _: &JobSpec) -> Result<()> {
         Err(self.error.clone())
     }

@@ -42,13 +42,14 @@ pub(crate) fn launcher<'a>(
 ) -> Result<&'a Arc<dyn Launcher>> {
     if let Some(backend) = &job.on {
         let launcher = named(launchers, backend)?;
+        launcher.accepts(job)?;
         if job.queue.is_some() && !launcher.has_queues() {
             return Err(needs_queues(
                 launchers,
                 &format!("`{backend}` has no queues to choose from"),
             ));
         }
-        return launcher.accepts(job).map(|()| launcher);
+        return Ok(launcher);
     }
     let mut defaults = launchers
         .iter()

@@ -93,9 +93,8 @@ impl Job {
     }
 
     pub(crate) fn grace(&self) -> Duration {
-        self.spec
-            .as_ref()
-            .map_or(DEFAULT_GRACE, |spec| spec.grace_or_default())
+        let own = self.spec.as_ref().and_then(|spec| spec.grace);
+        own.or(self.record().grace).unwrap_or(DEFAULT_GRACE)
     }
 
     /// The run of a launch, attaching to it the first time.

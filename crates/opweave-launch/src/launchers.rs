@@ -200,7 +200,7 @@ impl Launchers {
     pub(crate) fn choose(&self, job: &mut JobSpec) -> Result<Arc<dyn Launcher>> {
         let backends = choice::names(&self.list);
         self.config.check_backends(&backends)?;
-        job.settings.check_backends(&backends)?;
+        job.check_backends(&backends)?;
         job.validate()?;
         let named = job.on.as_deref().and_then(|backend| self.get(backend).ok());
         named.inspect(|launcher| self.fill_in_queue(*launcher, job));
@@ -349,7 +349,7 @@ fn create_record(
         let status = Status::new(
             new_id(launcher, job, placed)?,
             job.name_or_default(),
-            State::Starting,
+            State::Queued,
         );
         let record = Record::new(status, Some(job.clone()));
         match store.create(&record) {

@@ -18,6 +18,8 @@ pub struct Record {
     pub created: SystemTime,
     /// The job, unless it was launched from another machine.
     pub job: Option<JobSpec>,
+    /// The grace period of a job from another machine, where its backend told.
+    pub grace: Option<Duration>,
     /// The working directory of its first launch.
     pub origin: Option<String>,
     /// Each time that it was handed to its backend, oldest first.
@@ -70,7 +72,8 @@ impl Record {
             status,
             created: SystemTime::now(),
             job,
-            origin: None,
+            grace: None,
+origin: None,
             launches: Vec::new(),
             stopping: None,
         }

@@ -9,7 +9,7 @@ use rustix::fs::{OFlags, fcntl_setfl, ftruncate};
 use rustix::io::{Errno, Result, pwrite, read};
 use rustix::net::{SendFlags, Shutdown, send, shutdown};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
 
 use super::family::each_descendant;
 use super::sys::{self, Exec, Stack};
@@ -35,6 +35,8 @@ pub(super) struct Watch<'a> {
     slots: Vec<Slot<'a>>,
     control: OwnedFd,
     supervisor: Option<OwnedFd>,
+    /// Watches the workers' pidfds, where the kernel has those.
+    endings: Option<OwnedFd>,
     log: LogWriter,
     grace: Duration,
     stack: Stack,
@@ -47,6 +49,7 @@ struct Slot<'a> {
     exec: Exec<'a>,
     /// From its start until it is reaped, during which the id cannot be another process's.
     pid: Option<Pid>,
+    pidfd: Option<OwnedFd>,
     pipes: [Option<OwnedFd>; 2],
 }
 
@@ -77,6 +80,7 @@ impl<'a> Watch<'a> {
             rank: worker.rank,
             exec: Exec::new(worker),
             pid: None,
+            pidfd: None,
             pipes: [None, None],
         };
         Self {
@@ -87,6 +91,7 @@ impl<'a> Watch<'a> {
                 frame: vec![0; HEADER + MAX_PAYLOAD],
                 has_failed: false,
             },
+            endings: None,
             stack: Stack::new(),
             strays: Vec::with_capacity(MAX_STRAYS),
             stage: Stage::Running,
@@ -129,7 +134,7 @@ impl<'a> Watch<'a> {
     }
 
     fn start_workers(&mut self, epoll: &OwnedFd) {
-        // Two pipes a worker may be more than the usual limit, which the workers get back.
+        // Three descriptors a worker may be more than the usual limit, which the workers get back.
         let open_files = process::getrlimit(Resource::Nofile);
         let _ = process::setrlimit(
             Resource::Nofile,
@@ -138,12 +143,19 @@ impl<'a> Watch<'a> {
                 ..open_files
             },
         );
+        self.endings = epoll::create(epoll::CreateFlags::CLOEXEC).ok();
         let started = self
             .slots
             .iter_mut()
             .zip(0..)
             .try_for_each(|(slot, index)| {
                 let started = slot.start(index, epoll, open_files, &mut self.stack);
+                slot.pidfd = slot
+                    .pid
+                    .and_then(|pid| process::pidfd_open(pid, PidfdFlags::empty()).ok());
+                if let Some((endings, pidfd)) = self.endings.as_ref().zip(slot.pidfd.as_ref()) {
+                    let _ = listen(endings, pidfd, index.into());
+                }
                 started.map_err(|errno| Event::CannotStart {
                     index,
                     errno: errno.raw_os_error(),
@@ -207,7 +219,13 @@ impl<'a> Watch<'a> {
     /// Reports the workers that have ended, and says whether any descendant is left.
     fn reap(&mut self) -> bool {
         loop {
-            let (pid, status) = match process::wait(WaitOptions::NOHANG) {
+            let first = self
+                .first_to_end()
+                .and_then(|pid| process::waitpid(Some(pid), WaitOptions::NOHANG).ok()?);
+            let (pid, status) = match first.map_or_else(
+                || process::wait(WaitOptions::NOHANG),
+                |first| Ok(Some(first)),
+            ) {
                 Ok(Some(ended)) => ended,
                 Err(Errno::CHILD) => return false,
                 Ok(None) | Err(_) => return true,
@@ -220,7 +238,7 @@ impl<'a> Watch<'a> {
             else {
                 continue;
             };
-            slot.pid = None;
+            (slot.pid, slot.pidfd) = (None, None);
             self.tell(match status.terminating_signal() {
                 Some(signal) => Event::Signalled { index, signal },
                 None => Event::Exited {
@@ -229,6 +247,19 @@ impl<'a> Watch<'a> {
                 },
             });
         }
+    }
+
+    /// Of several that have ended, `wait` gives the one that started first, which on a busy machine
+    /// may be a victim of the real cause. Epoll keeps them in the order in which they ended.
+    fn first_to_end(&self) -> Option<Pid> {
+        let mut event = [MaybeUninit::uninit()];
+        let (ended, _) = epoll::wait(
+            self.endings.as_ref()?,
+            &mut event,
+            Some(&Timespec::default()),
+        )
+        .ok()?;
+        self.slots.get({ ended.first()?.data }.u64() as usize)?.pid
     }
 
     /// Sends the signals that are due, and returns how long to wait at most before the next.

@@ -121,3 +121,26 @@ fn workers_end_with_the_runtime_that_supervises_them() {
         assert_eq!(next.wait().await.unwrap().state, State::Succeeded);
     });
 }
+
+#[tokio::test]
+async fn the_first_to_fail_is_named_even_if_the_guard_is_slow_to_look() {
+    let machine = Machine::new();
+    let job = machine
+        .launch(sh("echo $PPID $$; exec sleep 600").replicas(3))
+        .await;
+    let signal = |pid: &str, signal| {
+        kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap()
+    };
+    let lines = [first_line(&job, 2).await, first_line(&job, 0).await];
+    let (guard, _) = lines[0].split_once(' ').unwrap();
+    signal(guard, Signal::STOP);
+    for line in &lines {
+        let (_, worker) = line.split_once(' ').unwrap();
+        signal(worker, Signal::KILL);
+        while is_alive(worker) {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    }
+    signal(guard, Signal::CONT);
+    assert_eq!(job.wait().await.unwrap().failed_rank, Some(2));
+}

@@ -15,6 +15,9 @@ use crate::Result;
 /// The pause between calls doubles after each failure, up to this many intervals.
 const MAX_BACKOFF: u32 = 16;
 
+/// How long a call waits at least, for the look-ups that are being made at the same moment.
+const GATHERING: Duration = Duration::from_millis(5);
+
 type Answers<K, V> = Result<Arc<HashMap<K, V>>>;
 type Call<K, V> = BoxFuture<'static, Answers<K, V>>;
 type Fetch<K, V> = dyn Fn(Vec<K>) -> BoxFuture<'static, Result<HashMap<K, V>>> + Send + Sync;
@@ -98,11 +101,8 @@ where
 impl<K, V> Inner<K, V> {
     async fn call(self: Arc<Self>, keys: Arc<Mutex<Option<Vec<K>>>>) -> Answers<K, V> {
         let mut pace = self.pace.lock().await;
-        if let Some(next) = pace.next {
-            sleep_until(next).await;
-        }
-        // Lets the look-ups that are being made right now join in.
-        tokio::task::yield_now().await;
+        let gathered = Instant::now() + GATHERING;
+        sleep_until(pace.next.map_or(gathered, |next| next.max(gathered))).await;
         let keys = lock(&keys).take().unwrap_or_default();
         // Set now as well, in case everybody stops waiting before the answer comes.
         pace.next = Some(Instant::now() + self.interval);

@@ -153,6 +153,16 @@ pub trait Run: Send + Sync + 'static {
     /// Deletes all that is left of an ended attempt. What is already gone counts as deleted.
     async fn remove(&self) -> Result<()>;
 
+    /// The job's name, if the backend keeps it, for a job that was attached to by its id alone.
+    fn job_name(&self) -> Option<String> {
+        None
+    }
+
+    /// The job's own grace period, likewise.
+    fn job_grace(&self) -> Option<Duration> {
+        None
+    }
+
     /// The current attempt, counted from 1, as of the last poll. Only for a backend that restarts
     /// jobs itself ([`Detached::retries`]).
     fn attempt(&self) -> Option<u32> {

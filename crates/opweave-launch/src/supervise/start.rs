@@ -85,7 +85,7 @@ impl Supervisor {
             .spec
             .clone()
             .ok_or_else(|| Error::other("the job was launched from another machine"))?;
-        let queue = placed.queue_name();
+        let (queue, is_nearby) = (placed.queue_name(), job.launcher.detached(&spec).keeper);
         let mut attempt = attempt(
             &job.store,
             &job.id,
@@ -116,9 +116,13 @@ impl Supervisor {
             .as_ref()
             .and_then(|queue| queue.region.clone());
         self.record.launches.push(launched);
+        let state = if is_nearby {
+            State::Starting
+        } else {
+            State::Queued
+        };
         let status = &mut self.record.status;
-        (status.state, status.attempt, status.queue, status.message) =
-            (State::Starting, number, queue, None);
+        (status.state, status.attempt, status.queue, status.message) = (state, number, queue, None);
         self.save();
 
         let (cancel, cancelled) = watch::channel(false);
@@ -146,6 +150,12 @@ impl Supervisor {
         }
         self.restart_clock();
         (self.signals, self.attended) = (Signals::default(), true);
+        // Asking this machine costs little, and then `status` is right from the first.
+        if let Some(run) = outcome.as_ref().ok().filter(|_| is_nearby)
+            && let Ok(progress) = run.poll().await
+        {
+            self.observe(progress, run.as_ref());
+        }
         self.save();
         outcome.map(drop)
     }

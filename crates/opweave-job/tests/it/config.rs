@@ -1,0 +1,206 @@
+use std::time::Duration;
+
+use opweave_job::{Config, JobSpec};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::source;
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Slurm {
+    account: Option<String>,
+    qos: Option<String>,
+    nice: Option<u32>,
+}
+
+fn layered(job: &str, project: &str, user: &str) -> (JobSpec, Config) {
+    let config = Config::default().then_file(&source("project.toml", project));
+    let config = config
+        .and_then(|config| config.then_file(&source("user.toml", user)))
+        .expect("valid files");
+    let mut job = JobSpec::from_source(&source("job.toml", job)).expect("a valid job");
+    config.apply(&mut job);
+    (job, config)
+}
+
+fn torchx(text: &str) -> Result<(JobSpec, Config), String> {
+    let config = Config::default()
+        .then_torchx(&source(".torchxconfig", text))
+        .map_err(|error| error.to_string())?;
+    let mut job = JobSpec::default();
+    config.apply(&mut job);
+    Ok((job, config))
+}
+
+#[test]
+fn for_each_key_the_nearest_layer_wins() {
+    let (job, _) = layered(
+        "retries = 0\n[slurm]\naccount = 'job'",
+        "retries = 2\ngrace = '1m'\n[slurm]\naccount = 'project'\nqos = 'project'",
+        "on = 'slurm'\ngrace = '2m'\n[slurm]\nqos = 'user'\nnice = 5\nqueue = 'gpu'",
+    );
+    assert_eq!(
+        (job.on.as_deref(), job.retries, job.grace),
+        (Some("slurm"), Some(0), Some(Duration::from_secs(60)))
+    );
+    let expected = Slurm {
+        account: Some("job".into()),
+        qos: Some("project".into()),
+        nice: Some(5),
+    };
+    assert_eq!(job.settings.get::<Slurm>("slurm").unwrap(), expected);
+}
+
+#[test]
+fn a_files_queue_belongs_to_the_backend_that_it_names() {
+    let (_, config) = layered(
+        "",
+        "on = 'aws-batch'\nqueue = 'batch-*'",
+        "queue = 'any'\n[slurm]\nqueue = 'gpu'",
+    );
+    assert_eq!(
+        ["aws-batch", "slurm", "kubernetes"].map(|backend| config.queue(backend)),
+        ["batch-*", "gpu", "any"].map(Some)
+    );
+}
+
+#[test]
+fn a_fault_in_a_backends_table_is_placed_in_the_file_that_it_came_from() {
+    let fault = |user| {
+        layered("[slurm]\naccount = 'a'", "", user)
+            .0
+            .settings
+            .get::<Slurm>("slurm")
+            .unwrap_err()
+            .to_string()
+    };
+    assert_eq!(
+        fault("\n[slurm]\nacount = 'b'"),
+        "user.toml:3: in [slurm]: unknown key `acount`\nhint: did you mean `account`?"
+    );
+    let wrong_type = fault("[docker]\nnice = 1\n[slurm]\nnice = 'very'");
+    assert!(
+        wrong_type.starts_with("user.toml:4: in [slurm]: `nice`: invalid type"),
+        "{wrong_type}"
+    );
+}
+
+#[test]
+fn a_settings_file_has_no_roles() {
+    let error = Config::default()
+        .then_file(&source("opweave.toml", "[[role]]\ncommand = ['a']"))
+        .unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .starts_with("opweave.toml:1: unknown key `role`"),
+        "{error}"
+    );
+}
+
+#[test]
+fn torchxconfig_is_read_as_configparser_reads_it() {
+    let (job, config) = torchx(
+        "# made by torchx configure\n[DEFAULT]\nteam = vision\n\n[cli:run]\nscheduler: aws_batch\n\n\
+         [aws_batch]\njob_queue = pt_r2p-%(team)s-*\nuser = #FIXME:(str) who you are\nprivileged = Yes\n\
+         share_id = None\npriority = 7\nJob_Role_Arn = wrong case\n\
+         execution_role_arn = arn:aws:iam::1:role/100%%\nimage_repo = ignored\n\
+         ulimits = nofile:1024:2048;\n  ; a comment\n  memlock:-1:-1\n\n\
+         [kubernetes]\nnamespace=ml\n[slurm]\npartition = gpu # not a comment\n[component:dist.ddp]\nj = 100%\n",
+    )
+    .unwrap();
+    assert_eq!(job.on.as_deref(), Some("aws-batch"));
+    assert_eq!(config.queue("aws-batch"), Some("pt_r2p-vision-*"));
+    assert_eq!(config.queue("slurm"), Some("gpu # not a comment"));
+    assert_eq!(
+        job.settings.get::<Value>("kubernetes").unwrap(),
+        json!({"namespace": "ml"})
+    );
+    assert_eq!(
+        job.settings.get::<Value>("aws-batch").unwrap(),
+        json!({"privileged": true, "priority": 7, "execution_role_arn": "arn:aws:iam::1:role/100%",
+               "ulimits": ["nofile:1024:2048", "memlock:-1:-1"]})
+    );
+}
+
+#[test]
+fn torchx_schedulers_and_both_spellings_of_the_queue() {
+    for (theirs, ours) in [
+        ("local_cwd", "local"),
+        ("local_docker", "docker"),
+        ("slurm", "slurm"),
+    ] {
+        assert_eq!(
+            torchx(&format!("[cli:run]\nscheduler = {theirs}"))
+                .unwrap()
+                .0
+                .on
+                .unwrap(),
+            ours
+        );
+    }
+    let unknown = torchx("[cli:run]\nscheduler = gcp_batch")
+        .unwrap()
+        .0
+        .check_backends(&["local"])
+        .unwrap_err();
+    assert!(
+        unknown.to_string().starts_with(".torchxconfig"),
+        "{unknown}"
+    );
+    assert_eq!(
+        torchx("[aws_batch]\nqueue = a\njob_queue = b")
+            .unwrap()
+            .1
+            .queue("aws-batch"),
+        Some("a")
+    );
+    assert_eq!(
+        torchx("[aws_batch]\nqueue = None\njob_queue = b")
+            .unwrap()
+            .1
+            .queue("aws-batch"),
+        Some("b")
+    );
+}
+
+#[test]
+fn a_bad_torchxconfig_is_refused_with_its_line() {
+    let doubling: String = (0..9)
+        .map(|level| format!("k{level} = {}\n", format!("%(k{})s", level + 1).repeat(30)))
+        .collect();
+    let faults = [
+        ("queue = a", ":1: a `[section]` must come first"),
+        ("[aws_batch]\nqueue", ":2: expected `key = value`"),
+        (
+            "[aws_batch]\nqueue = a\nqueue = b",
+            ":3: `queue` stands twice",
+        ),
+        ("[slurm]\n[slurm]", ":2: section [slurm] stands twice"),
+        (
+            "[aws_batch]\npriority = high",
+            ":2: `priority` in [aws_batch] must be a whole number",
+        ),
+        (
+            "[aws_batch]\nprivileged = maybe",
+            ":2: `privileged` in [aws_batch] must be true or false",
+        ),
+        ("[aws_batch]\nqueue = 5%", ":2: `queue`: write `%%`"),
+        (
+            "[aws_batch]\nqueue = %(queue)s",
+            ":2: `queue`: references nest deeper than the limit of 10",
+        ),
+        (
+            &format!("[aws_batch]\nqueue = %(k0)s\n{doubling}k9 =\n"),
+            ":2: `queue`: the value is longer than the limit",
+        ),
+    ];
+    for (text, told) in faults {
+        let error = torchx(text).unwrap_err();
+        assert!(
+            error.starts_with(&format!(".torchxconfig{told}")),
+            "{error}"
+        );
+    }
+}

@@ -1,0 +1,186 @@
+//! Picking a queue, and moving on from it.
+
+use opweave_job::{Reason, State};
+use opweave_launch::ErrorKind;
+use opweave_launch::backend::{Outcome, Progress};
+use tokio::time::sleep;
+
+use crate::scripted::{Scripted, failed, job, queue, queued, seconds, succeeded};
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_job_moves_to_the_next_queue_once_the_first_copy_is_gone() {
+    let backend = Scripted::new([
+        vec![queued("no capacity")],
+        vec![Ok(Progress::Running), succeeded()],
+    ]);
+    backend.world().queues = vec![
+        queue("gpu-a", 4, 9),
+        queue("gpu-b", 0, 0),
+        queue("gpu-c", 4, 1),
+        queue("cpu", 0, 0),
+    ];
+    backend.world().stop_takes = seconds(8);
+    let handle = backend
+        .launchers()
+        .launch(job().queue("gpu-*").pending_timeout(seconds(60)))
+        .await
+        .unwrap();
+    sleep(seconds(65)).await;
+    assert_eq!(
+        backend.calls(),
+        ["queues gpu-*", "launch attempt 1 in gpu-b", "terminate 10"]
+    );
+
+    let status = handle.wait().await.unwrap();
+    assert_eq!(
+        (status.state, status.queue.as_deref(), status.attempt),
+        (State::Succeeded, Some("gpu-c"), 1)
+    );
+    assert_eq!(
+        backend.calls()[3..],
+        [
+            "finish",
+            "remove",
+            "queues gpu-*",
+            "launch attempt 1 in gpu-c",
+            "finish"
+        ]
+    );
+    assert_eq!(
+        backend.warnings(),
+        "moving from gpu-b to gpu-c: the job did not start within its pending_timeout of 1m: no capacity"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_every_queue_tried_the_job_never_started_and_quotes_the_backend() {
+    let backend = Scripted::new([
+        vec![queued("first")],
+        vec![queued("INSUFFICIENT_CAPACITY")],
+        vec![succeeded()],
+    ]);
+    backend.world().queues = vec![
+        queue("gpu", 0, 0).with_region("east"),
+        queue("gpu", 4, 1).with_region("west"),
+    ];
+    let spec = job().queue("gp?").pending_timeout(seconds(5)).retries(3);
+    let status = backend
+        .launchers()
+        .launch(spec)
+        .await
+        .unwrap()
+        .wait()
+        .await
+        .unwrap();
+    assert_eq!(
+        (status.reason, status.process_exit_code()),
+        (Some(Reason::NeverStarted), Some(1))
+    );
+    assert_eq!(status.id.scope(), Some("east"));
+    assert!(status.message.unwrap().contains("INSUFFICIENT_CAPACITY"));
+    let launches: Vec<String> = backend
+        .calls()
+        .into_iter()
+        .filter(|call| call.starts_with("launch"))
+        .collect();
+    assert_eq!(
+        launches,
+        [
+            "launch attempt 1 in gpu@east",
+            "launch attempt 1 in gpu@west"
+        ]
+    );
+    assert!(backend.world().attempts.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_that_succeeds_while_it_is_being_moved_does_not_run_twice() {
+    let backend = Scripted::new([vec![queued("")], vec![succeeded()]]);
+    backend.world().queues = vec![queue("a", 0, 0), queue("b", 0, 0)];
+    backend.world().stops_as = Some(Outcome::Succeeded);
+    let handle = backend
+        .launchers()
+        .launch(job().queue("*").pending_timeout(seconds(5)))
+        .await
+        .unwrap();
+    assert_eq!(handle.wait().await.unwrap().queue.as_deref(), Some("a"));
+    assert_eq!(backend.world().scripts.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_may_use_every_queue_again() {
+    let backend = Scripted::new([
+        vec![queued("")],
+        vec![failed(Reason::Preempted)],
+        vec![succeeded()],
+    ]);
+    backend.world().queues = vec![queue("a", 0, 0), queue("b", 4, 1)];
+    let spec = job().queue("*").pending_timeout(seconds(5)).retries(1);
+    let status = backend
+        .launchers()
+        .launch(spec)
+        .await
+        .unwrap()
+        .wait()
+        .await
+        .unwrap();
+    assert_eq!(
+        (status.state, status.queue.as_deref(), status.attempt),
+        (State::Succeeded, Some("a"), 2)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_plain_name_is_neither_listed_nor_left() {
+    let backend = Scripted::new([vec![queued("busy")], vec![succeeded()]]);
+    let handle = backend
+        .launchers()
+        .launch(job().queue("gpu-a").pending_timeout(seconds(5)))
+        .await
+        .unwrap();
+    let status = handle.wait().await.unwrap();
+    assert_eq!(
+        status.message.unwrap(),
+        "did not start within its pending_timeout of 5s: busy"
+    );
+    assert_eq!(
+        backend.calls(),
+        [
+            "launch attempt 1 in gpu-a",
+            "terminate 10",
+            "finish",
+            "remove"
+        ]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_that_the_backend_rules_out_is_passed_over() {
+    let backend = Scripted::new([]);
+    backend.world().queues = vec![queue("a-closed", 0, 0), queue("b", 4, 1)];
+    assert_eq!(
+        backend.launchers().dry_run(job().queue("*")).await.unwrap(),
+        "attempt 1 in b"
+    );
+    assert_eq!(backend.warnings(), "a-closed is closed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_that_fits_no_queue_is_refused_with_a_reason_for_each() {
+    let backend = Scripted::new([vec![succeeded()]]);
+    backend.world().queues = vec![
+        queue("small", 0, 0),
+        queue("shut", 0, 0).disabled("it is being drained"),
+    ];
+    let mut spec = job().queue("s*");
+    spec.roles[0].resources.gpus = 8;
+    let error = backend.launchers().launch(spec).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::NoQueue);
+    assert!(
+        ["small", "GPU", "being drained"]
+            .iter()
+            .all(|word| error.to_string().contains(word)),
+        "{error}"
+    );
+    assert_eq!(backend.calls(), ["queues s*"]);
+}

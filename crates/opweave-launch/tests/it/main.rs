@@ -1,0 +1,7 @@
+//! Supervision against a scripted backend, on a paused clock.
+
+mod batcher;
+mod choosing;
+mod failover;
+mod scripted;
+mod supervising;
