@@ -222,9 +222,7 @@ fn misplaced(key: &str) -> Option<String> {
 
 /// Restates serde's complaint about a key, if that is what `message` is.
 fn unknown_key(message: &str) -> Option<String> {
-    let (key, expected) = message
-        .strip_prefix("unknown field `")?
-        .split_once("`, ")?;
+    let (key, expected) = message.strip_prefix("unknown field `")?.split_once("`, ")?;
     let known = expected.split('`').skip(1).step_by(2).chain([QUEUE]);
     let hint = match closest(key, known) {
         Some(meant) => format!("did you mean `{meant}`?"),

@@ -130,8 +130,8 @@ impl Launchers {
         let run = insist(|| seeker.job.run(&launched)).await?;
         launched.locator = Some(run.locator().0);
         record.launches.push(launched);
-record.status.name = run.job_name().unwrap_or(record.status.name);
-record.grace = run.job_grace();
+        record.status.name = run.job_name().unwrap_or(record.status.name);
+        record.grace = run.job_grace();
         match store.create(&record) {
             Ok(_) | Err(opweave_store::Error::Exists(_)) => self.handle(store.read(id)?, store),
             Err(error) => Err(error.into()),

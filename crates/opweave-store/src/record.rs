@@ -73,7 +73,7 @@ impl Record {
             created: SystemTime::now(),
             job,
             grace: None,
-origin: None,
+            origin: None,
             launches: Vec::new(),
             stopping: None,
         }
