@@ -1,0 +1,98 @@
+//! The names and labels by which a job's containers are found again.
+
+use std::collections::HashMap;
+
+use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State};
+use opweave_job::JobId;
+use opweave_launch::backend::Attempt;
+
+/// The job's id.
+pub(crate) const JOB: &str = "opweave.job";
+/// The attempt's name.
+pub(crate) const ATTEMPT: &str = "opweave.attempt";
+pub(crate) const RANK: &str = "opweave.rank";
+/// Who launched it, since an engine serves all of a host's users.
+pub(crate) const USER: &str = "opweave.user";
+const NAME: &str = "opweave.name";
+const NUMBER: &str = "opweave.attempt-number";
+const REPLICAS: &str = "opweave.replicas";
+
+/// One replica's container, as the engine lists it.
+#[derive(Clone, Debug)]
+pub(crate) struct Container {
+    pub(crate) job: JobId,
+    pub(crate) job_name: String,
+    pub(crate) attempt: String,
+    pub(crate) number: u32,
+    pub(crate) replicas: u32,
+    pub(crate) rank: u32,
+    pub(crate) phase: Phase,
+    pub(crate) created: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Created,
+    Running,
+    Exited,
+}
+
+impl Container {
+    /// `None` for a container that is not a replica.
+    pub(crate) fn of(summary: ContainerSummary) -> Option<Self> {
+        let mut labels = summary.labels?;
+        let container = Self {
+            job: labels.get(JOB)?.parse().ok()?,
+            job_name: labels.remove(NAME)?,
+            attempt: labels.remove(ATTEMPT)?,
+            number: labels.get(NUMBER)?.parse().ok()?,
+            replicas: labels.get(REPLICAS)?.parse().ok()?,
+            rank: labels.get(RANK)?.parse().ok()?,
+            phase: match summary.state? {
+                State::CREATED => Phase::Created,
+                State::EXITED | State::DEAD | State::REMOVING => Phase::Exited,
+                _ => Phase::Running,
+            },
+            created: summary.created.unwrap_or_default(),
+        };
+        // An image made with `docker commit` hands the labels down to other containers.
+        let name = format!("/{}", container.name());
+        summary.names?.contains(&name).then_some(container)
+    }
+
+    pub(crate) fn name(&self) -> String {
+        name(&self.attempt, self.rank)
+    }
+}
+
+/// Also the container's host name.
+pub(crate) fn name(attempt: &str, rank: u32) -> String {
+    format!("{attempt}-rank{rank}")
+}
+
+/// A regular expression for the names of an attempt's containers.
+pub(crate) fn name_pattern(attempt: &str) -> String {
+    format!("^/?{attempt}-rank[0-9]+$")
+}
+
+pub(crate) fn network_name(attempt: &str) -> String {
+    format!("opweave-{attempt}")
+}
+
+/// What the attempt's network and all of its containers carry.
+pub(crate) fn labels(attempt: &Attempt) -> HashMap<String, String> {
+    let job = attempt.job();
+    let labels = [
+        (JOB, attempt.id().to_string()),
+        (NAME, job.name_or_default().to_owned()),
+        (ATTEMPT, attempt.name().to_owned()),
+        (NUMBER, attempt.number().to_string()),
+        (REPLICAS, job.world_size().to_string()),
+        (USER, user()),
+    ];
+    labels.map(|(key, value)| (key.to_owned(), value)).into()
+}
+
+pub(crate) fn user() -> String {
+    rustix::process::getuid().as_raw().to_string()
+}

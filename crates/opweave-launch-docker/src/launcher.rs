@@ -1,0 +1,194 @@
+//! The Docker backend.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use bollard::models::SystemInfo;
+use opweave_job::{JobSpec, Settings, Status};
+use opweave_launch::backend::{
+    Attach, Attempt, Detached, Launch, Listing, Placement, QueueQuery, Run, async_trait,
+};
+use opweave_launch::{Error, ErrorKind, Launcher, Result};
+use opweave_select::{Environment, InstanceType, JobQueue};
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+
+use crate::container::{self, Container};
+use crate::engine::{self, Engine};
+use crate::options::{self, Options};
+use crate::request::{self, Details};
+use crate::run::{DockerRun, Ends, Place};
+use crate::{BACKEND, host, note, start, verdict};
+
+/// Launches jobs whose roles all have an `image` on a Docker engine.
+///
+/// It uses the engine that the `docker` command would, unless the job's `[docker]` table names a
+/// `host`.
+#[derive(Debug, Default)]
+pub struct DockerLauncher {
+    /// The engines in use, by address.
+    engines: Mutex<HashMap<String, Weak<Engine>>>,
+}
+
+impl DockerLauncher {
+    /// A launcher that connects when it first needs to.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    async fn engine(&self, settings: &Settings) -> Result<Arc<Engine>> {
+        let host = host::resolve(&Options::of(settings)?)?;
+        self.engine_at(&host).await
+    }
+
+    async fn engine_at(&self, host: &str) -> Result<Arc<Engine>> {
+        let mut engines = self.engines.lock().await;
+        if let Some(engine) = engines.get(host).and_then(Weak::upgrade) {
+            return Ok(engine);
+        }
+        let engine = Engine::connect(host).await?;
+        engines.insert(host.to_owned(), Arc::downgrade(&engine));
+        Ok(engine)
+    }
+}
+
+#[async_trait]
+impl Launcher for DockerLauncher {
+    fn backend(&self) -> &str {
+        BACKEND
+    }
+
+    fn accepts(&self, job: &JobSpec) -> Result<()> {
+        options::check(job)
+    }
+
+    fn is_default(&self) -> bool {
+        true
+    }
+
+    fn detached(&self, _job: &JobSpec) -> Detached {
+        Detached::default().keeper(true)
+    }
+
+    async fn queues(&self, query: &QueueQuery) -> Result<Listing> {
+        // To Docker, `cpus` and `memory` are ceilings, which together may well pass the host's size.
+        if query.need.is_some() {
+            return Ok(Listing::default());
+        }
+        let engine = self.engine(&query.settings).await?;
+        let info = info(&engine).await?;
+        let mut gpus = 0;
+        if host::is_local(&engine.host) {
+            let found = spawn_blocking(opweave_gpus::detect).await;
+            gpus = found.map_err(Error::other)?.len() as u64;
+        }
+        let name = info.name.unwrap_or_else(|| BACKEND.to_owned());
+        let cpus = amount(info.ncpu);
+        let host = InstanceType::new(&name, cpus, amount(info.mem_total) >> 20);
+        let hosts = Environment::new(name, cpus)
+            .with_shared(true)
+            .with_instance_type(host.with_gpus(gpus).with_hosts(1));
+        Ok(Listing::new(vec![
+            JobQueue::new(BACKEND).with_environment(hosts),
+        ]))
+    }
+
+    async fn place(&self, job: &JobSpec, _queue: Option<&JobQueue>) -> Result<Placement> {
+        let info = info(&*self.engine(&job.settings).await?).await?;
+        let placement = Placement::default().queue(BACKEND);
+        Ok(match amount(info.mem_total) {
+            0 => placement,
+            memory_bytes => placement.details(&Details { memory_bytes }),
+        })
+    }
+
+    fn render(&self, attempt: &Attempt) -> Result<String> {
+        request::render(attempt)
+    }
+
+    async fn launch(&self, launch: &Launch) -> Result<Box<dyn Run>> {
+        let engine = self.engine(&launch.attempt().job().settings).await?;
+        Ok(Box::new(start::start(engine, launch).await?))
+    }
+
+    async fn attach(&self, target: &Attach) -> Result<Box<dyn Run>> {
+        let (engine, place) = match target.locator() {
+            Some(locator) => {
+                let place: Place = locator.parse()?;
+                (self.engine_at(&place.host).await?, place)
+            }
+            None => {
+                let engine = self.engine(target.settings()).await?;
+                let place = search(&engine, target).await?;
+                (engine, place)
+            }
+        };
+        let (dir, state_dir) = (target.dir(), target.state_dir());
+        Ok(Box::new(DockerRun::new(engine, place, dir, state_dir)))
+    }
+
+    async fn list(&self, settings: &Settings) -> Result<Vec<Status>> {
+        let engine = self.engine(settings).await?;
+        let label = format!("{}={}", container::USER, container::user());
+        let mut attempts: Vec<_> = engine.labelled(label).await?.into_values().collect();
+        attempts.sort_by_key(|containers| containers.first().map(age));
+        let newest = attempts.into_iter().filter_map(|containers| {
+            let job = containers.first()?.job.clone();
+            Some((job, containers))
+        });
+        let mut statuses = Vec::new();
+        for containers in newest.collect::<HashMap<_, _>>().into_values() {
+            let Some(one) = containers.first() else {
+                continue;
+            };
+            let ranks = Ends::default()
+                .look(&engine, &containers, one.replicas)
+                .await?;
+            let mut status = verdict::progress(&ranks, true).status(one.job.clone(), &one.job_name);
+            (status.queue, status.attempt) = (Some(BACKEND.to_owned()), one.number);
+            statuses.push(status);
+        }
+        statuses.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(statuses)
+    }
+}
+
+/// Finds an attempt of which no locator was stored.
+async fn search(engine: &Engine, target: &Attach) -> Result<Place> {
+    let place = |name: &str, replicas| Place {
+        host: engine.host.clone(),
+        name: name.to_owned(),
+        replicas,
+    };
+    // The note is made before anything on the engine is.
+    if let Some(job) = target.job()
+        && note::read(target.dir()).is_some()
+    {
+        return Ok(place(target.name(), job.world_size()));
+    }
+    let id = target.id();
+    let attempts = engine.labelled(format!("{}={id}", container::JOB)).await?;
+    let containers = attempts.values().flatten();
+    let wanted = containers.filter(|one| target.job().is_none() || one.attempt == target.name());
+    match wanted.max_by_key(|one| age(one)) {
+        Some(newest) => Ok(place(&newest.attempt, newest.replicas)),
+        None => Err(Error::new(
+            ErrorKind::NotFound,
+            format_args!("the Docker engine at {} has no job {id}", engine.host),
+        )),
+    }
+}
+
+/// Orders a job's attempts, oldest first.
+fn age(container: &Container) -> (u32, i64) {
+    (container.number, container.created)
+}
+
+async fn info(engine: &Engine) -> Result<SystemInfo> {
+    let info = engine.api.info().await;
+    info.map_err(|fault| engine::failed("describe its host", &fault))
+}
+
+fn amount(number: Option<i64>) -> u64 {
+    number.and_then(|n| u64::try_from(n).ok()).unwrap_or(0)
+}

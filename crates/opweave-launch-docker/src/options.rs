@@ -1,0 +1,125 @@
+//! The `[docker]` table, and which jobs Docker can honour.
+
+use bollard::models::ResourcesUlimits;
+use opweave_job::{JobSpec, Role, Settings, Size};
+use opweave_launch::{Error, Result};
+use serde::Deserialize;
+
+use crate::BACKEND;
+use crate::reference::Reference;
+
+/// The networks that every engine has. Containers on them cannot find each other by name.
+const BUILT_IN_NETWORKS: [&str; 4] = ["bridge", "default", "host", "none"];
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Options {
+    pub(crate) host: Option<String>,
+    pub(crate) pull: Pull,
+    pub(crate) network: Option<String>,
+    pub(crate) user: Option<String>,
+    pub(crate) privileged: bool,
+    pub(crate) shm_size: Option<Size>,
+    pub(crate) devices: Vec<String>,
+    pub(crate) ulimits: Vec<Ulimit>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Pull {
+    #[default]
+    Missing,
+    Always,
+    Never,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Ulimit(pub(crate) ResourcesUlimits);
+
+impl Options {
+    pub(crate) fn of(settings: &Settings) -> Result<Self> {
+        let options: Self = settings.get(BACKEND)?;
+        let fault = |key, message: &str| Err(settings.error_at(BACKEND, key, message).into());
+        if options.devices.iter().any(|path| !path.starts_with('/')) {
+            return fault("devices", "`devices` are paths, such as /dev/infiniband");
+        }
+        if options
+            .network
+            .as_deref()
+            .is_some_and(|name| !is_name(name))
+        {
+            return fault("network", "`network` is not the name of a network");
+        }
+        if options.shm_size.is_some_and(|size| size.bytes() == 0) {
+            return fault("shm_size", "`shm_size` must be more than 0");
+        }
+        Ok(options)
+    }
+
+    pub(crate) fn has_built_in_network(&self) -> bool {
+        (self.network.as_deref()).is_some_and(|name| BUILT_IN_NETWORKS.contains(&name))
+    }
+}
+
+impl TryFrom<String> for Ulimit {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if let [name, soft, hard] = text.split(':').collect::<Vec<_>>()[..]
+            && let (Ok(soft), Ok(hard)) = (soft.parse(), hard.parse())
+        {
+            return Ok(Self(ResourcesUlimits {
+                name: Some(name.to_owned()),
+                soft: Some(soft),
+                hard: Some(hard),
+            }));
+        }
+        Err(format!(
+            "`{text}` is not NAME:SOFT:HARD, such as memlock:-1:-1"
+        ))
+    }
+}
+
+/// Whether Docker takes `text` as the name of a volume or a network.
+pub(crate) fn is_name(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && (text.chars()).all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+}
+
+/// Refuses a job with a key that Docker cannot honour.
+pub(crate) fn check(job: &JobSpec) -> Result<()> {
+    for role in &job.roles {
+        check_role(role)
+            .map_err(|fault| Error::invalid(format_args!("role `{}`: {fault}", role.name)))?;
+    }
+    if Options::of(&job.settings)?.has_built_in_network() && job.world_size() > 1 {
+        let message = "replicas cannot find each other on a built-in `network`\n\
+                       hint: leave it out, or name one made with `docker network create`";
+        return Err(job.settings.error_at(BACKEND, "network", message).into());
+    }
+    Ok(())
+}
+
+fn check_role(role: &Role) -> Result<(), String> {
+    let image = role.image.as_deref().ok_or("Docker needs an `image`")?;
+    Reference::parse(image)?;
+    let resources = &role.resources;
+    if resources.instance_type.is_some() {
+        return Err("Docker has one host, so it takes no `instance_type`".into());
+    }
+    if !resources.devices.is_empty() {
+        return Err("Docker does not hand out `devices` by count\n\
+                    hint: list their paths as `devices` in [docker]"
+            .into());
+    }
+    if resources.cpus.is_some_and(|cpus| cpus < 0.01) {
+        return Err("Docker's least `cpus` is 0.01".into());
+    }
+    match &role.workdir {
+        Some(folder) if !folder.starts_with('/') => Err(format!(
+            "`workdir` is a folder in the container, so `{folder}` must be an absolute path"
+        )),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,61 @@
+//! The result file. It lives inside the container and travels through the engine, so that it works
+//! whichever machine the engine is on, and whichever user the image runs as.
+
+use std::io::{self, Read};
+
+use bollard::query_parameters::{DownloadFromContainerOptions, UploadToContainerOptions};
+use futures::StreamExt;
+use opweave_launch::{Error, Result};
+
+use crate::engine::{self, Engine};
+
+const FOLDER: &str = ".opweave";
+pub(crate) const PATH: &str = "/.opweave/result";
+
+/// How much of the archive is read. A result is one short line.
+const MAX_BYTES: usize = 16 << 10;
+
+/// Gives a container that has not started the folder, which anybody may write to.
+pub(crate) async fn prepare(engine: &Engine, container: &str) -> Result<()> {
+    let options = UploadToContainerOptions {
+        path: "/".to_owned(),
+        ..Default::default()
+    };
+    let archive = bollard::body_full(empty_folder().map_err(Error::other)?.into());
+    let upload = (engine.api).upload_to_container(container, Some(options), archive);
+    (upload.await).map_err(|fault| engine::refused(format_args!("set up {container}"), &fault))
+}
+
+fn empty_folder() -> io::Result<Vec<u8>> {
+    let mut header = tar::Header::new_ustar();
+    header.set_entry_type(tar::EntryType::Directory);
+    header.set_mode(0o1777);
+    header.set_size(0);
+    let mut archive = tar::Builder::new(Vec::new());
+    archive.append_data(&mut header, FOLDER, io::empty())?;
+    archive.into_inner()
+}
+
+/// The start of what a container left in the file. Empty if the engine says that it has none.
+pub(crate) async fn read(engine: &Engine, container: &str) -> Result<Vec<u8>> {
+    let path = PATH.to_owned();
+    let options = DownloadFromContainerOptions { path };
+    let mut parts = engine.api.download_from_container(container, Some(options));
+    let mut archive = Vec::new();
+    while archive.len() < MAX_BYTES {
+        match parts.next().await {
+            Some(Ok(part)) => archive.extend_from_slice(&part),
+            None => break,
+            Some(Err(fault)) if engine::status(&fault).is_some() => return Ok(Vec::new()),
+            Some(Err(fault)) => return Err(engine::failed("read a result file", &fault)),
+        }
+    }
+    let mut result = Vec::new();
+    if let Ok(mut entries) = tar::Archive::new(archive.as_slice()).entries()
+        && let Some(Ok(mut file)) = entries.next()
+    {
+        // An archive that was cut short still gives the start.
+        let _ = file.read_to_end(&mut result);
+    }
+    Ok(result)
+}

@@ -1,0 +1,224 @@
+//! One attempt on an engine: watching, stopping and deleting its containers.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use bollard::errors::Error as Fault;
+use bollard::query_parameters::{KillContainerOptions, RemoveContainerOptions};
+use futures::{StreamExt, stream};
+use opweave_job::Size;
+use opweave_launch::backend::{Attempt, Locator, Progress, Run, async_trait};
+use opweave_launch::{LogQuery, LogStream, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::container::{Container, Phase};
+use crate::engine::{self, AT_ONCE, Engine, News};
+use crate::note::{self, Note};
+use crate::verdict::{self, End, Seen};
+use crate::{held, logs, result_file};
+
+/// The stored locator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub(crate) host: String,
+    pub(crate) name: String,
+    pub(crate) replicas: u32,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct DockerRun {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) place: Place,
+    pub(crate) dir: PathBuf,
+    state_dir: PathBuf,
+    news: Arc<Mutex<News>>,
+    ends: Arc<Ends>,
+}
+
+/// How containers ended, by rank, so that each is asked only once.
+#[derive(Debug, Default)]
+pub(crate) struct Ends(Mutex<HashMap<u32, End>>);
+
+impl DockerRun {
+    pub(crate) fn new(engine: Arc<Engine>, place: Place, dir: &Path, state_dir: &Path) -> Self {
+        Self {
+            news: Arc::new(Mutex::new(engine.news())),
+            ends: Arc::default(),
+            dir: dir.to_owned(),
+            state_dir: state_dir.to_owned(),
+            engine,
+            place,
+        }
+    }
+
+    pub(crate) fn of(engine: Arc<Engine>, attempt: &Attempt) -> Self {
+        let place = Place {
+            host: engine.host.clone(),
+            name: attempt.name().to_owned(),
+            replicas: attempt.job().world_size(),
+        };
+        Self::new(engine, place, attempt.dir(), attempt.state_dir())
+    }
+
+    pub(crate) async fn containers(&self) -> Result<Vec<Container>> {
+        self.engine.containers(&self.place.name).await
+    }
+
+    /// Deletes the containers, running or not, and gives back what they held.
+    pub(crate) async fn delete(&self) -> Result<()> {
+        let containers = self.containers().await?;
+        each(containers.iter().map(|one| self.delete_one(one)).collect()).await?;
+        self.finish().await
+    }
+
+    async fn delete_one(&self, container: &Container) -> Result<()> {
+        let options = RemoveContainerOptions {
+            force: true,
+            // The nameless volumes that an image declares. Named ones are never touched.
+            v: true,
+            link: false,
+        };
+        let name = container.name();
+        let removed = self.engine.api.remove_container(&name, Some(options)).await;
+        unless_done(removed, "remove", container)
+    }
+
+    async fn stop_one(&self, container: &Container, signal: &str) -> Result<()> {
+        match container.phase {
+            Phase::Exited => Ok(()),
+            // It has no output to keep, and this way nobody can start it.
+            Phase::Created => self.delete_one(container).await,
+            Phase::Running => {
+                let signal = signal.to_owned();
+                let (name, options) = (container.name(), KillContainerOptions { signal });
+                let killed = self.engine.api.kill_container(&name, Some(options)).await;
+                unless_done(killed, "stop", container)
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Run for DockerRun {
+    fn locator(&self) -> Locator {
+        Locator::new(&self.place)
+    }
+
+    async fn poll(&self) -> Result<Progress> {
+        lock(&self.news).clear();
+        // The note comes first: once it says that starting is over, the listing is complete.
+        let may_start = match note::read(&self.dir) {
+            Some(Note::Waiting(reason)) => return Ok(Progress::Queued(reason)),
+            Some(Note::Starting) => {
+                return Ok(Progress::Starting("starting containers".to_owned()));
+            }
+            Some(Note::Ended(outcome)) => return Ok(Progress::Ended(outcome)),
+            Some(Note::Done) => false,
+            None => true,
+        };
+        let containers = self.containers().await?;
+        let ranks = (self
+            .ends
+            .look(&self.engine, &containers, self.place.replicas))
+        .await?;
+        Ok(verdict::progress(&ranks, may_start))
+    }
+
+    async fn changed(&self) {
+        let mut news = lock(&self.news).clone();
+        news.wait().await;
+    }
+
+    async fn terminate(&self, grace: Duration) -> Result<()> {
+        note::ask_to_stop(&self.dir)?;
+        let signal = if grace.is_zero() { "KILL" } else { "TERM" };
+        let containers = self.containers().await?;
+        each(
+            containers
+                .iter()
+                .map(|one| self.stop_one(one, signal))
+                .collect(),
+        )
+        .await
+    }
+
+    async fn logs(&self, query: LogQuery) -> Result<LogStream> {
+        Ok(logs::read(self, query))
+    }
+
+    async fn finish(&self) -> Result<()> {
+        let freed = held::free_gpus(&self.state_dir, &self.place.name);
+        freed.and(held::remove_network(&self.engine, &self.place.name).await)
+    }
+
+    async fn remove(&self) -> Result<()> {
+        self.delete().await
+    }
+}
+
+impl Ends {
+    /// Each rank's state, given the attempt's containers.
+    pub(crate) async fn look(
+        &self,
+        engine: &Engine,
+        containers: &[Container],
+        replicas: u32,
+    ) -> Result<Vec<Seen>> {
+        let is_new =
+            |one: &&Container| one.phase == Phase::Exited && !lock(&self.0).contains_key(&one.rank);
+        let new = containers.iter().filter(is_new);
+        each(new.map(|one| self.learn(engine, one)).collect()).await?;
+
+        let ends = lock(&self.0);
+        let phases: HashMap<_, _> = containers.iter().map(|one| (one.rank, one.phase)).collect();
+        let seen = |rank| match (phases.get(&rank), ends.get(&rank)) {
+            (Some(Phase::Running), _) => Seen::Running,
+            (Some(Phase::Created), _) => Seen::Created,
+            (_, Some(end)) => Seen::Ended(end.clone()),
+            (_, None) => Seen::Missing,
+        };
+        Ok((0..replicas.min(opweave_job::MAX_REPLICAS))
+            .map(seen)
+            .collect())
+    }
+
+    async fn learn(&self, engine: &Engine, container: &Container) -> Result<()> {
+        let (name, rank) = (container.name(), container.rank);
+        // In this order, a container that is deleted meanwhile cannot pass for one without a result.
+        let result = result_file::read(engine, &name).await?;
+        let details = match engine.api.inspect_container(&name, None).await {
+            Ok(details) => details,
+            Err(fault) if engine::status(&fault) == Some(404) => return Ok(()),
+            Err(fault) => return Err(engine::failed(format_args!("inspect rank {rank}"), &fault)),
+        };
+        let limit = details.host_config.and_then(|config| config.memory);
+        let limit = limit.filter(|&bytes| bytes > 0).map(i64::unsigned_abs);
+        let state = details.state.unwrap_or_default();
+        let end = End::of(rank, &state, limit.map(Size::from_bytes), &result);
+        lock(&self.0).insert(rank, end);
+        Ok(())
+    }
+}
+
+/// Takes every step, whichever fail, and gives the first error.
+async fn each(steps: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
+    let results = stream::iter(steps).buffer_unordered(AT_ONCE);
+    results.collect::<Vec<_>>().await.into_iter().collect()
+}
+
+/// 404 is a container that is gone, and 409 one that has stopped or is being removed.
+fn unless_done(result: Result<(), Fault>, verb: &str, container: &Container) -> Result<()> {
+    match result {
+        Err(fault) if !matches!(engine::status(&fault), Some(404 | 409)) => {
+            let rank = container.rank;
+            Err(engine::failed(format_args!("{verb} rank {rank}"), &fault))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,259 @@
+//! From an attempt to running containers, or back to nothing.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bollard::query_parameters::CreateContainerOptions;
+use futures::{StreamExt, stream};
+use opweave_gpus::{Allocation, Ledger};
+use opweave_job::{JobSpec, Reason, Replica};
+use opweave_launch::backend::{Failure, Launch, Outcome};
+use opweave_launch::{Error, ErrorKind, Result};
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+
+use crate::engine::{self, AT_ONCE, Engine};
+use crate::held::{self, OrWait};
+use crate::note::{Note, Writer};
+use crate::options::{self, Options};
+use crate::run::DockerRun;
+use crate::{container, host, pull, request, result_file};
+
+/// How often a waiting attempt asks again for GPUs and a network.
+const WAIT_INTERVAL: Duration = Duration::from_millis(500);
+
+struct Starter {
+    engine: Arc<Engine>,
+    launch: Launch,
+    options: Options,
+    ledger: Option<Ledger>,
+    note: Writer,
+    run: DockerRun,
+}
+
+/// Starts the attempt's containers. If it has to wait, it goes on doing so in a task of its own.
+pub(crate) async fn start(engine: Arc<Engine>, launch: &Launch) -> Result<DockerRun> {
+    let attempt = launch.attempt();
+    let options = Options::of(&attempt.job().settings)?;
+    let ledger = ledger(&engine, launch).await?;
+    tokio::select! {
+        ready = prepare(&engine, launch, &options) => ready?,
+        () = launch.cancelled() => return Err(Error::cancelled()),
+    }
+    let run = DockerRun::of(Arc::clone(&engine), attempt);
+    let starter = Starter {
+        note: Writer::new(attempt.dir())?,
+        launch: launch.clone(),
+        run: run.clone(),
+        engine,
+        options,
+        ledger,
+    };
+    match starter.try_once().await {
+        Ok(Ok(())) => {}
+        Ok(Err(_)) => drop(tokio::spawn(starter.keep_trying())),
+        Err(error) => return Err(starter.undo(error).await),
+    }
+    Ok(run)
+}
+
+fn gpus_of(job: &JobSpec) -> usize {
+    let counts = job.replicas().map(|one| one.role.resources.gpus as usize);
+    counts.fold(0, usize::saturating_add)
+}
+
+/// `None` for a job without GPUs.
+async fn ledger(engine: &Engine, launch: &Launch) -> Result<Option<Ledger>> {
+    let attempt = launch.attempt();
+    let wanted = gpus_of(attempt.job());
+    if wanted == 0 {
+        return Ok(None);
+    }
+    if !host::is_local(&engine.host) {
+        let host = &engine.host;
+        let message = format!("`gpus` are handed out only on this machine, not at {host}");
+        return Err(Error::invalid(message).with_hint("run opweave on the engine's machine"));
+    }
+    let gpus = spawn_blocking(opweave_gpus::detect).await;
+    let ledger = Ledger::new(attempt.state_dir(), gpus.map_err(Error::other)?);
+    if wanted > ledger.gpus().len() {
+        // Gives the ledger's own refusal before a large image is pulled in vain.
+        held::take_gpus(engine, &ledger, attempt.name(), wanted)
+            .await?
+            .ok();
+    }
+    Ok(Some(ledger))
+}
+
+/// The steps that make nothing of the attempt's own, and so may be dropped half-way.
+async fn prepare(engine: &Engine, launch: &Launch, options: &Options) -> Result<()> {
+    let roles = &launch.attempt().job().roles;
+    let mounts = roles.iter().flat_map(|role| &role.mounts);
+    let sources: BTreeSet<&str> = mounts.map(|mount| mount.source.as_str()).collect();
+    for volume in sources {
+        // The engine would make an empty one, and a slip of the pen would pass for lost data.
+        if options::is_name(volume)
+            && let Err(fault) = engine.api.inspect_volume(volume).await
+        {
+            let error = engine::refused(format_args!("mount the volume `{volume}`"), &fault);
+            return Err(error.with_hint(format_args!(
+                "for a folder, write `./{volume}`; for a new volume, run `docker volume create {volume}`"
+            )));
+        }
+    }
+    let images: BTreeSet<&str> = roles
+        .iter()
+        .flat_map(|role| role.image.as_deref())
+        .collect();
+    for image in images {
+        pull::ensure(engine, launch, image, options.pull).await?;
+    }
+    Ok(())
+}
+
+impl Starter {
+    async fn keep_trying(self) {
+        let error = loop {
+            sleep(WAIT_INTERVAL).await;
+            match self.try_once().await {
+                Ok(Ok(())) => break None,
+                Ok(Err(_)) => {}
+                Err(error) => break Some(self.undo(error).await),
+            }
+        };
+        if let Some(error) = error {
+            let outcome = match error.kind() {
+                ErrorKind::Cancelled => Outcome::Cancelled,
+                _ => Outcome::Failed(Failure::new(Reason::NeverStarted, error)),
+            };
+            // Without the note, the attempt still reads as never started.
+            let _ = self.note.write(&Note::Ended(outcome));
+        }
+        drop(self.note);
+        self.engine.announce();
+    }
+
+    async fn try_once(&self) -> Result<OrWait<()>> {
+        self.check_wanted()?;
+        match self.take().await? {
+            Ok(gpus) => {
+                self.note.write(&Note::Starting)?;
+                self.create_all(gpus.as_ref().map_or(&[], Allocation::gpus))
+                    .await?;
+                self.start_all().await?;
+                // A container may have started after `terminate` looked.
+                self.check_wanted()?;
+                Ok(Ok(()))
+            }
+            Err(reason) => {
+                self.note.write(&Note::Waiting(reason.clone()))?;
+                Ok(Err(reason))
+            }
+        }
+    }
+
+    /// Takes the GPUs and the network, both or neither.
+    async fn take(&self) -> Result<OrWait<Option<Allocation>>> {
+        let attempt = self.launch.attempt();
+        let mut gpus = None;
+        if let Some(ledger) = &self.ledger {
+            let count = gpus_of(attempt.job());
+            match held::take_gpus(&self.engine, ledger, attempt.name(), count).await? {
+                Ok(allocation) => gpus = Some(allocation),
+                Err(reason) => return Ok(Err(reason)),
+            }
+        }
+        if let Some(network) = request::network(attempt, &self.options)
+            && let Err(reason) = held::make_network(&self.engine, &network).await?
+        {
+            held::free_gpus(attempt.state_dir(), attempt.name())?;
+            return Ok(Err(reason));
+        }
+        Ok(Ok(gpus))
+    }
+
+    async fn create_all(&self, gpus: &[String]) -> Result<()> {
+        let mut gpus = gpus.iter().cloned();
+        let mut steps = Vec::new();
+        for replica in self.launch.attempt().job().replicas() {
+            let own = gpus.by_ref().take(replica.role.resources.gpus as usize);
+            steps.push(self.create(replica, own.collect()));
+        }
+        self.launch.progress("creating containers");
+        in_batches(steps).await
+    }
+
+    async fn create(&self, replica: Replica<'_>, gpus: Vec<String>) -> Result<()> {
+        self.check_wanted()?;
+        let (attempt, rank) = (self.launch.attempt(), replica.rank);
+        let secrets = self.launch.secret_env(replica.role_index);
+        let body = request::container(attempt, &self.options, &replica, secrets, gpus)?;
+        let name = container::name(attempt.name(), rank);
+        let options = CreateContainerOptions {
+            name: Some(name.clone()),
+            ..Default::default()
+        };
+        let created = self.engine.api.create_container(Some(options), body).await;
+        let created =
+            created.map_err(|fault| engine::refused(format_args!("create rank {rank}"), &fault))?;
+        // Such as a limit that the kernel cannot enforce, which is the same for the whole role.
+        for warning in created.warnings.iter().filter(|_| replica.role_rank == 0) {
+            self.launch.warn(format_args!("Docker says: {warning}"));
+        }
+        result_file::prepare(&self.engine, &name).await
+    }
+
+    async fn start_all(&self) -> Result<()> {
+        self.launch.progress("starting containers");
+        // The others look up rank 0's name, which resolves only once it has started.
+        self.start(0).await?;
+        let others = 1..self.launch.attempt().job().world_size();
+        in_batches(others.map(|rank| self.start(rank)).collect()).await
+    }
+
+    async fn start(&self, rank: u32) -> Result<()> {
+        self.check_wanted()?;
+        let name = container::name(self.launch.attempt().name(), rank);
+        let Err(fault) = self.engine.api.start_container(&name, None).await else {
+            return Ok(());
+        };
+        let error = engine::refused(format_args!("start rank {rank}"), &fault);
+        let cause = engine::cause(&fault);
+        if cause.contains("could not select device driver") || cause.contains("GPU vendor") {
+            return Err(error.with_hint("install the NVIDIA Container Toolkit, and restart Docker"));
+        }
+        Err(error)
+    }
+
+    fn check_wanted(&self) -> Result<()> {
+        self.launch.check_cancelled()?;
+        self.note.check_wanted()
+    }
+
+    /// Deletes what has been made, and gives the error to report.
+    async fn undo(&self, error: Error) -> Error {
+        let error = self.check_wanted().err().unwrap_or(error);
+        match self.run.delete().await {
+            Ok(()) => error,
+            Err(cause) => Error::new(
+                error.kind(),
+                format_args!(
+                    "{error}\nwhat has the label {}={} may be left behind: {cause}",
+                    container::ATTEMPT,
+                    self.launch.attempt().name()
+                ),
+            ),
+        }
+    }
+}
+
+/// Stops at the first error, but never drops a step: the engine would finish it unseen.
+async fn in_batches(steps: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
+    let mut batches = stream::iter(steps).chunks(AT_ONCE);
+    while let Some(batch) = batches.next().await {
+        let results = futures::future::join_all(batch).await;
+        results.into_iter().collect::<Result<()>>()?;
+    }
+    Ok(())
+}
