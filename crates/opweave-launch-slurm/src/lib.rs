@@ -1,1 +1,36 @@
-//! Runs opweave jobs on Slurm.
+//! Runs opweave jobs on Slurm: one allocation per job, and one task per replica.
+//!
+//! It uses Slurm's own commands, and a folder on a disk that the compute nodes share with this
+//! machine. The batch script stops the gang, keeps the time limit and writes down how the job
+//! ended, so none of that needs a client or Slurm's accounting.
+//!
+//! ```
+//! use opweave_job::{JobSpec, Role};
+//! use opweave_launch::Launcher;
+//! use opweave_launch_slurm::SlurmLauncher;
+//!
+//! let mut job = JobSpec::new(Role::new(["python", "train.py"]).replicas(4).gpus(8)).queue("gpu-*");
+//! job.settings.set("slurm", "account", "research")?;
+//! SlurmLauncher::new().accepts(&job)?;
+//! # Ok::<(), opweave_launch::Error>(())
+//! ```
+
+mod allocation;
+mod cluster;
+mod commands;
+mod folder;
+mod launcher;
+mod logs;
+mod options;
+mod partitions;
+mod quote;
+mod record;
+mod run;
+mod script;
+mod search;
+mod submit;
+mod verdict;
+
+pub use launcher::SlurmLauncher;
+
+const BACKEND: &str = "slurm";

@@ -19,9 +19,13 @@ use opweave_job::{JobSpec, Status};
 pub use opweave_launch::*;
 #[cfg(feature = "aws-batch")]
 pub use opweave_launch_aws_batch::AwsBatchLauncher;
+#[cfg(feature = "docker")]
+pub use opweave_launch_docker::DockerLauncher;
 #[cfg(feature = "kubernetes")]
 pub use opweave_launch_kubernetes::KubernetesLauncher;
 pub use opweave_launch_process::LocalLauncher;
+#[cfg(feature = "slurm")]
+pub use opweave_launch_slurm::SlurmLauncher;
 
 /// Every backend that is built in: `local`, and one for each Cargo feature. Nothing is touched
 /// until one is used.
@@ -38,8 +42,12 @@ pub fn launchers() -> Launchers {
     }
     #[cfg(feature = "aws-batch")]
     let launchers = launchers.register(AwsBatchLauncher::new());
+    #[cfg(feature = "docker")]
+    let launchers = launchers.register(DockerLauncher::new());
     #[cfg(feature = "kubernetes")]
     let launchers = launchers.register(KubernetesLauncher::new());
+    #[cfg(feature = "slurm")]
+    let launchers = launchers.register(SlurmLauncher::new());
     launchers
 }
 

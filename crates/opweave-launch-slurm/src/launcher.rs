@@ -1,0 +1,107 @@
+//! The Slurm backend.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use opweave_job::{JobSpec, Settings, Status};
+use opweave_launch::backend::{
+    Attach, Attempt, Detached, Launch, Listing, Placement, QueueQuery, Run, async_trait,
+};
+use opweave_launch::{Launcher, Result};
+use opweave_select::{JobQueue, is_pattern};
+
+use crate::cluster::Cluster;
+use crate::options::{self, Options};
+use crate::run::{Place, SlurmRun};
+use crate::{BACKEND, partitions, script, search, submit};
+
+/// Launches jobs on the Slurm cluster that `sbatch` reaches from this machine. Its partitions are
+/// the queues.
+#[derive(Debug, Default)]
+pub struct SlurmLauncher {
+    /// By the folder of their commands.
+    clusters: Mutex<HashMap<Option<PathBuf>, Arc<Cluster>>>,
+}
+
+impl SlurmLauncher {
+    /// A launcher that runs no command until it needs to.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn cluster(&self, bin_dir: &Option<PathBuf>) -> Arc<Cluster> {
+        let mut clusters = self.clusters.lock().unwrap_or_else(PoisonError::into_inner);
+        let entry = clusters.entry(bin_dir.clone());
+        Arc::clone(entry.or_insert_with(|| Arc::new(Cluster::new(bin_dir.clone()))))
+    }
+
+    fn open(&self, settings: &Settings) -> Result<(Arc<Cluster>, Options)> {
+        let options = Options::of(settings)?;
+        Ok((self.cluster(&options.bin_dir), options))
+    }
+}
+
+#[async_trait]
+impl Launcher for SlurmLauncher {
+    fn backend(&self) -> &str {
+        BACKEND
+    }
+
+    fn accepts(&self, job: &JobSpec) -> Result<()> {
+        options::check(job)
+    }
+
+    fn has_queues(&self) -> bool {
+        true
+    }
+
+    fn detached(&self, _job: &JobSpec) -> Detached {
+        Detached::default().gang_stop(true).timeout(true)
+    }
+
+    async fn queues(&self, query: &QueueQuery) -> Result<Listing> {
+        let (cluster, _) = self.open(&query.settings)?;
+        partitions::list(&cluster.commands, query.wants_gpus()).await
+    }
+
+    async fn place(&self, job: &JobSpec, queue: Option<&JobQueue>) -> Result<Placement> {
+        let (cluster, options) = self.open(&job.settings)?;
+        let placement = Placement::default();
+        match queue {
+            Some(queue) if job.queue.as_deref().is_some_and(is_pattern) => {
+                submit::try_out(&cluster, job, &options, &queue.name).await?;
+                Ok(placement)
+            }
+            Some(_) => Ok(placement),
+            None => Ok(match partitions::default(&cluster.commands).await? {
+                Some(partition) => placement.queue(partition),
+                None => placement,
+            }),
+        }
+    }
+
+    fn render(&self, attempt: &Attempt) -> Result<String> {
+        script::render(attempt)
+    }
+
+    async fn launch(&self, launch: &Launch) -> Result<Box<dyn Run>> {
+        let (cluster, options) = self.open(&launch.attempt().job().settings)?;
+        Ok(Box::new(submit::submit(cluster, launch, &options).await?))
+    }
+
+    async fn attach(&self, target: &Attach) -> Result<Box<dyn Run>> {
+        let place: Place = match target.locator() {
+            Some(locator) => locator.parse()?,
+            None => {
+                let (cluster, options) = self.open(target.settings())?;
+                search::place(&cluster, target, &options).await?
+            }
+        };
+        Ok(Box::new(SlurmRun::new(self.cluster(&place.bin_dir), place)))
+    }
+
+    async fn list(&self, settings: &Settings) -> Result<Vec<Status>> {
+        search::statuses(&self.open(settings)?.0).await
+    }
+}

@@ -1,0 +1,152 @@
+//! The `[slurm]` table, and which jobs Slurm can honour.
+
+use std::path::PathBuf;
+
+use opweave_job::{JobSpec, Role, Settings};
+use opweave_launch::{Error, Result};
+use serde::Deserialize;
+
+use crate::BACKEND;
+
+/// The options of `sbatch` and `srun` that opweave relies on, and what to use in their place.
+const TAKEN: &[(&str, &str)] = &[
+    ("array", "launch a job for each"),
+    ("chdir", "set the role's `workdir`"),
+    ("clusters", "set SLURM_CLUSTERS"),
+    ("error", "set `job_dir`"),
+    ("export", "set the role's `env`"),
+    ("export-file", "set the role's `env`"),
+    ("job-name", "set the job's `name`"),
+    ("ntasks", "set the role's `replicas`"),
+    ("output", "set `job_dir`"),
+    ("partition", "set `queue`"),
+    ("quiet", "leave it out"),
+    ("requeue", "set the job's `retries`"),
+    ("test-only", "use --dry-run"),
+    ("wait", "leave it out"),
+    ("wrap", "set the role's `command`"),
+];
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Options {
+    pub(crate) account: Option<String>,
+    pub(crate) qos: Option<String>,
+    pub(crate) constraint: Option<String>,
+    pub(crate) sbatch: Vec<String>,
+    pub(crate) srun: Vec<String>,
+    pub(crate) container: Option<Container>,
+    pub(crate) job_dir: Option<PathBuf>,
+    pub(crate) bin_dir: Option<PathBuf>,
+}
+
+/// What becomes of a role's `image`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Container {
+    Apptainer,
+    /// The command runs on the node itself.
+    None,
+}
+
+impl Options {
+    pub(crate) fn of(settings: &Settings) -> Result<Self> {
+        let options: Self = settings.get(BACKEND)?;
+        let check = |key: &str, outcome: Result<(), String>| {
+            outcome.map_err(|fault| settings.error_at(BACKEND, key, format!("`{key}`: {fault}")))
+        };
+        for (key, text) in [
+            ("account", &options.account),
+            ("qos", &options.qos),
+            ("constraint", &options.constraint),
+        ] {
+            check(key, text.iter().try_for_each(|text| check_text(text)))?;
+        }
+        for (key, list) in [("sbatch", &options.sbatch), ("srun", &options.srun)] {
+            check(key, list.iter().try_for_each(|option| check_option(option)))?;
+        }
+        for (key, path) in [("job_dir", &options.job_dir), ("bin_dir", &options.bin_dir)] {
+            if path.as_ref().is_some_and(|path| path.is_relative()) {
+                check(key, Err("it must be an absolute path".to_owned()))?;
+            }
+        }
+        Ok(options)
+    }
+
+    /// The image that `role` runs in, if any.
+    pub(crate) fn image<'a>(&self, role: &'a Role) -> Option<&'a str> {
+        (role.image.as_deref()).filter(|_| self.container == Some(Container::Apptainer))
+    }
+}
+
+fn check_text(text: &str) -> Result<(), String> {
+    if text.is_empty() || text.contains(char::is_control) {
+        return Err(format!("{text:?} is empty, or holds a control character"));
+    }
+    Ok(())
+}
+
+fn check_option(option: &str) -> Result<(), String> {
+    check_text(option)?;
+    let (name, value) = option.split_once('=').unwrap_or((option, ""));
+    let is_name = |name: &&str| {
+        !name.is_empty() && (name.chars()).all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+    };
+    let Some(name) = name.strip_prefix("--").filter(is_name) else {
+        return Err(format!(
+            "`{option}` is not one long option\nhint: write each as --NAME or --NAME=VALUE"
+        ));
+    };
+    // Slurm takes any unambiguous start of an option's name.
+    if let Some((taken, hint)) = TAKEN.iter().find(|(taken, _)| taken.starts_with(name)) {
+        return Err(format!("opweave relies on --{taken}\nhint: {hint}"));
+    }
+    if name == "signal"
+        && value
+            .split_once(':')
+            .is_some_and(|(to, _)| to.contains(['B', 'b']))
+    {
+        return Err(
+            "the batch script is opweave's\nhint: without `B:` the workers get the signal".into(),
+        );
+    }
+    Ok(())
+}
+
+/// Refuses a job with a key that Slurm cannot honour.
+pub(crate) fn check(job: &JobSpec) -> Result<()> {
+    let options = Options::of(&job.settings)?;
+    job.roles.iter().try_for_each(|role| {
+        check_role(role, &options).map_err(|(fault, hint)| {
+            Error::invalid(format_args!("role `{}`: {fault}", role.name)).with_hint(hint)
+        })
+    })
+}
+
+fn check_role(role: &Role, options: &Options) -> Result<(), (&'static str, &'static str)> {
+    if role.image.is_some() && options.container.is_none() {
+        return Err((
+            "Slurm itself does not run an `image`",
+            r#"in [slurm], set `container = "apptainer"`, or "none" to run the command on the nodes themselves"#,
+        ));
+    }
+    if !role.mounts.is_empty() && options.image(role).is_none() {
+        return Err((
+            "on Slurm, `mounts` need a container",
+            r#"use the shared disk's own paths, or give an `image` and set `container = "apptainer"` in [slurm]"#,
+        ));
+    }
+    if role.resources.instance_type.is_some() {
+        return Err((
+            "Slurm has no `instance_type`",
+            "ask for a feature of the nodes with `constraint` in [slurm]",
+        ));
+    }
+    if !role.resources.devices.is_empty() {
+        return Err((
+            "Slurm hands out `devices` by node, not by replica",
+            r#"in [slurm], set `sbatch = ["--gres=NAME:COUNT"]`"#,
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,268 @@
+//! Partitions as queues.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use opweave_launch::Result;
+use opweave_launch::backend::Listing;
+use opweave_select::{Environment, InstanceType, JobQueue};
+
+use crate::commands::Commands;
+
+const NODES: [&str; 3] = [
+    "--noheader",
+    "--Node",
+    "--Format=PartitionName:|,Available:|,PriorityTier:|,NodeList:|,CPUsState:|,Memory:|,AllocMem:|,Gres:|,GresUsed:",
+];
+const WAITING: [&str; 4] = [
+    "--noheader",
+    "--array",
+    "--states=PENDING",
+    "--Format=Partition:|,NumCPUs:|,Reason:",
+];
+
+/// Jobs that wait for a reason that starts so are not in anybody's way.
+const NOT_IN_LINE: [&str; 7] = [
+    "Assoc",
+    "BeginTime",
+    "Dependency",
+    "JobArray",
+    "JobHeld",
+    "Partition",
+    "QOS",
+];
+
+/// `count_gpus` makes a node whose GPUs are taken count as busy, however idle its CPUs are.
+pub(crate) async fn list(commands: &Commands, count_gpus: bool) -> Result<Listing> {
+    let (nodes, waiting) = tokio::join!(
+        commands.run("sinfo", &NODES),
+        commands.run("squeue", &WAITING)
+    );
+    let mut listing = Listing::new(queues(&nodes?, count_gpus));
+    match waiting {
+        Ok(waiting) => add_backlog(&mut listing.queues, &waiting),
+        Err(error) => listing
+            .warnings
+            .push(format!("the waiting jobs are not counted: {error}")),
+    }
+    Ok(listing)
+}
+
+/// The partition of a job that names none.
+pub(crate) async fn default(commands: &Commands) -> Result<Option<String>> {
+    let names = commands
+        .run("sinfo", &["--noheader", "--format=%P"])
+        .await?;
+    let mut marked = names
+        .lines()
+        .filter_map(|name| name.trim().strip_suffix('*'));
+    Ok(marked.next().map(str::to_owned))
+}
+
+/// The longest that a job may run in `partition`, if there is a limit.
+pub(crate) async fn time_limit(commands: &Commands, partition: &str) -> Result<Option<Duration>> {
+    let args = ["--noheader", "--format=%l", "--partition", partition];
+    Ok(parse_time(
+        commands
+            .run("sinfo", &args)
+            .await?
+            .lines()
+            .next_back()
+            .unwrap_or_default(),
+    ))
+}
+
+/// From `[[DAYS-]HOURS:]MINUTES:SECONDS`.
+fn parse_time(text: &str) -> Option<Duration> {
+    let parts = text.trim().rsplit([':', '-']).zip([1, 60, 3_600, 86_400]);
+    let seconds = parts.map(|(part, unit)| Some(u64::from(part.parse::<u32>().ok()?) * unit));
+    seconds.sum::<Option<u64>>().map(Duration::from_secs)
+}
+
+/// One node, as a member of one partition.
+struct Row<'a> {
+    partition: &'a str,
+    availability: &'a str,
+    priority: i64,
+    node: &'a str,
+    /// False for a node that is down or draining.
+    is_usable: bool,
+    /// CPUs, MiB and GPUs.
+    size: [u64; 3],
+    used: [u64; 3],
+}
+
+impl<'a> Row<'a> {
+    fn parse(line: &'a str) -> Option<Self> {
+        let fields: Vec<&str> = line.split('|').map(str::trim).collect();
+        let [
+            partition,
+            availability,
+            priority,
+            node,
+            cpus,
+            mib,
+            used_mib,
+            gres,
+            used_gres,
+        ] = fields[..]
+        else {
+            return None;
+        };
+        let cpus: Vec<u64> = cpus
+            .split('/')
+            .map(str::parse)
+            .collect::<Result<_, _>>()
+            .ok()?;
+        let [allocated, _idle, other, total] = cpus[..] else {
+            return None;
+        };
+        Some(Self {
+            partition,
+            availability,
+            priority: priority.parse().unwrap_or(0),
+            node,
+            is_usable: other == 0 && total > 0,
+            size: [total, mib.trim_end_matches('+').parse().ok()?, gpus(gres)],
+            used: [allocated, used_mib.parse().unwrap_or(0), gpus(used_gres)],
+        })
+    }
+
+    /// The CPUs that stand for the share of the node that is gone, by its scarcest resource.
+    fn used_cpus(&self, count_gpus: bool) -> u64 {
+        let [cpus, ..] = self.size;
+        let resources = self
+            .used
+            .into_iter()
+            .zip(self.size)
+            .take(if count_gpus { 3 } else { 2 });
+        let shares =
+            resources.filter_map(|(used, size)| used.saturating_mul(cpus).checked_div(size));
+        shares.max().unwrap_or(0).min(cpus)
+    }
+}
+
+/// The GPUs in a list such as `gpu:a100:4(S:0,1),gpu:2,mps:400`.
+fn gpus(gres: &str) -> u64 {
+    let outside_brackets: String = gres.split(['(', ')']).step_by(2).collect();
+    let entries = outside_brackets
+        .split(',')
+        .filter_map(|entry| entry.strip_prefix("gpu:"));
+    let counts = entries.filter_map(|entry| entry.rsplit(':').next()?.parse().ok());
+    counts.fold(0, u64::saturating_add)
+}
+
+fn queues(listing: &str, count_gpus: bool) -> Vec<JobQueue> {
+    let mut partitions = BTreeMap::<_, Vec<Row<'_>>>::new();
+    for row in listing.lines().filter_map(Row::parse) {
+        partitions.entry(row.partition).or_default().push(row);
+    }
+    // Partitions of the same nodes share an environment, and so each other's backlog.
+    let mut pools = BTreeMap::new();
+    let queue = |(name, rows): (&str, Vec<Row<'_>>)| {
+        let nodes: BTreeSet<String> = rows.iter().map(|row| row.node.to_owned()).collect();
+        let pool = pools.entry(nodes).or_insert_with(|| name.to_owned());
+        let queue = JobQueue::new(name).with_environment(environment(pool, &rows, count_gpus));
+        match rows.first() {
+            Some(row) if row.availability == "up" => queue.with_priority(row.priority),
+            Some(row) => queue.disabled(format!("the partition's state is `{}`", row.availability)),
+            None => queue,
+        }
+    };
+    partitions.into_iter().map(queue).collect()
+}
+
+fn environment(name: &str, rows: &[Row<'_>], count_gpus: bool) -> Environment {
+    let mut shapes = BTreeMap::new();
+    let (mut cpus, mut used) = (0u64, 0u64);
+    for row in rows.iter().filter(|row| row.is_usable) {
+        *shapes.entry(row.size).or_insert(0) += 1;
+        cpus = cpus.saturating_add(row.size[0]);
+        used = used.saturating_add(row.used_cpus(count_gpus));
+    }
+    let mut environment = Environment::new(name, cpus)
+        .with_shared(true)
+        .with_used_vcpus(used);
+    if shapes.is_empty() {
+        return environment.disabled("its nodes are down or drained");
+    }
+    for ([cpus, mib, gpus], hosts) in shapes {
+        let with_gpus = if gpus > 0 {
+            format!("-{gpus}gpu")
+        } else {
+            String::new()
+        };
+        let shape = InstanceType::new(format!("{cpus}cpu-{mib}mib{with_gpus}"), cpus, mib);
+        environment = environment.with_instance_type(shape.with_gpus(gpus).with_hosts(hosts));
+    }
+    environment
+}
+
+fn add_backlog(queues: &mut [JobQueue], waiting: &str) {
+    for line in waiting.lines() {
+        let fields: Vec<&str> = line.splitn(3, '|').collect();
+        let [partitions, cpus, reason] = fields[..] else {
+            continue;
+        };
+        if NOT_IN_LINE.iter().any(|start| reason.starts_with(start)) {
+            continue;
+        }
+        let is_named = |queue: &&mut JobQueue| partitions.split(',').any(|name| name == queue.name);
+        for queue in queues.iter_mut().filter(is_named) {
+            queue.waiting_jobs += 1;
+            queue.waiting_vcpus = queue
+                .waiting_vcpus
+                .saturating_add(cpus.parse().unwrap_or(1));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CLUSTER: &str = "\
+        gpu|up|5|g1|2/62/0/64|512000|8000|gpu:a100:4(S:0,1),gpu:4,mps:400|gpu:a100:4(IDX:0-3),gpu:(null):4(IDX:4,5,6,7)
+        gpu|up|5|g2|0/0/64/64|512000|0|gpu:8|gpu:0
+        spot|down|1|g1|2/62/0/64|512000|8000|gpu:8|gpu:8
+        spot|down|1|g2|0/0/64/64|512000|0|gpu:8|gpu:0
+        old|up|1|c1|0/0/8/8|1000|0|(null)|(null)";
+
+    #[test]
+    fn only_working_nodes_count_and_gpus_only_for_those_who_want_them() {
+        for (count_gpus, used) in [(true, 64), (false, 2)] {
+            let [gpu, old, spot] = &queues(CLUSTER, count_gpus)[..] else {
+                panic!()
+            };
+            let pool = &gpu.environments[0];
+            assert_eq!(
+                (gpu.priority, pool.max_vcpus, pool.used_vcpus),
+                (5, 64, used)
+            );
+            let shape = &pool.instance_types[0];
+            assert_eq!((shape.gpus, shape.hosts), (8, Some(1)));
+            assert!(!old.environments[0].enabled && !spot.enabled);
+            assert_eq!(spot.environments[0].name, pool.name);
+        }
+    }
+
+    #[test]
+    fn time_limits_are_read_in_each_form() {
+        let seconds = ["5:00", "2:00:00", "1-00:30:00", "infinite", ""]
+            .map(|text| parse_time(text).map(|time| time.as_secs()));
+        assert_eq!(seconds, [Some(300), Some(7_200), Some(88_200), None, None]);
+    }
+
+    #[test]
+    fn held_jobs_are_not_in_the_way() {
+        let mut queues = queues(CLUSTER, true);
+        add_backlog(
+            &mut queues,
+            "gpu,spot|8|Priority\ngpu|4|Resources\ngpu|99|JobHeldUser\n",
+        );
+        let backlogs = queues
+            .iter()
+            .map(|queue| (queue.waiting_jobs, queue.waiting_vcpus));
+        assert_eq!(backlogs.collect::<Vec<_>>(), [(2, 12), (0, 0), (1, 8)]);
+    }
+}

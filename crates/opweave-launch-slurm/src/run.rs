@@ -1,0 +1,220 @@
+//! One attempt on a cluster: watching and stopping it.
+//!
+//! The controller serves every user, so it is asked less and less often while nothing changes.
+//! Meanwhile the attempt's folder is watched, which shows a start, a failure or the end at once.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use opweave_launch::backend::{Locator, Progress, Run, async_trait};
+use opweave_launch::{Error, LogQuery, LogStream, Result};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use crate::cluster::{Cluster, MIN_INTERVAL};
+use crate::folder::{Folder, Notes};
+use crate::record::Record;
+use crate::{logs, verdict};
+
+/// The longest pause between two questions about a job. It is `MIN_INTERVAL` doubled.
+const MAX_INTERVAL: Duration = Duration::from_secs(32);
+/// The pause is at most this share of the time for which nothing has changed.
+const QUIET_SHARE: u32 = 2;
+/// How often the folder is read, at the start of a quiet spell and later on.
+const FOLDER_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
+
+/// The stored locator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub(crate) cluster: String,
+    pub(crate) bin_dir: Option<PathBuf>,
+    /// Slurm's number for the job.
+    pub(crate) id: u64,
+    pub(crate) name: String,
+    pub(crate) folder: Folder,
+    pub(crate) replicas: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct SlurmRun {
+    cluster: Arc<Cluster>,
+    pub(crate) place: Place,
+    memory: Mutex<Memory>,
+}
+
+#[derive(Debug)]
+struct Memory {
+    notes: Notes,
+    /// Slurm's word for the state.
+    state: String,
+    changed: Instant,
+    has_killed: bool,
+}
+
+impl SlurmRun {
+    pub(crate) fn new(cluster: Arc<Cluster>, place: Place) -> Self {
+        let memory = Mutex::new(Memory {
+            notes: Notes::default(),
+            state: String::new(),
+            changed: Instant::now(),
+            has_killed: false,
+        });
+        Self {
+            cluster,
+            place,
+            memory,
+        }
+    }
+
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn record(&self) -> Result<Option<Record>> {
+        self.cluster.current(self.place.id, &self.place.name).await
+    }
+
+    async fn notes(&self) -> Result<Notes> {
+        self.place.folder.with(Folder::notes).await
+    }
+
+    /// What the accounting has of a job that the controller does not know.
+    async fn recall(&self, notes: &Notes) -> Result<Option<Record>> {
+        let Place {
+            cluster, id, name, ..
+        } = &self.place;
+        // Clusters often share their users' homes, and so the jobs' records.
+        let here = self.cluster.name().await?;
+        if here != cluster && notes.end.is_none() {
+            let message = format!("the job is on the cluster `{cluster}`, and this is `{here}`");
+            return Err(Error::other(message).with_hint("ask on one of its login nodes"));
+        }
+        if verdict::is_settled(notes) {
+            return Ok(None);
+        }
+        self.cluster.past(*id, name).await
+    }
+
+    async fn scancel(&self, options: &[&str]) -> Result<()> {
+        let id = self.place.id.to_string();
+        let args = [options, &["--quiet", &id]].concat();
+        let Err(error) = self.cluster.commands.run("scancel", &args).await else {
+            return Ok(());
+        };
+        match self.record().await? {
+            Some(record) if !record.has_ended() => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Where the job in `folder` stands. There is no `record` if Slurm has forgotten it.
+pub(crate) async fn progress(
+    record: Option<&Record>,
+    notes: &Notes,
+    folder: &Folder,
+) -> Result<Progress> {
+    if let Some(record) = record.filter(|record| !record.has_ended()) {
+        return Ok(verdict::progress(record, notes));
+    }
+    let log = folder.with(Folder::slurm_log).await?;
+    Ok(Progress::Ended(verdict::outcome(
+        record,
+        notes,
+        &log,
+        folder.path(),
+    )))
+}
+
+#[async_trait]
+impl Run for SlurmRun {
+    fn locator(&self) -> Locator {
+        Locator::new(&self.place)
+    }
+
+    async fn poll(&self) -> Result<Progress> {
+        // The record comes first: once it says that the job has ended, the notes are complete.
+        let mut record = self.record().await?;
+        let notes = self.notes().await?;
+        if record.is_none() {
+            // The accounting may have missed the end, but the controller forgets no live job.
+            record = self.recall(&notes).await?.filter(Record::has_ended);
+        }
+        let progress = progress(record.as_ref(), &notes, &self.place.folder).await?;
+        let state = record.map(|record| record.state).unwrap_or_default();
+        let mut memory = self.memory();
+        if (&memory.notes, &memory.state) != (&notes, &state) {
+            (memory.notes, memory.state, memory.changed) = (notes, state, Instant::now());
+        }
+        Ok(progress)
+    }
+
+    async fn changed(&self) {
+        let (known, quiet) = {
+            let memory = self.memory();
+            (memory.notes.clone(), memory.changed.elapsed())
+        };
+        let [least, most] = FOLDER_INTERVALS;
+        let pause = pause_after(quiet);
+        let watch_folder = async {
+            while !self.notes().await.is_ok_and(|notes| notes != known) {
+                sleep((pause / 8).clamp(least, most)).await;
+            }
+        };
+        // Each pause is a multiple of all the shorter ones, so jobs come due together.
+        let into_pause = self.cluster.epoch.elapsed().as_millis() % pause.as_millis();
+        let left = pause.saturating_sub(Duration::from_millis(into_pause as u64));
+        let _ = timeout_at(Instant::now() + left, watch_folder).await;
+    }
+
+    async fn terminate(&self, grace: Duration) -> Result<()> {
+        let Some(record) = self.record().await?.filter(|record| !record.has_ended()) else {
+            return Ok(());
+        };
+        let notes = self.notes().await?;
+        let script_listens =
+            record.state == "RUNNING" && notes.started.is_some() && !self.memory().has_killed;
+        // A plain cancel would put the site's KillWait in the place of the job's grace period.
+        match (script_listens, grace.is_zero()) {
+            (true, false) => self.scancel(&["--batch", "--signal=USR2"]).await?,
+            (true, true) => self.scancel(&["--batch", "--signal=HUP"]).await?,
+            (false, _) => self.scancel(&[]).await?,
+        }
+        let mut memory = self.memory();
+        memory.has_killed |= grace.is_zero();
+        memory.changed = Instant::now();
+        Ok(())
+    }
+
+    async fn logs(&self, query: LogQuery) -> Result<LogStream> {
+        let watched = Self::new(Arc::clone(&self.cluster), self.place.clone());
+        logs::read(watched, query).await
+    }
+
+    async fn remove(&self) -> Result<()> {
+        self.place.folder.with(Folder::remove).await
+    }
+}
+
+fn pause_after(quiet: Duration) -> Duration {
+    let mut pause = MIN_INTERVAL;
+    while pause < MAX_INTERVAL && pause * 2 <= quiet / QUIET_SHARE {
+        pause *= 2;
+    }
+    pause
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quiet_job_is_asked_about_less_and_less() {
+        let pauses = [0, 2, 9, 64, 86_400].map(|quiet| pause_after(Duration::from_secs(quiet)));
+        assert_eq!(
+            pauses.map(|pause| pause.as_millis()),
+            [500, 1_000, 4_000, 32_000, 32_000]
+        );
+    }
+}

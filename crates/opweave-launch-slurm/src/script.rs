@@ -1,0 +1,158 @@
+//! The batch script: this job's options and commands, followed by `job.sh`.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use opweave_job::{Mount, Role};
+use opweave_launch::backend::Attempt;
+use opweave_launch::{Error, Result};
+
+use crate::allocation::{self, Component};
+use crate::folder::{self, Folder};
+use crate::options::Options;
+use crate::quote::{word, words};
+
+/// Whatever the site's defaults, the tasks get the environment, and live until they or the batch
+/// script decide otherwise. A task itself fails only if the script cannot be told of a failure.
+const SRUN: [&str; 4] = [
+    "--export=ALL",
+    "--input=none",
+    "--wait=0",
+    "--kill-on-bad-exit=1",
+];
+
+pub(crate) fn render(attempt: &Attempt) -> Result<String> {
+    let job = attempt.job();
+    let options = Options::of(&job.settings)?;
+    let folder = Folder::of(attempt, &options);
+    let dir = folder_text(folder.path())?;
+    let own = [
+        format!("--job-name={}", attempt.name()),
+        format!("--chdir={dir}"),
+        format!("--output={}/{}", dir.replace('%', "%%"), folder::SLURM_LOG),
+        "--export=ALL".to_owned(),
+        "--no-requeue".to_owned(),
+    ];
+    let partition = attempt.queue().map(|queue| queue.name.as_str());
+    let header = allocation::header(job, &options, partition, &own);
+
+    let step = |component: &Component| {
+        let (fixed, tasks, extra) = (words(SRUN), component.task_options(), &options.srun);
+        format!("{fixed} {} \"$@\"", words(tasks.iter().chain(extra)))
+    };
+    let steps: Vec<String> = Component::all(job).iter().map(step).collect();
+    let steps = steps.join(" \\\n    : ");
+
+    let mut workers = String::new();
+    for (index, role) in job.roles.iter().enumerate() {
+        workers += &worker(attempt, &options, index, role, dir)?;
+    }
+    let timeout = job.timeout.map(|limit| limit.as_secs_f64().to_string());
+    Ok(format!(
+        "{header}\n\
+         ow_dir={dir}\n\
+         ow_grace={grace}\n\
+         ow_timeout={timeout}\n\
+         ow_contained={contained}\n\n\
+         ow_tasks() {{\n  exec srun {steps}\n}}\n\n\
+         ow_worker() {{\n{workers}}}\n\n\
+         {rest}",
+        dir = word(dir),
+        grace = job.grace_or_default().as_secs_f64(),
+        timeout = timeout.unwrap_or_default(),
+        contained = if job.roles.iter().any(|role| options.image(role).is_some()) {
+            "1"
+        } else {
+            ""
+        },
+        rest = include_str!("job.sh"),
+    ))
+}
+
+/// The lines that become a replica of `role`, if `$RANK` is one.
+fn worker(
+    attempt: &Attempt,
+    options: &Options,
+    index: usize,
+    role: &Role,
+    dir: &str,
+) -> Result<String> {
+    let job = attempt.job();
+    let (first, end) = (job.first_rank(index), job.first_rank(index + 1));
+    let mut workdir = attempt.origin().to_owned();
+    let mut command = Vec::new();
+    // Only with this prefix does a variable beat the image's own.
+    let mut prefix = "";
+    match options.image(role) {
+        Some(image) => {
+            command = apptainer(attempt, role, image, dir)?;
+            prefix = "APPTAINERENV_";
+        }
+        None => {
+            workdir.extend(&role.workdir);
+            // `env` would take such a program for one more variable.
+            if role
+                .command
+                .first()
+                .is_some_and(|program| program.contains('='))
+            {
+                command = ["nice", "-n", "0", "--"].map(str::to_owned).into();
+            }
+        }
+    }
+    command.extend(role.command.iter().cloned());
+
+    let mut lines = format!("  if ((RANK < {end})); then\n");
+    let _ = writeln!(lines, "    cd {} || exit", word(text(&workdir)?));
+    let _ = writeln!(
+        lines,
+        "    exec env -- {prefix}ROLE_RANK=$((RANK - {first})) \\"
+    );
+    for (name, value) in attempt.role_env(index) {
+        let _ = writeln!(
+            lines,
+            "      {} \\",
+            word(&format!("{prefix}{name}={value}"))
+        );
+    }
+    Ok(format!("{lines}      {}\n  fi\n", words(command)))
+}
+
+fn apptainer(attempt: &Attempt, role: &Role, image: &str, dir: &str) -> Result<Vec<String>> {
+    // Without --no-eval, Apptainer lets a shell expand the variables' values.
+    let mut command: Vec<String> = ["apptainer", "exec", "--no-eval"].map(str::to_owned).into();
+    command.extend((role.resources.gpus > 0).then(|| "--nv".to_owned()));
+    command.extend(role.workdir.iter().map(|folder| format!("--pwd={folder}")));
+    // The job's folder holds the result file.
+    for mount in [&Mount::new(dir, dir)].into_iter().chain(&role.mounts) {
+        let source = attempt.origin().join(&mount.source);
+        let field = |key: &str, path: &str| format!("\"{key}={}\"", path.replace('"', "\"\""));
+        let (source, target) = (field("src", text(&source)?), field("dst", &mount.target));
+        let mode = if mount.read_only { ",ro" } else { "" };
+        command.push(format!("--mount=type=bind,{source},{target}{mode}"));
+    }
+    let is_place =
+        image.starts_with(['/', '.']) || image.ends_with(".sif") || image.contains("://");
+    let scheme = if is_place { "" } else { "docker://" };
+    command.extend(["--".to_owned(), format!("{scheme}{image}")]);
+    Ok(command)
+}
+
+fn text(path: &Path) -> Result<&str> {
+    path.to_str().ok_or_else(|| {
+        Error::invalid(format_args!(
+            "{} is not UTF-8, so a script cannot name it",
+            path.display()
+        ))
+    })
+}
+
+fn folder_text(path: &Path) -> Result<&str> {
+    let dir = text(path)?;
+    // A backslash changes how Slurm reads the whole name of an output file.
+    if dir.contains(|c: char| c == '\\' || c.is_control()) {
+        let error = Error::invalid(format_args!("Slurm cannot write its log in {dir:?}"));
+        return Err(error.with_hint("in [slurm], set `job_dir` to a folder with a plainer name"));
+    }
+    Ok(dir)
+}

@@ -1,0 +1,120 @@
+//! Finding jobs of which this machine has no locator.
+//!
+//! A job of opweave's is known by its working directory, which is its folder.
+
+use std::collections::BTreeMap;
+
+use opweave_job::{JobId, Status};
+use opweave_launch::backend::Attach;
+use opweave_launch::{Error, ErrorKind, Result};
+
+use crate::cluster::Cluster;
+use crate::folder::{Folder, Label};
+use crate::options::Options;
+use crate::record::Record;
+use crate::run::{self, Place};
+
+struct Found {
+    record: Record,
+    label: Label,
+    /// Whether the record is the controller's, not the accounting's.
+    is_current: bool,
+}
+
+pub(crate) async fn place(cluster: &Cluster, target: &Attach, options: &Options) -> Result<Place> {
+    let cluster_name = cluster.name().await?;
+    let place = |id, name: &str, folder, replicas| Place {
+        cluster: cluster_name.to_owned(),
+        bin_dir: options.bin_dir.clone(),
+        name: name.to_owned(),
+        id,
+        folder,
+        replicas,
+    };
+    let name = target.name();
+    let is_wanted = |record: &Record| match target.job() {
+        Some(_) => record.name == name,
+        None => record.name.starts_with(name),
+    };
+    let mut found = newest(cluster, is_wanted).await?.into_iter();
+    if let Some((_, Found { record, label, .. })) = found.find(|(id, _)| id == target.id()) {
+        return Ok(place(
+            record.id,
+            &record.name,
+            Folder::at(&record.dir),
+            label.replicas,
+        ));
+    }
+    // The launcher was killed half-way, and Slurm has since run the job and forgotten it.
+    let folder = Folder::named(name, target.dir(), options);
+    if let Some(job) = target.job()
+        && let Some(id) = folder.with(Folder::notes).await?.started
+    {
+        return Ok(place(id, name, folder, job.world_size()));
+    }
+    let message = format!(
+        "the cluster `{cluster_name}` has no job {} of yours",
+        target.id()
+    );
+    Err(Error::new(ErrorKind::NotFound, message))
+}
+
+pub(crate) async fn statuses(cluster: &Cluster) -> Result<Vec<Status>> {
+    let mut statuses = Vec::new();
+    for found in newest(cluster, |_| true).await?.into_values() {
+        let Found {
+            record,
+            label,
+            is_current,
+        } = found;
+        let folder = Folder::at(&record.dir);
+        let notes = folder.with(Folder::notes).await?;
+        let trusted = Some(&record).filter(|record| is_current || record.has_ended());
+        let progress = run::progress(trusted, &notes, &folder).await?;
+        let mut status = progress.status(label.id, label.name);
+        (status.queue, status.attempt) = (Some(record.partition), label.attempt);
+        statuses.push(status);
+    }
+    Ok(statuses)
+}
+
+/// Each job's newest launch whose folder is still there.
+async fn newest(
+    cluster: &Cluster,
+    is_wanted: impl Fn(&Record) -> bool,
+) -> Result<BTreeMap<JobId, Found>> {
+    let current = cluster
+        .all_current(None)
+        .await?
+        .into_iter()
+        .map(|record| (record, true));
+    let past = cluster
+        .all_past()
+        .await?
+        .into_iter()
+        .map(|record| (record, false));
+    let mut records: Vec<_> = current.chain(past).collect();
+    records.retain(|(record, _)| is_wanted(record) && record.dir.ends_with(&record.name));
+    // The first component of a heterogeneous job has the lowest number, and stands for the job.
+    records.sort_by_key(|(record, is_current)| (record.name.clone(), record.id, !is_current));
+    records.dedup_by(|(a, _), (b, _)| a.name == b.name);
+    records.sort_by_key(|(record, _)| record.id);
+
+    let mut jobs = BTreeMap::new();
+    for (record, is_current) in records {
+        if let Some(label) = Folder::at(&record.dir)
+            .with(|folder| Ok(folder.label()))
+            .await?
+        {
+            jobs.insert(
+                label.id.clone(),
+                Found {
+                    record,
+                    label,
+                    is_current,
+                },
+            );
+        }
+    }
+    Ok(jobs)
+}

@@ -1,0 +1,133 @@
+//! Handing a job to `sbatch`, or asking whether it would take it.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use opweave_job::JobSpec;
+use opweave_launch::backend::{Env, Launch};
+use opweave_launch::{Error, ErrorKind, Result};
+use tokio::time::sleep;
+
+use crate::cluster::Cluster;
+use crate::folder::{Folder, Label, SCRIPT};
+use crate::options::Options;
+use crate::run::{Place, SlurmRun};
+use crate::{allocation, partitions, script};
+
+/// How often, and how far apart, a job is looked for after `sbatch` got no answer.
+const LOOKS: u32 = 3;
+const LOOK_PAUSE: Duration = Duration::from_secs(1);
+
+pub(crate) async fn submit(
+    cluster: Arc<Cluster>,
+    launch: &Launch,
+    options: &Options,
+) -> Result<SlurmRun> {
+    let attempt = launch.attempt();
+    let job = attempt.job();
+    let script = script::render(attempt)?;
+    let cluster_name = cluster.name().await?.to_owned();
+    launch.check_cancelled()?;
+
+    let folder = Folder::of(attempt, options);
+    let label = Label {
+        id: attempt.id().clone(),
+        name: job.name_or_default().to_owned(),
+        attempt: attempt.number(),
+        replicas: job.world_size(),
+    };
+    let submitted = async {
+        folder
+            .with(move |folder| folder.create(&label, &script))
+            .await?;
+        sbatch(&cluster, launch, &folder).await
+    };
+    let id = match submitted.await {
+        Ok(id) => id,
+        Err(error) => {
+            // Should the job turn up after all, it ends at once without its folder.
+            let _ = folder.with(Folder::remove).await;
+            return Err(error);
+        }
+    };
+    let place = Place {
+        cluster: cluster_name,
+        bin_dir: options.bin_dir.clone(),
+        name: attempt.name().to_owned(),
+        replicas: job.world_size(),
+        folder,
+        id,
+    };
+    Ok(SlurmRun::new(cluster, place))
+}
+
+/// Slurm's number for the job. It is never submitted twice.
+async fn sbatch(cluster: &Cluster, launch: &Launch, folder: &Folder) -> Result<u64> {
+    let (name, roles) = (launch.attempt().name(), &launch.attempt().job().roles);
+    let secrets: Env = (0..roles.len())
+        .flat_map(|role| launch.secret_env(role))
+        .collect();
+    let args = ["--parsable".into(), folder.path().join(SCRIPT)];
+    let doubt = match cluster
+        .commands
+        .run_with("sbatch", &args, &secrets, "")
+        .await
+    {
+        Ok(answer) => match job_number(&answer) {
+            Some(id) => return Ok(id),
+            None => format!("`sbatch` gave no job number: {}", answer.trim()),
+        },
+        Err(error) if error.kind() == ErrorKind::Unavailable => error.to_string(),
+        Err(error) => return Err(Error::new(ErrorKind::NeverStarted, error)),
+    };
+    // A busy controller may take the job and answer too late.
+    for _ in 0..LOOKS {
+        let records = cluster.all_current(Some(name)).await.unwrap_or_default();
+        if let Some(id) = records.iter().map(|record| record.id).min() {
+            return Ok(id);
+        }
+        sleep(LOOK_PAUSE).await;
+    }
+    Err(Error::unavailable(doubt).with_hint(format_args!(
+        "if the job `{name}` shows in squeue after all, cancel it with `scancel --name={name}`"
+    )))
+}
+
+/// From `NUMBER` or `NUMBER;CLUSTER`, which a site's own wrapper may print other lines around.
+fn job_number(answer: &str) -> Option<u64> {
+    let mut lines = answer.lines().rev();
+    lines.find_map(|line| line.split(';').next()?.trim().parse().ok())
+}
+
+/// Rules `partition` out if Slurm would not run `job` there. Only Slurm knows all the limits of
+/// the partition, the account and the QOS.
+pub(crate) async fn try_out(
+    cluster: &Cluster,
+    job: &JobSpec,
+    options: &Options,
+    partition: &str,
+) -> Result<()> {
+    let refusal = |why: &dyn Display| {
+        let message = format!("{partition} does not take the job: {why}");
+        Err(Error::new(ErrorKind::NoQueue, message))
+    };
+    // Slurm would take such a job, and let it wait for ever.
+    if let Some(timeout) = job.timeout
+        && let Some(limit) = partitions::time_limit(&cluster.commands, partition).await?
+        && timeout > limit
+    {
+        let minutes = limit.as_secs() / 60;
+        return refusal(&format!("`timeout` is past its limit of {minutes} min"));
+    }
+    let script = allocation::header(job, options, Some(partition), &[]) + "true\n";
+    match cluster
+        .commands
+        .run_with("sbatch", &["--test-only"], &Env::new(), &script)
+        .await
+    {
+        Ok(_) => Ok(()),
+        Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
+        Err(error) => refusal(&error),
+    }
+}

@@ -1,0 +1,285 @@
+//! Where a job stands, from Slurm's record and the script's notes.
+//!
+//! Slurm says whether the job has ended. The notes say why, unless Slurm itself ended it.
+
+use std::path::Path;
+
+use opweave_job::Reason;
+use opweave_launch::backend::{Exit, Failure, Outcome, Progress};
+
+use crate::folder::{Cause, Notes, Task};
+use crate::record::{Ending, Record, Stage};
+
+/// The statuses with which a shell reports that signal 1 to 31 ended a command.
+const SIGNAL_STATUSES: std::ops::Range<i32> = 129..160;
+const KILLED: i32 = 137;
+
+/// What Slurm logs of a kill for memory. The job's state shows that only in some versions.
+const OUT_OF_MEMORY: [&str; 4] = ["oom-kill", "oom_kill", "Out Of Memory", "memory limit"];
+
+/// What Slurm logs when it ends a job, for a cluster that keeps no other record.
+const LOGGED_ENDINGS: [(&str, Ending); 4] = [
+    ("DUE TO TIME LIMIT", Ending::TimedOut),
+    ("DUE TO PREEMPTION", Ending::Preempted),
+    ("DUE TO NODE FAILURE", Ending::NodeFailed),
+    ("*** JOB ", Ending::Cancelled),
+];
+
+/// For a job that has not ended.
+pub(crate) fn progress(record: &Record, notes: &Notes) -> Progress {
+    let stage = match (record.stage(), notes.started) {
+        (Stage::Unclear, Some(_)) => Stage::Running,
+        (stage, _) => stage,
+    };
+    match (stage, &notes.cause) {
+        (Stage::Waiting | Stage::Unclear, _) => Progress::Queued(why_waiting(record)),
+        (Stage::Starting, _) => Progress::Starting("Slurm is setting up the nodes".to_owned()),
+        (_, Some(Cause::Timeout)) => Progress::Failing(timed_out()),
+        // Whether SIGKILL was for memory shows only at the end, which the script brings about.
+        (_, Some(Cause::Task(task))) if task.status != KILLED => {
+            Progress::Failing(failure_of(task))
+        }
+        _ => Progress::Running,
+    }
+}
+
+fn why_waiting(record: &Record) -> String {
+    let Record {
+        id,
+        partition,
+        state,
+        reason,
+        ..
+    } = record;
+    let why = match (state.as_str(), reason.as_str()) {
+        ("PENDING", "") => return format!("Slurm job {id} waits in {partition}"),
+        ("PENDING", "Resources") => "Resources (the nodes are busy)",
+        ("PENDING", "Priority") => "Priority (other jobs are ahead)",
+        ("PENDING", "PartitionTimeLimit") => "PartitionTimeLimit (`timeout` is past its limit)",
+        ("PENDING", reason) => reason,
+        (state, reason) => &format!("{state} {reason}"),
+    };
+    format!("Slurm job {id} waits in {partition}: {}", why.trim_end())
+}
+
+/// Whether the notes alone tell how the job ended.
+pub(crate) fn is_settled(notes: &Notes) -> bool {
+    match notes.cause {
+        Some(Cause::Task(_) | Cause::Timeout | Cause::Stop) => true,
+        Some(Cause::Term(_)) => false,
+        None => notes.end == Some(0),
+    }
+}
+
+/// For a job that has ended. There is no `record` if Slurm has forgotten it.
+pub(crate) fn outcome(record: Option<&Record>, notes: &Notes, log: &str, dir: &Path) -> Outcome {
+    let logged = || {
+        LOGGED_ENDINGS
+            .iter()
+            .find(|(sign, _)| log.contains(sign))
+            .map(|&(_, end)| end)
+    };
+    let ending = match record.map(Record::stage) {
+        Some(Stage::Ended(ending)) => Some(ending),
+        _ => logged(),
+    };
+    let lacked_memory =
+        ending == Some(Ending::OutOfMemory) || OUT_OF_MEMORY.iter().any(|sign| log.contains(sign));
+    let failed = |reason, message: &str| Outcome::Failed(Failure::new(reason, message));
+    match (&notes.cause, ending) {
+        (Some(Cause::Timeout), _) => Outcome::Failed(timed_out()),
+        (Some(Cause::Stop), _) => Outcome::Cancelled,
+        (Some(Cause::Task(task)), _) if lacked_memory => {
+            let message = format!("rank {} ran out of memory", task.rank);
+            let failure = Failure::new(Reason::OutOfMemory, message);
+            Outcome::Failed(failure.rank(task.rank).exit_code(task.status))
+        }
+        // A task that fails then has only lost its peers, or its node.
+        (_, Some(Ending::Preempted)) => failed(Reason::Preempted, "Slurm preempted the job"),
+        (_, Some(Ending::NodeFailed)) => failed(Reason::Lost, "one of the job's nodes failed"),
+        (Some(Cause::Task(task)), _) => Outcome::Failed(failure_of(task)),
+        (None, Some(Ending::Completed)) => Outcome::Succeeded,
+        (None, None) if notes.end == Some(0) => Outcome::Succeeded,
+        (_, Some(Ending::TimedOut)) => failed(Reason::TimedOut, "ran past its time limit on Slurm"),
+        _ if lacked_memory => failed(Reason::OutOfMemory, "the job ran out of memory"),
+        (_, Some(Ending::Cancelled)) => Outcome::Cancelled,
+        (Some(Cause::Term(Some(task))), _) => Outcome::Failed(failure_of(task)),
+        _ => Outcome::Failed(unexplained(record, notes, log, dir)),
+    }
+}
+
+/// A failure that no task has owned up to.
+fn unexplained(record: Option<&Record>, notes: &Notes, log: &str, dir: &Path) -> Failure {
+    let first_error = log.lines().find(|line| line.contains("error"));
+    let quoted = first_error
+        .or(log.lines().next_back())
+        .map(|line| format!(": {}", line.trim()));
+    let quoted = quoted.unwrap_or_default();
+    let record = record.filter(|record| record.has_ended());
+    if let Some(record) = record
+        && notes.started.is_none()
+    {
+        let state = format!("{} {}", record.state, record.reason);
+        let mut message = format!(
+            "Slurm job {} did not start: {}{quoted}",
+            record.id,
+            state.trim_end()
+        );
+        if record.stage() == Stage::Ended(Ending::Failed) {
+            message += &format!(
+                "\nhint: the nodes must be able to write in {}; in [slurm], set `job_dir` to a folder on a shared disk",
+                dir.display()
+            );
+        }
+        return Failure::new(Reason::NeverStarted, message);
+    }
+    let (reason, code, what) = match (notes.end, record.map(|record| record.exit)) {
+        (Some(code @ 1..), _) | (None, Some((code @ 1.., 0))) => match exit_of(code) {
+            Exit::Signal(signal) => (
+                Reason::Signalled,
+                code,
+                format!("a task was killed by signal {signal}"),
+            ),
+            _ => (Reason::Exited, code, format!("srun exited with {code}")),
+        },
+        (None, Some((_, signal @ 1..))) => {
+            let what = format!("the batch script was killed by signal {signal}");
+            (Reason::Signalled, signal.saturating_add(128), what)
+        }
+        _ => {
+            let message = format!("the job is gone, and nothing says how it ended{quoted}");
+            return Failure::new(Reason::Lost, message);
+        }
+    };
+    Failure::new(reason, format_args!("{what}{quoted}")).exit_code(code)
+}
+
+fn timed_out() -> Failure {
+    Failure::new(Reason::TimedOut, "ran past its timeout")
+}
+
+fn exit_of(status: i32) -> Exit {
+    match SIGNAL_STATUSES.contains(&status) {
+        true => Exit::Signal(status - 128),
+        false => Exit::Code(status),
+    }
+}
+
+fn failure_of(task: &Task) -> Failure {
+    let (rank, exit) = (task.rank, exit_of(task.status));
+    // The script has stopped the others for it, whatever the result file says by now.
+    Failure::of_replica(rank, exit, &task.result)
+        .or_else(|| Failure::of_replica(rank, exit, b""))
+        .unwrap_or_else(|| {
+            Failure::new(
+                Reason::Exited,
+                format_args!("rank {rank} reported a failure"),
+            )
+            .rank(rank)
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(state: &str) -> Record {
+        Record {
+            state: state.to_owned(),
+            ..Record::default()
+        }
+    }
+
+    fn notes(cause: Option<Cause>, end: Option<i32>) -> Notes {
+        Notes {
+            started: Some(1),
+            cause,
+            end,
+        }
+    }
+
+    fn task(status: i32) -> Task {
+        Task {
+            rank: 2,
+            status,
+            result: Vec::new(),
+        }
+    }
+
+    fn ended(state: Option<&str>, notes: &Notes, log: &str) -> String {
+        match outcome(state.map(record).as_ref(), notes, log, Path::new("/job")) {
+            Outcome::Failed(failure) => failure.reason.to_string(),
+            other => format!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn slurms_own_endings_beat_the_sigterm_that_they_send() {
+        let notes = notes(Some(Cause::Term(Some(task(143)))), Some(0));
+        for (state, expected) in [
+            ("CANCELLED", "Cancelled"),
+            ("TIMEOUT", "timed-out"),
+            ("PREEMPTED", "preempted"),
+            ("NODE_FAIL", "lost"),
+            ("OUT_OF_MEMORY", "out-of-memory"),
+            ("FAILED", "signalled"),
+        ] {
+            assert_eq!(ended(Some(state), &notes, ""), expected, "{state}");
+        }
+    }
+
+    #[test]
+    fn a_forgotten_job_succeeded_only_if_it_wrote_so() {
+        let term = Some(Cause::Term(None));
+        let limit =
+            "slurmstepd: error: *** JOB 1 ON a CANCELLED AT 2026-01-01 DUE TO TIME LIMIT ***";
+        assert_eq!(ended(None, &notes(None, Some(0)), ""), "Succeeded");
+        assert_eq!(ended(None, &notes(None, None), ""), "lost");
+        assert_eq!(ended(None, &Notes::default(), ""), "lost");
+        assert_eq!(ended(None, &notes(term.clone(), Some(0)), ""), "lost");
+        assert_eq!(ended(None, &notes(term, Some(0)), limit), "timed-out");
+        assert_eq!(ended(None, &notes(None, Some(1)), ""), "exited");
+    }
+
+    #[test]
+    fn a_script_that_never_ran_never_started() {
+        for state in ["FAILED", "BOOT_FAIL", "DEADLINE"] {
+            assert_eq!(
+                ended(Some(state), &Notes::default(), ""),
+                "never-started",
+                "{state}"
+            );
+        }
+    }
+
+    #[test]
+    fn sigkill_is_not_explained_before_the_end() {
+        let killed = notes(Some(Cause::Task(task(KILLED))), None);
+        assert_eq!(progress(&record("RUNNING"), &killed), Progress::Running);
+        assert_eq!(ended(Some("FAILED"), &killed, ""), "signalled");
+        assert_eq!(
+            ended(Some("FAILED"), &killed, "Detected 1 oom_kill event"),
+            "out-of-memory"
+        );
+    }
+
+    #[test]
+    fn a_word_that_hides_the_state_goes_by_the_notes() {
+        for state in [
+            "COMPLETING",
+            "LAUNCH_FAILED",
+            "REVOKED",
+            "STAGE_OUT",
+            "NEW_WORD",
+            "",
+        ] {
+            let record = record(state);
+            assert!(!record.has_ended());
+            assert!(matches!(
+                progress(&record, &Notes::default()),
+                Progress::Queued(_)
+            ));
+            assert_eq!(progress(&record, &notes(None, None)), Progress::Running);
+        }
+    }
+}

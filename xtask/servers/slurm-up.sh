@@ -1,0 +1,154 @@
+#!/usr/bin/env bash
+# slurm-up.sh STATE_DIR: two Slurm clusters on loopback, with emulated nodes and a private munge.
+# `main` has accounting, and limits memory where cgroups allow it; `plain` has neither. Both forget
+# a job within seconds of its end. Running clusters are reused.
+set -euo pipefail
+HERE=$(dirname "$(realpath "$0")")
+. "$HERE/lib.sh"
+need_root
+use_state "${1:-}" slurm
+R=$S/run
+export SLURM_CONF=$R/main/slurm.conf
+
+if alive init && scontrol ping >/dev/null 2>&1; then cat "$R/env"; exit; fi
+down() { SLURM_LOCK_HELD=$S bash "$HERE/slurm-down.sh"; }
+down
+[ ${#R} -le 60 ] || die "the state directory's path is too long for Slurm's Unix sockets"
+dir=$S
+while [ -n "$dir" ]; do
+  (( 8#$(stat -c %a "$dir") & 1 )) || die "munged needs every directory above its socket to be searchable by all, and $dir is not"
+  dir=${dir%/*}
+done
+apt_need munge slurmctld slurmd slurm-client slurmdbd mariadb-server
+if [ ! -x "$S/apptainer/bin/apptainer" ]; then
+  say "installing Apptainer"
+  micromamba create -y -p "$S/apptainer" --override-channels -c conda-forge apptainer \
+    >"$S/install.log" 2>&1 9>&- || die "install failed: see $S/install.log"
+fi
+
+rm -rf "$S/log"; mkdir -p "$S/log" "$R/gpu"
+trap '[ $? = 0 ] || down' EXIT
+(umask 077; head -c 128 /dev/urandom >"$R/munge.key")
+bash "$HERE/rootfs.sh" "$R/image"
+read -ra ports < <(free_ports 12)
+next_port() { port=${ports[0]}; ports=("${ports[@]:1}"); }
+
+# cluster NAME NODE...: writes what both clusters have, and commands in NAME/bin that reach it.
+cluster() {
+  local name=$1 C=$R/$1 node command; shift
+  mkdir -p "$C"/{ctld,bin}
+  for command in sbatch squeue scancel sacct sinfo scontrol; do
+    printf '#!/bin/sh\nSLURM_CONF=%s exec %s "$@"\n' "$C/slurm.conf" "$(command -v $command)" >"$C/bin/$command"
+    chmod +x "$C/bin/$command"
+  done
+  next_port
+  cat <<END
+ClusterName=$name
+SlurmctldHost=localhost(127.0.0.1)
+SlurmctldPort=$port
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser=root
+AuthType=auth/munge
+AuthInfo=socket=$R/munge.sock
+StateSaveLocation=$C/ctld
+SlurmdSpoolDir=$C/spool/%n
+SlurmctldPidFile=$C/ctld/pid
+SlurmdPidFile=$C/spool/%n.pid
+SlurmctldLogFile=$S/log/$name.file.log
+SlurmdLogFile=$S/log/$name-%n.file.log
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=256
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
+SlurmdParameters=config_overrides
+ReturnToService=2
+MessageTimeout=30
+KillWait=2
+MinJobAge=2
+# Cgroups are named after jobs, and another copy of the cluster may be running.
+FirstJobId=$((RANDOM * 1000 + 1))
+GresTypes=gpu
+NodeName=DEFAULT CPUs=16 RealMemory=8192
+PartitionName=cpu Nodes=cpu[1-2] Default=YES
+END
+  for node; do
+    mkdir -p "$C/spool/$node"
+    next_port
+    echo "NodeName=$node NodeHostname=localhost NodeAddr=127.0.0.1 Port=$port $([[ $node != gpu* ]] || echo Gres=gpu:2)"
+  done
+}
+
+cluster plain cpu1 cpu2 >"$R/plain.conf"
+cat "$R/plain.conf" - >"$R/plain/slurm.conf" <<END
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+END
+
+cluster main cpu1 cpu2 gpu1 gpu2 lane1 lane2 >"$R/main.conf"
+next_port; dbd=$port
+next_port; db=$port
+# Slurm reaches cgroup v2 only through systemd.
+cgroups=0 tracking='ProctrackType=proctrack/linuxproc'
+if [ -w /sys/fs/cgroup/freezer ] && [ -w /sys/fs/cgroup/memory ]; then
+  cgroups=1 tracking=$'ProctrackType=proctrack/cgroup\nTaskPlugin=task/cgroup'
+fi
+cat "$R/main.conf" - >"$SLURM_CONF" <<END
+$tracking
+PartitionName=gpu-small Nodes=gpu1
+PartitionName=gpu-brief Nodes=gpu[1-2] MaxTime=5
+PartitionName=gpu-wide Nodes=gpu[1-2]
+PartitionName=lane-1 Nodes=lane1
+PartitionName=lane-2 Nodes=lane2
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=127.0.0.1
+AccountingStoragePort=$dbd
+AccountingStoragePass=$R/munge.sock
+AccountingStorageTRES=gres/gpu
+END
+# Stand-ins for GPUs (Slurm wants character devices): scheduled, but of no use.
+ln -s /dev/null "$R/gpu/0"; ln -s /dev/zero "$R/gpu/1"
+echo "NodeName=gpu[1-2] Name=gpu File=$R/gpu/[0-1]" >"$R/main/gres.conf"
+printf '%s\n' CgroupPlugin=cgroup/v1 ConstrainRAMSpace=yes ConstrainSwapSpace=yes |
+  tee "$R/plain/cgroup.conf" >"$R/main/cgroup.conf"
+
+password=$(head -c 16 /dev/urandom | od -An -tx1 | tr -d ' \n')
+( umask 077
+  cat >"$R/main/slurmdbd.conf" <<END
+AuthType=auth/munge
+AuthInfo=socket=$R/munge.sock
+CommunicationParameters=NoInAddrAny
+DbdHost=localhost
+DbdAddr=127.0.0.1
+DbdPort=$dbd
+SlurmUser=root
+PidFile=$R/main/ctld/dbd-pid
+LogFile=$S/log/slurmdbd.file.log
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StoragePort=$db
+StorageUser=slurm
+StoragePass=$password
+END
+  echo "GRANT ALL ON slurm_acct_db.* TO slurm@'127.0.0.1' IDENTIFIED BY '$password';" >"$R/init.sql" )
+
+say "starting"
+spawn unshare env -i S="$S" SLURM_CONF="$SLURM_CONF" DB_PORT="$db" PATH=/usr/sbin:/usr/bin:/sbin:/bin \
+  unshare --pid --uts --fork --kill-child --mount-proc bash "$HERE/slurm-init.sh"
+await 10 "the namespaces" pgrep -P "$(pid_of unshare)"
+record init "$(pgrep -P "$(pid_of unshare)")"
+settled() { [ -e "$R/started" ] || ! alive init; }
+await 180 "the daemons" settled
+alive init || die "start failed: $(tail -n 3 "$S/log/unshare.log")"
+idle() { [ "$("$R/$1/bin/sinfo" -h -o %t)" = idle ]; }
+await 60 "idle nodes" idle main
+await 60 "idle nodes" idle plain
+tee "$R/env" <<END
+export SLURM_CONF=$SLURM_CONF
+export TEST_SLURM_MAIN=$R/main/bin
+export TEST_SLURM_PLAIN=$R/plain/bin
+export TEST_SLURM_CGROUPS=$cgroups
+export TEST_SLURM_IMAGE=$R/image
+export TEST_APPTAINER=$S/apptainer/bin
+END
