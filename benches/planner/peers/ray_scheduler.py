@@ -19,7 +19,7 @@ class Actor:
     """What the scheduler asks of an actor handle: an id, and to be a dictionary key."""
 
     def __init__(self, name: str) -> None:
-        self._ray_actor_id = name.encode()
+        self._actor_id = self._ray_actor_id = name.encode()
 
 
 def main() -> None:
