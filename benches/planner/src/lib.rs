@@ -22,6 +22,18 @@ pub fn chain(tasks: usize) -> Result<Graph> {
         .build()?)
 }
 
+/// Many actors each send one value to a hub, at different times.
+pub fn star(leaves: usize) -> Result<Graph> {
+    let name = |leaf: usize| format!("t{leaf}");
+    let leaf = |leaf: usize| Task::new(name(leaf), format!("rank{leaf}")).cost(1.0 + leaf as f64);
+    let hub = Task::new("gather", "hub").inputs((0..leaves).map(name));
+    Ok(Graph::builder()
+        .transport(Transport::Nccl)
+        .tasks((0..leaves).map(leaf))
+        .task(hub)
+        .build()?)
+}
+
 /// A pipeline with split backward passes, listed one microbatch after another, and with memory for
 /// as many microbatches as there are stages. Reordering it does not reach its lower bound, so it
 /// takes the search's whole budget.

@@ -23,7 +23,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use opweave_bench::{Report, Target, median, stdout_of};
-use opweave_bench_planner::{chain, naive_split_pipeline, one_f_one_b};
+use opweave_bench_planner::{chain, naive_split_pipeline, one_f_one_b, star};
 use opweave_graph::Graph;
 use opweave_schedule::{plan, reorder};
 use opweave_text::Source;
@@ -75,6 +75,13 @@ fn main() -> Result<()> {
             "A chain of 327,680 tasks",
             &chain(32_768)?,
             &chain(327_680)?,
+        )?;
+        scaling(
+            &report,
+            folder.path(),
+            "100,000 actors sending to one",
+            &star(10_000)?,
+            &star(100_000)?,
         )?;
     }
     if wanted("reorder") {
@@ -137,19 +144,24 @@ fn beside_peers(report: &Report, folder: &Path) -> Result<()> {
 }
 
 fn scaling(report: &Report, folder: &Path, name: &str, usual: &Graph, large: &Graph) -> Result<()> {
-    let figures = |graph: &Graph| -> Result<(f64, f64)> {
-        let file = folder.join("scaling.json");
-        fs::write(&file, graph.to_json())?;
-        let mut mebibytes = 0.0;
-        let millis = median(5, || {
-            let line = stdout_of(Command::new(env::current_exe()?).arg(ONE_FILE).arg(&file))?;
-            let (time, memory) = line.trim().split_once(' ').context("no figures")?;
-            mebibytes = memory.parse()?;
-            Ok(time.parse()?)
-        })?;
-        Ok((millis, mebibytes))
-    };
-    let (usual, large) = (figures(usual)?, figures(large)?);
+    let files = [folder.join("usual.json"), folder.join("large.json")];
+    fs::write(&files[0], usual.to_json())?;
+    fs::write(&files[1], large.to_json())?;
+    // The sizes take turns, so that a change in the machine's load falls on both.
+    let mut runs = [Vec::new(), Vec::new()];
+    for size in [0, 1].repeat(5) {
+        let line = stdout_of(
+            Command::new(env::current_exe()?)
+                .arg(ONE_FILE)
+                .arg(&files[size]),
+        )?;
+        let (time, memory) = line.trim().split_once(' ').context("no figures")?;
+        runs[size].push((time.parse::<f64>()?, memory.parse::<f64>()?));
+    }
+    let [usual, large] = runs.map(|mut runs| {
+        runs.sort_by(|one, other| one.0.total_cmp(&other.0));
+        runs[runs.len() / 2]
+    });
     let tenth = "a tenth of the tasks";
     report.beside(
         &format!("{name}, time"),

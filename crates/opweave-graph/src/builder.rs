@@ -1,6 +1,6 @@
 //! Describing a graph in code.
 
-use crate::{Collective, Error, Graph, Task, Transport};
+use crate::{Collective, Error, Graph, Name, Task, Transport};
 
 /// Collects the parts of a [`Graph`]. Nothing is checked until [`build`](Self::build).
 #[derive(Clone, Debug, Default)]
@@ -8,10 +8,10 @@ pub struct GraphBuilder {
     pub(crate) transport: Transport,
     pub(crate) latency: f64,
     pub(crate) memory_limit: Option<f64>,
-    pub(crate) actors: Option<Vec<String>>,
+    pub(crate) actors: Option<Vec<Name>>,
     pub(crate) tasks: Vec<Task>,
     pub(crate) collectives: Vec<Collective>,
-    pub(crate) outputs: Vec<String>,
+    pub(crate) outputs: Vec<Name>,
 }
 
 impl GraphBuilder {
@@ -35,13 +35,18 @@ impl GraphBuilder {
 
     /// Adds a task whose value the execution returns.
     pub fn output(&mut self, task: impl Into<String>) -> &mut Self {
-        self.outputs.push(task.into());
+        self.outputs.push(task.into().into());
         self
     }
 
     /// Sets the actors in rank order, in place of the order in which tasks first name them.
     pub fn actors(&mut self, actors: impl IntoIterator<Item = impl Into<String>>) -> &mut Self {
-        self.actors = Some(actors.into_iter().map(Into::into).collect());
+        self.actors = Some(
+            actors
+                .into_iter()
+                .map(|actor| Name::from(actor.into()))
+                .collect(),
+        );
         self
     }
 

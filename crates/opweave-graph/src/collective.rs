@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Deserialize;
 
-use crate::{CollectiveId, TaskId, Transport};
+use crate::{CollectiveId, Name, TaskId, Transport};
 
 /// What a collective does with its members' values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
@@ -91,7 +91,9 @@ pub struct Collective {
     /// What it does with the members' values.
     pub(crate) kind: CollectiveKind,
     /// The members, each on an actor of its own.
-    pub(crate) tasks: Vec<String>,
+    #[serde(deserialize_with = "crate::limits::names")]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    pub(crate) tasks: Vec<Name>,
     /// How values are reduced; by default summed.
     #[serde(default)]
     pub(crate) op: Option<ReduceOp>,
@@ -108,7 +110,10 @@ impl Collective {
     pub fn new(kind: CollectiveKind, tasks: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             kind,
-            tasks: tasks.into_iter().map(Into::into).collect(),
+            tasks: tasks
+                .into_iter()
+                .map(|task| Name::from(task.into()))
+                .collect(),
             op: None,
             root: None,
             transport: None,

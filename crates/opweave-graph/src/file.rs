@@ -1,12 +1,10 @@
 //! Reading the graph file. Public only for `opweave-schedule`, whose plan file extends it.
 
-use std::fmt;
-
 use opweave_text::Source;
 use serde::Deserialize;
-use serde::de::{self, DeserializeOwned, Deserializer, IgnoredAny, SeqAccess, Visitor};
+use serde::de::{DeserializeOwned, IgnoredAny};
 
-use crate::{Collective, Error, Graph, GraphBuilder, MAX_TASKS, Task, Transport};
+use crate::{Collective, Error, Graph, GraphBuilder, Name, Task, Transport};
 
 /// The newest `version` of the graph and plan files.
 pub(crate) const VERSION: u32 = 1;
@@ -55,7 +53,7 @@ pub fn read<S: DeserializeOwned>(source: &Source) -> Result<(Graph, Option<S>), 
         transport: file.transport.unwrap_or_default(),
         latency: file.latency,
         memory_limit: file.memory_limit,
-        actors: file.actors,
+        actors: Some(file.actors).filter(|actors| !actors.is_empty()),
         tasks: file.tasks,
         collectives: file.collectives,
         outputs: file.outputs,
@@ -80,16 +78,19 @@ struct File<S> {
     /// The most memory that an actor may hold after any task.
     memory_limit: Option<f64>,
     /// The actors in rank order; by default as first listed.
-    actors: Option<Vec<String>>,
+    #[serde(default, deserialize_with = "crate::limits::names")]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    actors: Vec<Name>,
     /// The tasks. An actor computes its own in this order.
-    #[serde(deserialize_with = "limited_tasks")]
+    #[serde(deserialize_with = "crate::limits::tasks")]
     tasks: Vec<Task>,
     /// Sets of tasks that run as one step.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "crate::limits::collectives")]
     collectives: Vec<Collective>,
     /// The tasks whose values an execution returns.
-    #[serde(default)]
-    outputs: Vec<String>,
+    #[serde(default, deserialize_with = "crate::limits::names")]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    outputs: Vec<Name>,
     /// In a plan: when the last actor ends. It is always worked out afresh.
     #[serde(rename = "makespan")]
     _makespan: Option<f64>,
@@ -98,30 +99,4 @@ struct File<S> {
     _lower_bound: Option<f64>,
     /// In a plan: each actor's operations, in order.
     schedule: Option<S>,
-}
-
-/// Stops at the limit, before the rest of the list takes any memory.
-fn limited_tasks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Task>, D::Error> {
-    struct Tasks;
-
-    impl<'de> Visitor<'de> for Tasks {
-        type Value = Vec<Task>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a list of tasks")
-        }
-
-        fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<Task>, A::Error> {
-            let mut tasks = Vec::new();
-            while let Some(task) = list.next_element()? {
-                if tasks.len() == MAX_TASKS {
-                    return Err(de::Error::custom(crate::resolve::too_many_tasks()));
-                }
-                tasks.push(task);
-            }
-            Ok(tasks)
-        }
-    }
-
-    deserializer.deserialize_seq(Tasks)
 }

@@ -7,8 +7,8 @@ use crate::collective::Group;
 use crate::names::Names;
 use crate::resolve;
 use crate::{
-    ActorId, Collective, CollectiveId, CollectiveRef, Error, GraphBuilder, Task, TaskId, TaskRef,
-    Transport,
+    ActorId, Collective, CollectiveId, CollectiveRef, Error, GraphBuilder, Name, Task, TaskId,
+    TaskRef, Transport,
 };
 
 /// A well-formed graph of tasks. Clones share their data.
@@ -165,11 +165,11 @@ impl Graph {
 
     /// A builder that holds this graph, to change its settings or add to it.
     pub fn to_builder(&self) -> GraphBuilder {
-        let name = |id: TaskId| self.task(id).name().to_owned();
+        let name = |id: TaskId| Name::new(self.task(id).name());
         let names = |ids: &[TaskId]| ids.iter().copied().map(name).collect();
         let task = |task: TaskRef<'_>| Task {
-            name: task.name().to_owned(),
-            actor: self.actor_name(task.actor()).to_owned(),
+            name: task.name().into(),
+            actor: self.actor_name(task.actor()).into(),
             inputs: names(task.inputs()),
             after: names(task.after()),
             cost: task.cost(),
@@ -181,14 +181,14 @@ impl Graph {
             kind: group.kind,
             tasks: names(&group.tasks),
             op: Some(group.op),
-            root: Some(name(group.root)),
+            root: Some(name(group.root).into()),
             transport: group.transport,
         };
         GraphBuilder {
             transport: self.transport(),
             latency: self.latency(),
             memory_limit: self.memory_limit(),
-            actors: Some(self.data.actor_names.iter().map(str::to_owned).collect()),
+            actors: Some(self.data.actor_names.iter().map(Name::new).collect()),
             tasks: self.tasks().map(task).collect(),
             collectives: self.data.groups.iter().map(collective).collect(),
             outputs: names(self.outputs()),

@@ -27,6 +27,7 @@ mod graph;
 mod ids;
 #[doc(hidden)]
 pub mod json;
+mod limits;
 mod names;
 mod resolve;
 mod task;
@@ -43,8 +44,8 @@ pub use task::{Task, TaskRef, Transport};
 /// The most tasks that a graph may hold.
 pub const MAX_TASKS: usize = 2_000_000;
 
-/// The most `inputs` and `after` entries that a graph may hold, over all its tasks.
-const MAX_EDGES: usize = 16_000_000;
+/// A name before it is resolved. A short one needs no allocation.
+type Name = compact_str::CompactString;
 
 /// The longest name of a task or an actor, in bytes.
 const MAX_NAME_BYTES: usize = 1024;

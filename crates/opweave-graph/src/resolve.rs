@@ -2,10 +2,11 @@
 
 use crate::collective::Group;
 use crate::graph::{Data, Row};
+use crate::limits::Count;
 use crate::names::Names;
 use crate::{
-    ActorId, Collective, CollectiveId, Error, GraphBuilder, MAX_EDGES, MAX_NAME_BYTES, MAX_NUMBER,
-    MAX_TASKS, Task, TaskId,
+    ActorId, Collective, CollectiveId, Error, GraphBuilder, MAX_NAME_BYTES, MAX_NUMBER, Task,
+    TaskId,
 };
 
 pub(crate) fn resolve(parts: &GraphBuilder) -> Result<Data, Error> {
@@ -47,27 +48,17 @@ pub(crate) fn resolve(parts: &GraphBuilder) -> Result<Data, Error> {
     Ok(data)
 }
 
-pub(crate) fn too_many_tasks() -> String {
-    format!("the graph has more tasks than the limit of {MAX_TASKS}")
-}
-
 /// Returns the number of edges.
 fn check_size(tasks: &[Task]) -> Result<usize, Error> {
     if tasks.is_empty() {
         return Err(Error::at("tasks", "the graph has no tasks"));
     }
-    if tasks.len() > MAX_TASKS {
-        return Err(Error::new(too_many_tasks()));
-    }
-    let edges = tasks
-        .iter()
-        .map(|task| task.inputs.len() + task.after.len())
-        .sum();
-    if edges > MAX_EDGES {
-        return Err(Error::new(format!(
-            "the graph has {edges} `inputs` and `after` entries, more than the limit of {MAX_EDGES}"
-        )));
-    }
+    let edges = tasks.iter().map(Task::edge_count).sum();
+    let (mut task_count, mut edge_count) = (Count::TASKS, Count::EDGES);
+    task_count
+        .add(tasks.len())
+        .and(edge_count.add(edges))
+        .map_err(Error::new)?;
     Ok(edges)
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Deserialize;
 
 use crate::graph::{Data, Row};
-use crate::{ActorId, CollectiveId, TaskId};
+use crate::{ActorId, CollectiveId, Name, TaskId};
 
 /// How a value reaches other actors.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
@@ -42,15 +42,19 @@ impl fmt::Display for Transport {
 #[serde(deny_unknown_fields, expecting = "a task, with `name` and `actor`")]
 pub struct Task {
     /// Names the task and its value. Unique in the graph.
-    pub(crate) name: String,
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
+    pub(crate) name: Name,
     /// The actor that computes it.
-    pub(crate) actor: String,
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
+    pub(crate) actor: Name,
     /// The tasks whose values it takes, in order.
-    #[serde(default)]
-    pub(crate) inputs: Vec<String>,
+    #[serde(default, deserialize_with = "crate::limits::names")]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    pub(crate) inputs: Vec<Name>,
     /// Tasks of the same actor that must run first, with no data passed.
-    #[serde(default)]
-    pub(crate) after: Vec<String>,
+    #[serde(default, deserialize_with = "crate::limits::names")]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    pub(crate) after: Vec<Name>,
     /// How long it computes, in any one unit.
     #[serde(default = "unit_cost")]
     pub(crate) cost: f64,
@@ -73,8 +77,8 @@ impl Task {
     /// A task with no inputs that costs 1 and holds no memory.
     pub fn new(name: impl Into<String>, actor: impl Into<String>) -> Self {
         Self {
-            name: name.into(),
-            actor: actor.into(),
+            name: name.into().into(),
+            actor: actor.into().into(),
             inputs: Vec::new(),
             after: Vec::new(),
             cost: unit_cost(),
@@ -93,14 +97,15 @@ impl Task {
     /// Adds inputs, in order.
     #[must_use]
     pub fn inputs(mut self, tasks: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.inputs.extend(tasks.into_iter().map(Into::into));
+        self.inputs
+            .extend(tasks.into_iter().map(|task| Name::from(task.into())));
         self
     }
 
     /// Adds a task of the same actor that must run first, with no data passed.
     #[must_use]
     pub fn after(mut self, task: impl Into<String>) -> Self {
-        self.after.push(task.into());
+        self.after.push(task.into().into());
         self
     }
 
@@ -130,6 +135,10 @@ impl Task {
     pub fn takes_input(mut self) -> Self {
         self.takes_input = true;
         self
+    }
+
+    pub(crate) fn edge_count(&self) -> usize {
+        self.inputs.len() + self.after.len()
     }
 }
 

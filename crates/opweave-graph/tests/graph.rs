@@ -280,4 +280,10 @@ fn too_many_tasks_are_refused_naming_the_limit() {
         Graph::builder().tasks(std::iter::repeat_n(Task::new("", ""), MAX_TASKS + 1)),
         "the graph has more tasks than the limit of 2000000",
     );
+    let endless = format!("{{\"outputs\": [{}", "\"\",".repeat(MAX_TASKS + 1));
+    let error = read("g.json", &endless).unwrap_err().to_string();
+    assert!(
+        error.ends_with("the graph has more names in one list than the limit of 2000000"),
+        "{error}"
+    );
 }

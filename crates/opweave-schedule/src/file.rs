@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use compact_str::CompactString;
 use opweave_graph::json::Json;
 use opweave_graph::{ActorId, Graph, TaskId};
 use opweave_text::Source;
@@ -87,10 +88,7 @@ impl Schedule {
                     .error_at("schedule", format!("`schedule` lists `{name}` twice"))
                     .into());
             }
-            let resolved = ops
-                .iter()
-                .enumerate()
-                .map(|(index, op)| names.op(&name, index, op));
+            let resolved = ops.iter().map(|op| names.op(op));
             *schedule.ops_mut(actor) = resolved.collect::<Result<_, _>>()?;
         }
         Ok(schedule)
@@ -112,31 +110,19 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
-    fn op(&self, actor: &str, index: usize, op: &Operation) -> Result<Op, Error> {
-        let keys = match (op.op, &op.task, &op.value, &op.to, &op.from) {
-            (Verb::Compute, Some(task), None, None, None) => {
-                return Ok(Op::Compute {
-                    task: self.task(task)?,
-                });
-            }
-            (Verb::Write, None, Some(value), Some(to), None) => {
-                return Ok(Op::Write {
-                    value: self.task(value)?,
-                    to: self.actor(to)?,
-                });
-            }
-            (Verb::Read, None, Some(value), None, Some(from)) => {
-                return Ok(Op::Read {
-                    value: self.task(value)?,
-                    from: self.actor(from)?,
-                });
-            }
-            (Verb::Compute, ..) => "a `compute`, which takes just `task`",
-            (Verb::Write, ..) => "a `write`, which takes just `value` and `to`",
-            (Verb::Read, ..) => "a `read`, which takes just `value` and `from`",
-        };
-        let message = format!("operation {} of `{actor}` is {keys}", index + 1);
-        Err(self.source.error_at("schedule", message).into())
+    fn op(&self, op: &NamedOp) -> Result<Op, Error> {
+        let task = self.task(&op.task)?;
+        Ok(match op.verb {
+            Verb::Compute => Op::Compute { task },
+            Verb::Write => Op::Write {
+                value: task,
+                to: self.actor(&op.peer)?,
+            },
+            Verb::Read => Op::Read {
+                value: task,
+                from: self.actor(&op.peer)?,
+            },
+        })
     }
 
     fn task(&self, name: &str) -> Result<TaskId, Error> {
@@ -178,13 +164,17 @@ struct Operation {
     /// What the actor does.
     op: Verb,
     /// For `compute`: the task.
-    task: Option<Box<str>>,
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
+    task: Option<CompactString>,
     /// For `write` and `read`: the task whose value is moved.
-    value: Option<Box<str>>,
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
+    value: Option<CompactString>,
     /// For `write`: the actor that reads the value.
-    to: Option<Box<str>>,
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
+    to: Option<CompactString>,
     /// For `read`: the actor that computes the value.
-    from: Option<Box<str>>,
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
+    from: Option<CompactString>,
 }
 
 #[derive(Clone, Copy, serde::Deserialize)]
@@ -196,8 +186,37 @@ enum Verb {
     Read,
 }
 
+/// An operation that has the right keys. A compute's `peer` is empty.
+#[derive(serde::Deserialize)]
+#[serde(try_from = "Operation")]
+struct NamedOp {
+    verb: Verb,
+    task: CompactString,
+    peer: CompactString,
+}
+
+impl TryFrom<Operation> for NamedOp {
+    type Error = &'static str;
+
+    fn try_from(op: Operation) -> Result<Self, Self::Error> {
+        let (task, peer) = match (op.op, op.task, op.value, op.to, op.from) {
+            (Verb::Compute, Some(task), None, None, None) => (task, CompactString::default()),
+            (Verb::Write, None, Some(value), Some(peer), None)
+            | (Verb::Read, None, Some(value), None, Some(peer)) => (value, peer),
+            (Verb::Compute, ..) => return Err("a `compute` takes just `task`"),
+            (Verb::Write, ..) => return Err("a `write` takes just `value` and `to`"),
+            (Verb::Read, ..) => return Err("a `read` takes just `value` and `from`"),
+        };
+        Ok(Self {
+            verb: op.op,
+            task,
+            peer,
+        })
+    }
+}
+
 /// Each actor's operations. A map would drop one list in silence when an actor is given twice.
-struct OpLists(Vec<(String, Vec<Operation>)>);
+struct OpLists(Vec<(String, Vec<NamedOp>)>);
 
 impl<'de> Deserialize<'de> for OpLists {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

@@ -13,6 +13,10 @@ pub(super) struct Links<'a> {
     active: Vec<Vec<u32>>,
     /// Where each link stands in `active`, at either end.
     places: Vec<[u32; 2]>,
+    /// Every active link is parked at one of its ends, which will look at it before it next rests.
+    /// So a hub need not look at all its links whenever one peer becomes free.
+    parked: Vec<Vec<u32>>,
+    is_parked: Vec<bool>,
     added: u32,
 }
 
@@ -30,11 +34,17 @@ impl<'a> Links<'a> {
             queues: vec![BinaryHeap::new(); ends.len()],
             active: vec![Vec::new(); actors],
             places: vec![[0; 2]; ends.len()],
+            parked: vec![Vec::new(); actors],
+            is_parked: vec![false; ends.len()],
             added: 0,
         }
     }
 
-    pub(super) fn add(&mut self, link: u32, transfer: u32, urgency: f64) {
+    /// `sender` is busy, or is being looked at.
+    pub(super) fn add(&mut self, link: u32, sender: usize, transfer: u32, urgency: f64) {
+        if !std::mem::replace(&mut self.is_parked[link as usize], true) {
+            self.parked[sender].push(link);
+        }
         let queue = &mut self.queues[link as usize];
         if queue.is_empty() {
             for (place, actor) in self.places[link as usize]
@@ -76,10 +86,33 @@ impl<'a> Links<'a> {
     /// For each peer that `actor` has transfers with: the peer, and the most urgent of them.
     #[inline]
     pub(super) fn of(&self, actor: usize) -> impl Iterator<Item = (usize, Waiting)> {
-        self.active[actor].iter().filter_map(move |&link| {
-            let [one, other] = self.ends[link as usize].map(|end| end as usize);
-            let waiting = self.queues[link as usize].peek()?;
-            Some((if one == actor { other } else { one }, *waiting))
-        })
+        self.active[actor]
+            .iter()
+            .filter_map(move |&link| self.first(link, actor))
+    }
+
+    /// Finds a transfer with a free peer among the links parked at `actor`. Each link with a busy
+    /// peer is parked there instead.
+    pub(super) fn unpark(
+        &mut self,
+        actor: usize,
+        is_free: impl Fn(usize) -> bool,
+    ) -> Option<(usize, Waiting)> {
+        while let Some(&link) = self.parked[actor].last() {
+            match self.first(link, actor) {
+                Some((peer, waiting)) if is_free(peer) => return Some((peer, waiting)),
+                Some((peer, _)) => self.parked[peer].push(link),
+                None => self.is_parked[link as usize] = false,
+            }
+            self.parked[actor].pop();
+        }
+        None
+    }
+
+    #[inline]
+    fn first(&self, link: u32, actor: usize) -> Option<(usize, Waiting)> {
+        let [one, other] = self.ends[link as usize].map(|end| end as usize);
+        let waiting = self.queues[link as usize].peek()?;
+        Some((if one == actor { other } else { one }, *waiting))
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
-use super::links::Links;
+use super::links::{Links, Waiting};
 use super::{Entry, Placement};
 use crate::lower::{Lowered, NONE};
 use crate::order::Order;
@@ -162,10 +162,14 @@ impl<'a> Pass<'a> {
     /// tasks that take no time.
     fn exchange(&mut self, actor: usize) {
         while self.is_free(actor) {
-            let possible = self.links.of(actor).filter(|&(peer, _)| self.is_free(peer));
-            if let Some((peer, waiting)) = possible
+            let is_free = |peer: usize| self.actors[peer].free_at <= self.now;
+            let weighed = self
+                .links
+                .of(actor)
                 .take(PEERS_WEIGHED)
-                .max_by_key(|&(_, waiting)| waiting)
+                .filter(|&(peer, _)| is_free(peer));
+            let most_urgent = weighed.max_by_key(|&(_, waiting)| waiting);
+            if let Some((peer, waiting)) = most_urgent.or_else(|| self.links.unpark(actor, is_free))
             {
                 self.transfer(waiting.transfer, [actor, peer]);
                 continue;
@@ -216,7 +220,7 @@ impl<'a> Pass<'a> {
     /// then and making a transfer first.
     fn worth_waiting(&self, actor: usize, task: usize) -> Option<f64> {
         let end = self.now + self.lowered.tasks[task].cost;
-        let worth_it = |&(peer, waiting): &(usize, super::links::Waiting)| {
+        let worth_it = |&(peer, waiting): &(usize, Waiting)| {
             let free_at = self.actors[peer].free_at;
             let peer_tail = self.next_task(peer).map_or(0.0, |task| self.tails[task]);
             let if_waiting = free_at + self.tails[task].max(peer_tail);
@@ -261,8 +265,9 @@ impl<'a> Pass<'a> {
             let transfer = self.lowered.transfer(index as u32);
             let user = self.first_user[index] as usize;
             if transfer.link != NONE {
+                let sender = self.lowered.tasks[value].actor as usize;
                 self.links
-                    .add(transfer.link, index as u32, self.tails[user]);
+                    .add(transfer.link, sender, index as u32, self.tails[user]);
                 continue;
             }
             let (missing, lands) = self.inputs[user];

@@ -8,9 +8,8 @@ use super::dispatch::dispatch;
 use super::pack::pack;
 use crate::search::{Problem, Random, Solution};
 
-/// The most passes in one round, and the most rounds for each step of the problem.
+/// The most passes in one round.
 const PASSES: usize = 6;
-const ROUNDS_PER_STEP: usize = 1;
 
 /// Each of `fitting` keeps the memory limit. `judge` sees each round's result, and says whether
 /// to stop.
@@ -23,7 +22,8 @@ pub(super) fn construct(
 ) {
     let sides = [problem, &problem.reversed()];
     let mut passes_left = ((budget / problem.size() as f64) as usize).max(2);
-    for number in 0..ROUNDS_PER_STEP * problem.len() {
+    // A small problem has few different outcomes, and local search is quick to do the rest.
+    for number in 0..problem.len() {
         let round = Round::new(number, fitting, random);
         if passes_left == 0
             || round

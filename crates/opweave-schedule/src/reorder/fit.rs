@@ -112,7 +112,16 @@ pub(super) fn fit(
     }
     let peak = highest(&peaks);
     let actor = peaks.iter().position(|&other| other == peak).unwrap_or(0);
-    let found = backtrack(problem, frugal, budget, random);
+    let keeps_too_much = problem
+        .reversed()
+        .held
+        .iter()
+        .any(|&kept| kept > problem.limit);
+    let found = if keeps_too_much {
+        Err(true)
+    } else {
+        backtrack(problem, frugal, budget, random)
+    };
     found
         .map(|sequence| vec![sequence])
         .map_err(|proven| NoFit {
@@ -179,6 +188,7 @@ fn backtrack(
     random: &mut Random,
 ) -> Result<Vec<u32>, bool> {
     const STARTS: usize = 32;
+    const MOST_DEAD_ENDS: usize = 1 << 20;
     let keys: Vec<_> = (0..problem.len())
         .map(|_| u128::from(random.bits()) << 64 | u128::from(random.bits()))
         .collect();
@@ -205,7 +215,9 @@ fn backtrack(
                     0
                 };
             } else {
-                dead_ends.insert(key);
+                if dead_ends.len() < MOST_DEAD_ENDS {
+                    dead_ends.insert(key);
+                }
                 let (length, earlier_key, rank) = choices.pop().ok_or(true)?;
                 run.undo_to(length);
                 (key, from_rank) = (earlier_key, rank + 1);

@@ -113,7 +113,7 @@ fn a_bad_plan_file_is_bad_input() {
         (
             r#""to": "B""#,
             r#""from": "B""#,
-            "plan.json:11: operation 2 of `A` is a `write`, which takes just `value` and `to`",
+            "plan.json:15:5: a `write` takes just `value` and `to`",
         ),
         (
             r#""version": 1"#,

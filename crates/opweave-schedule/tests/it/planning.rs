@@ -174,6 +174,24 @@ fn a_hub_serves_more_peers_than_it_weighs_at_once() {
 }
 
 #[test]
+fn a_hub_meets_peers_that_end_at_any_time() {
+    let mut graph = Graph::builder();
+    for leaf in 0..100 {
+        graph.task(
+            Task::new(format!("l{leaf}"), format!("L{leaf}")).cost(f64::from(leaf * 37 % 100)),
+        );
+        graph.task(task(&format!("h{leaf}")).cost(0.7));
+    }
+    graph.task(task("hub").inputs((0..100).map(|leaf| format!("l{leaf}"))));
+    assert_eq!(
+        plan(&graph.transport(Transport::Nccl).build().unwrap())
+            .unwrap()
+            .makespan(),
+        100.0
+    );
+}
+
+#[test]
 fn the_fingerprint_covers_what_ranks_must_agree_on() {
     let of = |graph: &Graph| plan(graph).unwrap().fingerprint();
     let graph = host("a0 b0:a0");
