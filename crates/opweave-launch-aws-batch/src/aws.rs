@@ -18,7 +18,7 @@ use opweave_launch::{Error, Result};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use crate::fault::Fault;
+use crate::fault::{Cause, Fault};
 use crate::options::{Options, Timing};
 
 /// The most names or ids that a `Describe` call takes.
@@ -26,6 +26,10 @@ pub(crate) const MAX_NAMES: usize = 100;
 /// How many calls one command has in flight in one region.
 pub(crate) const PARALLEL_CALLS: usize = 8;
 const RETRIES: usize = 5;
+/// A throttled call has certainly reached a working service, so it is worth more patience.
+const THROTTLED_RETRIES: usize = 12;
+/// The longest pause between tries, in units of the first.
+const MAX_BACKOFF: u32 = 50;
 /// The most `DescribeJobs` calls in one poll interval, however many jobs are followed.
 const CALLS_PER_POLL: u32 = 8;
 
@@ -46,8 +50,9 @@ pub(crate) struct Region {
     pub(crate) api: Api,
     /// Every followed job is described through this.
     pub(crate) jobs: Batcher<String, Arc<JobDetail>>,
-    /// Held while a definition is looked up and registered, so that equal jobs share one.
-    pub(crate) registering: Mutex<()>,
+    /// By name, the ARNs of the definitions in recent use, and since when. It is held while one is
+    /// looked up and registered, so that equal jobs share it.
+    pub(crate) definitions: Mutex<HashMap<String, (String, Instant)>>,
     next_log_read: Mutex<Instant>,
 }
 
@@ -168,7 +173,7 @@ impl Region {
         Self {
             api,
             jobs: Batcher::new(timing.poll_interval / CALLS_PER_POLL, MAX_NAMES, fetch),
-            registering: Mutex::new(()),
+            definitions: Mutex::default(),
             next_log_read: Mutex::new(Instant::now()),
         }
     }
@@ -208,12 +213,18 @@ impl Api {
     {
         let backoff = ExponentialBuilder::new()
             .with_min_delay(self.timing.retry_delay)
-            .with_max_times(RETRIES)
+            .with_max_delay(self.timing.retry_delay * MAX_BACKOFF)
+            .with_max_times(THROTTLED_RETRIES)
             .with_jitter();
         let once = || {
             // The SDK's futures are large, and these are held many at a time.
             let sent = Box::pin(send());
             async move { sent.await.map_err(|e| Fault::new(action, &self.region, &e)) }
+        };
+        let mut failures = 0;
+        let again = |fault: &Fault| {
+            failures += usize::from(fault.cause != Cause::Throttled);
+            failures <= RETRIES && again(fault)
         };
         once.retry(backoff).when(again).await
     }

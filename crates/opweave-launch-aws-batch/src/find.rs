@@ -1,17 +1,18 @@
 //! Finds jobs again, also those of which this machine has no record.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use aws_sdk_batch::types::{JobDetail, JobSummary, KeyValuesPair};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
-use opweave_job::{JobId, Settings, State, Status};
-use opweave_launch::backend::{Attach, Outcome, Progress, Run};
+use opweave_job::{JobId, Settings, Status};
+use opweave_launch::backend::{Attach, Run};
 use opweave_launch::{Error, ErrorKind, Result};
 use opweave_select::is_pattern;
+use tokio::time::{Instant, sleep};
 
-use crate::aws::{Answer, Api, Aws, PARALLEL_CALLS, Region, name_in};
+use crate::aws::{Answer, Api, Aws, PARALLEL_CALLS, Region, name_in, since};
 use crate::fault::Cause;
 use crate::options::{BACKEND, Options};
 use crate::request::{
@@ -106,12 +107,27 @@ async fn search(
             .buffered(PARALLEL_CALLS)
             .try_concat()
             .await?;
-        let ids: Vec<_> = jobs.into_iter().filter_map(|job| job.job_id).collect();
-        let jobs = api.describe_jobs(&ids).await?.into_iter();
+        let jobs = describe_listed(api, jobs).await?.into_iter();
         Ok(Vec::from_iter(jobs.map(|job| (Arc::clone(&region), job))))
     };
     let found: Vec<Vec<Found>> = try_join_all(regions.into_iter().map(in_region)).await?;
     Ok(found.into_iter().flatten().collect())
+}
+
+/// A new job can be listed before it can be described, and is then asked for again.
+async fn describe_listed(api: &Api, mut listed: Vec<JobSummary>) -> Answer<Vec<JobDetail>> {
+    let (mut described, began) = (Vec::new(), Instant::now());
+    loop {
+        let ids: Vec<_> = listed.iter().filter_map(|job| job.job_id.clone()).collect();
+        described.extend(api.describe_jobs(&ids).await?);
+        let known: HashSet<_> = described.iter().map(JobDetail::job_id).collect();
+        let is_new = |at| since(at).max(began.elapsed()) < api.timing.lookup_timeout;
+        listed.retain(|job| !known.contains(&job.job_id()) && job.created_at().is_some_and(is_new));
+        if listed.is_empty() {
+            return Ok(described);
+        }
+        sleep(api.timing.poll_interval).await;
+    }
 }
 
 /// Each job's last launch, unless the job was removed.
@@ -140,22 +156,7 @@ fn run_of(region: Arc<Region>, job: &JobDetail) -> BatchRun {
 async fn status(id: JobId, region: Arc<Region>, job: JobDetail) -> Result<Status> {
     let run = run_of(region, &job);
     let name = tag(&job, NAME_TAG).unwrap_or(id.slug()).to_owned();
-    let mut status = Status::new(id, name, State::Running);
-    match run.poll().await? {
-        Progress::Queued(why) => (status.state, status.message) = (State::Queued, Some(why)),
-        Progress::Starting(what) => (status.state, status.message) = (State::Starting, Some(what)),
-        Progress::Ended(Outcome::Succeeded) => {
-            (status.state, status.exit_code) = (State::Succeeded, Some(0));
-        }
-        Progress::Ended(Outcome::Cancelled) => status.state = State::Cancelled,
-        Progress::Ended(Outcome::Failed(failure)) => {
-            (status.state, status.reason) = (State::Failed, Some(failure.reason));
-            (status.exit_code, status.failed_rank) = (failure.exit_code, failure.rank);
-            status.message = Some(failure.message);
-        }
-        _ => {}
-    }
-    status.message.take_if(|message| message.is_empty());
+    let mut status = run.poll().await?.status(id, name);
     status.queue = job.job_queue().map(name_in).map(str::to_owned);
     let tagged = tag(&job, ATTEMPT_TAG).and_then(|number| number.parse().ok());
     status.attempt = run.attempt().or(tagged).unwrap_or(1);

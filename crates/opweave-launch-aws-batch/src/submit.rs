@@ -49,10 +49,20 @@ pub(crate) async fn submit(aws: &Aws, launch: &Launch) -> Result<BatchRun> {
 
 /// The ARN of a revision, since a name alone would mean whichever is newest.
 async fn definition_arn(region: &Region, request: &Request, launch: &Launch) -> Result<String> {
-    let api = &region.api;
     let name = &request.definition.job_definition_name;
-    let _only_one = region.registering.lock().await;
+    let mut recent = region.definitions.lock().await;
+    // Long enough for a new one to show in look-ups. Later, it may have been deregistered.
+    recent.retain(|_, (_, since)| since.elapsed() < region.api.timing.lookup_timeout);
+    if let Some((arn, _)) = recent.get(name) {
+        return Ok(arn.clone());
+    }
+    let arn = find_or_register(&region.api, request, launch).await?;
+    recent.insert(name.clone(), (arn.clone(), Instant::now()));
+    Ok(arn)
+}
 
+async fn find_or_register(api: &Api, request: &Request, launch: &Launch) -> Result<String> {
+    let name = &request.definition.job_definition_name;
     let lookup = api.batch.describe_job_definitions();
     let lookup = &lookup.job_definition_name(name).status("ACTIVE");
     let found = pages(usize::MAX, |token| async move {

@@ -63,7 +63,8 @@ async fn in_region(api: &Api, options: &Options, query: &QueueQuery) -> Result<L
         }
         Err(fault) => return Err(fault.into()),
     };
-    let describe = |queue: &JobQueueDetail| model::queue(&api.region, queue, &environments, options);
+    let describe =
+        |queue: &JobQueueDetail| model::queue(&api.region, queue, &environments, options);
     let fits = |queue: &&JobQueueDetail| match &query.need {
         Some(need) => !filter_resource(vec![describe(queue)], need).is_empty(),
         None => true,

@@ -1,0 +1,49 @@
+//! Images that have only some of the tools that the node script can use.
+
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
+
+use opweave_job::State;
+
+use crate::world::{World, job, until, wait};
+
+/// Gives the image `trainer` a shell's usual tools, and `programs`, and nothing else. Returns
+/// the folder that holds them.
+pub(crate) fn only_with(world: &World, programs: &[&str]) -> PathBuf {
+    let bin = world.dir.path().join("bin");
+    std::fs::create_dir(&bin).unwrap();
+    for name in ["sh", "sleep"].iter().chain(programs) {
+        let path = ["/usr/bin", "/bin", "/usr/local/bin"].map(|dir| format!("{dir}/{name}"));
+        let found = path.iter().find(|path| std::fs::exists(path).unwrap());
+        symlink(found.expect(name), bin.join(name)).unwrap();
+    }
+    world
+        .aws
+        .state()
+        .paths
+        .insert("trainer".into(), bin.to_str().unwrap().into());
+    bin
+}
+
+/// With nobody attached, the main node stays for a slow one, and leaves when one fails.
+pub(crate) async fn holds_together_alone(world: &World) {
+    let ended = async |text: &str| {
+        let id = world.launchers.detach(job(3, text)).await.unwrap();
+        let last = || world.aws.state().submitted().pop().unwrap();
+        until(async || last()["stoppedAt"].is_u64()).await;
+        assert!(last()["isTerminated"].is_null());
+        wait(&world.launchers.attach(&id).await.unwrap()).await
+    };
+    assert_eq!(
+        ended("[ $RANK != 1 ] || sleep 1").await.state,
+        State::Succeeded
+    );
+    for others in ["exit 0", "exec sleep 600"] {
+        let status = ended(&format!("[ $RANK = 1 ] || {others}; sleep 0.3; exit 3")).await;
+        assert_eq!(
+            (status.failed_rank, status.exit_code),
+            (Some(1), Some(3)),
+            "{status}"
+        );
+    }
+}

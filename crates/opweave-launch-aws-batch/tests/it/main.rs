@@ -1,0 +1,13 @@
+//! The launcher against a strict stand-in for AWS, through the real SDK.
+
+#![allow(clippy::unwrap_used)]
+
+mod conformance;
+mod discovery;
+mod endings;
+mod gangs;
+mod images;
+mod requests;
+mod scenarios;
+mod stand_in;
+mod world;

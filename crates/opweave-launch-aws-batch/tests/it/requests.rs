@@ -1,0 +1,317 @@
+//! What is sent to Batch for a job.
+
+use std::time::Duration;
+
+use opweave_job::{JobSpec, Mount, Role, Size, State};
+use opweave_launch_aws_batch::AwsBatchLauncher;
+use serde_json::{Value, json};
+
+use crate::world::{World, assert_has, job, output, script, with};
+
+fn sizes(container: &Value) -> Vec<&str> {
+    let requirements = container["resourceRequirements"].as_array().unwrap();
+    requirements
+        .iter()
+        .map(|r| r["value"].as_str().unwrap())
+        .collect()
+}
+
+#[tokio::test]
+async fn a_dry_run_shows_what_is_sent_less_the_token() {
+    let world = World::new();
+    world.aws.state().add_queue("trn", "EC2", &["trn1"], 512)["schedulingPolicyArn"] =
+        "arn:fair".into();
+    for replicas in [1, 2] {
+        let mut role = script(replicas, "true")
+            .mount(Mount::new("datasets", "/data").read_only())
+            .mount(Mount::new("/scratch", "/tmp/scratch"));
+        role.resources.devices = [("neuron".into(), 16), ("efa".into(), 2)].into();
+        let spec = JobSpec::new(role)
+            .queue("trn")
+            .timeout(Duration::from_secs(30));
+        let spec = with(
+            spec,
+            json!({
+                "share_id": "research", "job_role_arn": "arn:job", "execution_role_arn": "arn:exec",
+                "secrets": {"HF_TOKEN": "arn:secret"}, "volumes": {"datasets": "fs-0123:/sets"},
+                "tags": {"team": "r2p"}, "privileged": true,
+            }),
+        );
+        let shown = world.dry_run(spec.clone()).await;
+        assert_eq!(world.aws.state().submitted().len() as u32, replicas - 1);
+        let status = world.run(spec).await;
+        assert_eq!(status.state, State::Succeeded);
+
+        let aws = world.aws.state();
+        let sent = |call| aws.calls_to(call).pop().unwrap();
+        assert_eq!(
+            shown["RegisterJobDefinition"],
+            sent("registerjobdefinition")
+        );
+        let mut submission = sent("submitjob");
+        let at = [
+            "/containerOverrides",
+            "/nodeOverrides/nodePropertyOverrides/0/containerOverrides",
+        ];
+        let overrides = submission.pointer_mut(at[replicas as usize - 1]).unwrap();
+        let token = overrides["environment"]
+            .as_array_mut()
+            .unwrap()
+            .pop()
+            .unwrap();
+        assert_eq!(token["name"], "OPWEAVE_JOB_TOKEN");
+        submission["jobDefinition"] = shown["SubmitJob"]["jobDefinition"].clone();
+        let slug = shown["SubmitJob"]["jobName"].as_str().unwrap();
+        let renamed = submission.to_string().replace(status.id.slug(), slug);
+        assert_eq!(shown["SubmitJob"], renamed.parse::<Value>().unwrap());
+    }
+
+    let aws = world.aws.state();
+    let container = &aws.definitions[1]["nodeProperties"]["nodeRangeProperties"][0]["container"];
+    let devices = container["linuxParameters"]["devices"].as_array().unwrap();
+    let paths = [0, 15, 17].map(|index| devices[index]["hostPath"].as_str().unwrap());
+    assert_eq!(
+        paths,
+        ["/dev/neuron0", "/dev/neuron15", "/dev/infiniband/uverbs1"]
+    );
+    assert_eq!(
+        (&container["instanceType"], sizes(container)),
+        (&json!("trn1.32xlarge"), vec!["128", "440401"])
+    );
+    assert_eq!(container["ulimits"][0]["name"], "memlock");
+    assert_eq!(
+        container["secrets"],
+        json!([{"name": "HF_TOKEN", "valueFrom": "arn:secret"}])
+    );
+    assert_eq!(
+        container["volumes"],
+        json!([
+            {"name": "mount-0", "efsVolumeConfiguration":
+                {"fileSystemId": "fs-0123", "rootDirectory": "/sets", "transitEncryption": "ENABLED"}},
+            {"name": "mount-1", "host": {"sourcePath": "/scratch"}},
+        ])
+    );
+    assert_eq!(
+        container["mountPoints"][0],
+        json!({"sourceVolume": "mount-0", "containerPath": "/data", "readOnly": true})
+    );
+}
+
+#[tokio::test]
+async fn a_definition_is_reused_whatever_the_arguments() {
+    let mut world = World::new();
+    world.run(job(1, "echo one")).await;
+    // A later process, which has to look the definition up.
+    let later = AwsBatchLauncher::with_config(world.aws.config());
+    world.launchers = world.launchers.clone().register(later);
+    // Somebody edits it in the console.
+    let mut edited = world.aws.state().definitions[0].clone();
+    (edited["revision"], edited["jobDefinitionArn"]) =
+        (json!(2), json!("arn:aws:batch:us-east-1:1:edited"));
+    world.aws.state().definitions.push(edited);
+    world
+        .run(
+            JobSpec::new(script(1, "echo two").env("LR", "3"))
+                .named("other")
+                .queue("main"),
+        )
+        .await;
+    world
+        .run(JobSpec::new(script(1, "echo one").cpus(2.0)).queue("main"))
+        .await;
+
+    let jobs = world.aws.state().submitted();
+    assert_eq!(jobs[0]["jobDefinition"], jobs[1]["jobDefinition"]);
+    assert_ne!(jobs[0]["jobDefinition"], jobs[2]["jobDefinition"]);
+    assert_eq!(world.aws.state().calls_to("registerjobdefinition").len(), 2);
+}
+
+#[tokio::test]
+async fn text_arrives_byte_for_byte() {
+    let world = World::new();
+    let words = [
+        "Ref::name",
+        "",
+        "it's",
+        "$(true) `true` $$ \\",
+        "a\tb",
+        "é😀",
+        "*",
+        "-n",
+    ];
+    let env = [
+        ("EMPTY", ""),
+        ("odd.name", "x=y"),
+        ("IFS", ":"),
+        ("ow_code", "7"),
+        ("PLAIN", "Ref::x 'q'"),
+    ];
+    let folder = world.dir.path().join("it's here");
+    std::fs::create_dir(&folder).unwrap();
+    for replicas in [1, 2] {
+        let run = async |role: Role| {
+            let role = role
+                .replicas(replicas)
+                .image("trainer")
+                .workdir(folder.to_str().unwrap());
+            let handle = world.launch(JobSpec::new(role).queue("main")).await;
+            output(&handle).await.pop_last().unwrap().1
+        };
+        let printed = run(Role::new(["printf", "[%s]"].into_iter().chain(words))).await;
+        assert_eq!(printed, format!("[{}]\n", words.join("][")));
+        assert_eq!(
+            run(Role::new(["pwd"])).await,
+            format!("{}\n", folder.display())
+        );
+        let role = env
+            .iter()
+            .fold(Role::new(["env"]), |role, (k, v)| role.env(*k, *v));
+        let printed = run(role).await;
+        for (name, value) in env {
+            assert!(
+                printed
+                    .lines()
+                    .any(|line| line == format!("{name}={value}")),
+                "{name}: {printed}"
+            );
+        }
+        assert!(!printed.contains("OPWEAVE_COMMAND") && !printed.contains("OPWEAVE_NODE"));
+    }
+}
+
+#[tokio::test]
+async fn long_commands_work_up_to_the_limit_of_a_definition() {
+    let world = World::new();
+    let long = |replicas, bytes| job(replicas, &format!("x={}; echo ${{#x}}", "y".repeat(bytes)));
+    // On both sides of what fits in the overrides.
+    for (replicas, bytes) in [(2, 3300), (2, 4200), (1, 20_000)] {
+        assert_eq!(
+            output(&world.launch(long(replicas, bytes)).await).await[&0],
+            format!("{bytes}\n")
+        );
+    }
+    assert_has(&world.refusal(long(1, 25_000)).await, "limit is 24 KiB");
+}
+
+#[tokio::test]
+async fn fargate_gets_a_size_that_exists_and_none_of_what_it_lacks() {
+    let world = World::new();
+    world.aws.state().add_queue("far", "FARGATE_SPOT", &[], 64);
+    let spec = JobSpec::new(script(1, "true").cpus(0.3).memory(Size::from_mib(1500))).queue("far");
+    assert_has(
+        &world.refusal(spec.clone()).await,
+        "hint: set `execution_role_arn`",
+    );
+    let spec = with(
+        spec,
+        json!({"execution_role_arn": "arn:exec", "assign_public_ip": true}),
+    );
+    assert_eq!(world.run(spec.clone()).await.state, State::Succeeded);
+    assert_eq!(
+        sizes(&world.aws.state().definitions[0]["containerProperties"]),
+        ["0.5", "2048"]
+    );
+
+    let privileged = with(spec, json!({"privileged": true}));
+    assert_has(
+        &world.refusal(privileged.clone()).await,
+        "Fargate, which does not allow `privileged`",
+    );
+    assert_eq!(
+        world.run(privileged.queue("*")).await.queue.unwrap(),
+        "main"
+    );
+}
+
+#[tokio::test]
+async fn a_share_is_sent_to_fair_share_queues_only() {
+    let world = World::new();
+    world.aws.state().add_queue("fair", "EC2", &["m5"], 64)["schedulingPolicyArn"] =
+        "arn:fair".into();
+    assert_has(
+        &world.refusal(job(1, "true").queue("fair")).await,
+        "hint: set `share_id`",
+    );
+    for queue in ["fair", "main"] {
+        let spec = with(
+            job(1, "true").queue(queue),
+            json!({"share_id": "research", "priority": 5}),
+        );
+        assert_eq!(world.run(spec).await.state, State::Succeeded);
+    }
+}
+
+#[tokio::test]
+async fn a_single_node_gets_its_instance_type_or_is_refused() {
+    let world = World::new();
+    world.aws.state().add_queue("family", "EC2", &["c5"], 999);
+    let spec = |replicas, queue| {
+        let mut spec = job(replicas, "true").queue(queue);
+        spec.roles[0].resources.instance_type = Some("c5.4xlarge".into());
+        spec
+    };
+    assert_has(
+        &world.refusal(spec(1, "family")).await,
+        "cannot be held to c5.4xlarge",
+    );
+    assert_eq!(world.run(spec(1, "*")).await.queue.unwrap(), "main");
+    let request = world.dry_run(spec(2, "family")).await;
+    let range = &request["RegisterJobDefinition"]["nodeProperties"]["nodeRangeProperties"][0];
+    assert_eq!(range["container"]["instanceType"], "c5.4xlarge");
+}
+
+#[tokio::test]
+async fn what_batch_cannot_honour_is_refused_before_any_call() {
+    let world = World::new();
+    let of = |role| JobSpec::new(role).queue("main");
+    let mut odd_device = script(1, "true");
+    odd_device.resources.devices.insert("tpu".into(), 1);
+    let set = |keys| with(job(1, "true"), keys);
+    let cases = [
+        (of(Role::new(["true"])), "needs an `image`"),
+        (
+            of(script(1, "true").secret_env("PATH")),
+            "`secrets = { PATH = \"ARN\" }`",
+        ),
+        (
+            of(script(1, "true").env("AWS_BATCH_X", "1")),
+            "`AWS_BATCH_X` in `env` is a reserved",
+        ),
+        (of(odd_device), "unknown device `tpu`"),
+        (
+            job(1, "true").grace(Duration::from_secs(31)),
+            "`grace` is longer than the 30s",
+        ),
+        (JobSpec::new(script(1, "true")), "needs a queue"),
+        (set(json!({"shareid": "x"})), "unknown key `shareid`"),
+        (set(json!({"share_id": "a b"})), "`share_id` must be"),
+        (set(json!({"priority": 10_000})), "from 0 to 9999"),
+        (set(json!({"ulimits": ["nofile"]})), "name:soft:hard"),
+        (set(json!({"poll_interval": 0})), "more than 0"),
+        (
+            set(json!({"secrets": {"A": "arn"}})),
+            "needs `execution_role_arn`",
+        ),
+    ];
+    for (spec, message) in cases {
+        assert_has(&world.refusal(spec).await, message);
+    }
+    assert!(world.aws.state().calls.is_empty());
+}
+
+#[tokio::test]
+async fn a_denied_call_names_the_action_to_allow() {
+    let world = World::new();
+    for (call, action) in [
+        ("registerjobdefinition", "RegisterJobDefinition"),
+        ("submitjob", "SubmitJob"),
+    ] {
+        world.aws.state().denied = [call, "describejobdefinitions"].into();
+        let hint = format!("hint: allow the IAM action batch:{action}");
+        assert_has(&world.refusal(job(1, "true")).await, &hint);
+    }
+    assert_has(
+        &world.warnings(),
+        "so the job definition is registered anew",
+    );
+}
