@@ -2,10 +2,11 @@
 
 mod table;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::builder::PossibleValuesParser;
-use opweave::job::{MAX_REPLICAS, Size};
+use opweave::job::{Config, JobSpec, MAX_REPLICAS, Size};
+use opweave::launch::{self, QueueQuery};
 use opweave::select::{JobQueue, Need, Order, choose};
 use opweave::text::Source;
 
@@ -23,10 +24,13 @@ pub(crate) struct Args {
     /// A queue's name, or a pattern with * and ?
     #[arg(default_value = "*")]
     pattern: String,
+    /// The backend to ask [default: the one in the settings files, or else local]
+    #[arg(long, value_name = "BACKEND")]
+    on: Option<String>,
     /// Read the queues from a file that --json wrote (- is stdin)
-    #[arg(long, value_name = "FILE")]
-    from: PathBuf,
-    /// Only queues in this region; may be repeated
+    #[arg(long, value_name = "FILE", conflicts_with = "on")]
+    from: Option<PathBuf>,
+    /// Look in this region; may be repeated
     #[arg(long = "region", value_name = "REGION")]
     regions: Vec<String>,
     /// How many replicas the job has
@@ -63,7 +67,11 @@ impl Command {
         let need = args.need();
         let order = Order::from_name(&args.order_by, &need);
         let order = order.ok_or_else(|| Failure::usage("unknown order"))?;
-        let selection = choose(args.queues()?, &args.pattern, &need, order);
+        let queues = match &args.from {
+            Some(file) => args.read(file)?,
+            None => args.discover()?,
+        };
+        let selection = choose(queues, &args.pattern, &need, order);
         for warning in selection.warnings() {
             output::note(format_args!("warning: {}", table::plain(warning)));
         }
@@ -93,13 +101,34 @@ impl Args {
             .fold(need, Need::with_instance_type)
     }
 
-    fn queues(&self) -> Result<Vec<JobQueue>> {
-        let source = Source::read(&self.from).map_err(Failure::usage)?;
+    fn read(&self, file: &Path) -> Result<Vec<JobQueue>> {
+        let source = Source::read(file).map_err(Failure::usage)?;
         let mut queues: Vec<JobQueue> = source.parse().map_err(Failure::usage)?;
         if !self.regions.is_empty() {
             queues.retain(|queue| queue.region.iter().any(|r| self.regions.contains(r)));
         }
         Ok(queues)
+    }
+
+    fn discover(&self) -> Result<Vec<JobQueue>> {
+        let config = Config::load()?;
+        let mut defaults = JobSpec::default();
+        config.apply(&mut defaults);
+        let backend = self.on.as_deref().or(defaults.on.as_deref());
+        let mut query = QueueQuery::new(&self.pattern);
+        query.regions.clone_from(&self.regions);
+
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build();
+        let runtime = runtime
+            .map_err(|cause| Failure::no(format_args!("cannot start a runtime: {cause}")))?;
+        let launchers = launch::launchers().config(config);
+        let listing = runtime.block_on(launchers.queues(backend.unwrap_or("local"), query))?;
+        for warning in &listing.warnings {
+            output::note(format_args!("warning: {warning}"));
+        }
+        Ok(listing.queues)
     }
 }
 
