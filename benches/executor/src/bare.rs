@@ -22,6 +22,11 @@ use crate::rounds::print_median;
 const COUNTER: usize = 8;
 
 pub(crate) fn work(worker: &str, bytes: usize) -> Result<()> {
+    if matches!(worker, "spin" | "polled-socket") {
+        // Two ranks that never sleep would otherwise wait out each other's time slices.
+        let (rank, _) = gang::place()?;
+        gang::confine_to(rank..rank + 1)?;
+    }
     match worker {
         "spin" | "futex" => ring(bytes, worker == "futex"),
         "socket" | "polled-socket" => socket(bytes, worker == "polled-socket"),

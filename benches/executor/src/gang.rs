@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 use std::net::TcpListener;
+use std::ops::Range;
 use std::process::{Child, Command, Stdio};
 use std::{env, process};
 
@@ -42,6 +43,8 @@ impl Gang {
             command
                 .env("MASTER_ADDR", "127.0.0.1")
                 .env("MASTER_PORT", &port);
+            // A backtrace takes longer to print than a failure takes to spread.
+            command.env("RUST_BACKTRACE", "0");
             command.env("OPWEAVE_JOB_ID", format!("bench-{}", process::id()));
             gang.ranks.push(
                 command
@@ -95,12 +98,13 @@ pub(crate) fn place() -> Result<(usize, usize)> {
     Ok((env::var("RANK")?.parse()?, env::var("WORLD_SIZE")?.parse()?))
 }
 
-/// So that "more ranks than cores" means the same on a larger machine. Children inherit it.
-pub(crate) fn confine_to_two_cores() -> Result<()> {
-    let (allowed, mut two) = (sched_getaffinity(None)?, CpuSet::new());
-    (0..CpuSet::MAX_CPU)
-        .filter(|&cpu| allowed.is_set(cpu))
-        .take(2)
-        .for_each(|cpu| two.set(cpu));
-    Ok(sched_setaffinity(None, &two)?)
+/// Confines this process and its children to some of the cores that it has, counted from 0.
+pub(crate) fn confine_to(cores: Range<usize>) -> Result<()> {
+    let (allowed, mut chosen) = (sched_getaffinity(None)?, CpuSet::new());
+    let allowed = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+    allowed
+        .take(cores.end)
+        .skip(cores.start)
+        .for_each(|cpu| chosen.set(cpu));
+    sched_setaffinity(None, &chosen).context("this benchmark needs two cores")
 }

@@ -7,7 +7,8 @@
 //! A time is the median round trip after a warm-up. Ours and a bare floor take turns five times,
 //! and the median of each counts; Ray and gloo, which take seconds to start, run once. Both ends
 //! write every byte: rank 0 copies its message into the channel, and each other rank copies what
-//! it got into the next. The floors do those same copies and nothing else.
+//! it got into the next. The floors do those same copies and nothing else, and those that spin
+//! have a core for each rank. Ours are placed by the kernel.
 
 mod bare;
 mod failures;
@@ -36,7 +37,8 @@ fn main() -> Result<()> {
             None => ours::work(worker, bytes.parse()?),
         };
     }
-    gang::confine_to_two_cores()?;
+    // So that "more ranks than cores" means the same on a larger machine.
+    gang::confine_to(0..2)?;
     let report = Report::new("Executor");
     let rows: [(&str, fn(&Report) -> Result<()>); 7] = [
         ("small", small),

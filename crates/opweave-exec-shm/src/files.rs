@@ -1,7 +1,12 @@
-//! The files behind segments. One has a name only for the moment that its readers need to open it.
+//! The files behind segments, and how a peer gets at one.
+//!
+//! A file that never has a name cannot be left behind, but only a peer that sees the owner's
+//! process can open it. For the others, such as containers that share `/dev/shm`, a file has a
+//! name for the moment that they need to open it.
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -9,11 +14,10 @@ use rustix::fs::OFlags;
 
 const PREFIX: &str = "opweave-";
 
-/// A random name, which says nothing about where it may be found.
-pub(crate) type Name = [u8; 16];
+/// A random number that tells a segment from all others, and names its file if need be.
+pub(crate) type Id = [u64; 2];
 
 /// Removes its files when dropped.
-#[derive(Default)]
 pub(crate) struct Names(pub(crate) Vec<PathBuf>);
 
 impl Drop for Names {
@@ -24,8 +28,8 @@ impl Drop for Names {
     }
 }
 
-pub(crate) fn path(folder: &Path, name: Name) -> PathBuf {
-    folder.join(format!("{PREFIX}{:032x}", u128::from_le_bytes(name)))
+pub(crate) fn path(folder: &Path, [high, low]: Id) -> PathBuf {
+    folder.join(format!("{PREFIX}{high:016x}{low:016x}"))
 }
 
 /// The same for two processes if `folder` is one file system on one running kernel.
@@ -35,18 +39,45 @@ pub(crate) fn identity(folder: &Path) -> io::Result<Vec<u8>> {
 }
 
 /// A new file of `size` bytes, none of them reserved. It is locked for as long as it is open.
-pub(crate) fn create(path: &Path, size: usize) -> io::Result<File> {
-    let file = options().create_new(true).mode(0o600).open(path)?;
+pub(crate) fn create(folder: &Path, name: Option<Id>, size: usize) -> io::Result<File> {
+    let file = match name {
+        Some(id) => options(OFlags::NOFOLLOW)
+            .create_new(true)
+            .open(path(folder, id))?,
+        None => options(OFlags::TMPFILE).open(folder)?,
+    };
     file.lock()?;
     file.set_len(size as u64)?;
     Ok(file)
 }
 
-pub(crate) fn open(path: &Path) -> io::Result<File> {
-    options().open(path)
+/// What [`open_nameless`] needs.
+pub(crate) fn locate(file: &File) -> io::Result<[u64; 3]> {
+    Ok([
+        std::process::id().into(),
+        file.as_raw_fd() as u64,
+        file.metadata()?.ino(),
+    ])
 }
 
-/// Removes the files of ranks that were all killed in the moment when those had names.
+pub(crate) fn open_nameless(
+    folder: &Path,
+    [process, descriptor, inode]: [u64; 3],
+) -> io::Result<File> {
+    let path = format!("/proc/{process}/fd/{descriptor}");
+    // In another namespace, that number is some other process, whose files are to be left alone.
+    let found = fs::metadata(&path)?;
+    if (found.dev(), found.ino()) != (fs::metadata(folder)?.dev(), inode) {
+        return Err(io::ErrorKind::NotFound.into());
+    }
+    options(OFlags::empty()).open(path)
+}
+
+pub(crate) fn open_named(path: &Path) -> io::Result<File> {
+    options(OFlags::NOFOLLOW).open(path)
+}
+
+/// Removes the files of ranks that were killed in the moment when those had names.
 pub(crate) fn sweep(folder: &Path) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name();
@@ -60,18 +91,19 @@ pub(crate) fn sweep(folder: &Path) {
                 .metadata()
                 .is_ok_and(|file| file.is_file() && file.len() > 0)
         };
-        if ours && sized() && open(&entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
+        if ours && sized() && open_named(&entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
             let _ = fs::remove_file(entry.path());
         }
     }
 }
 
-fn options() -> OpenOptions {
+fn options(flags: OFlags) -> OpenOptions {
     let mut options = OpenOptions::new();
     options
         .read(true)
         .write(true)
-        .custom_flags(OFlags::NOFOLLOW.bits() as i32);
+        .mode(0o600)
+        .custom_flags(flags.bits() as i32);
     options
 }
 
@@ -82,15 +114,13 @@ mod tests {
     #[test]
     fn a_sweep_removes_only_abandoned_segments() {
         let folder = tempfile::tempdir().unwrap();
-        let [live, abandoned] = [[1; 16], [2; 16]].map(|name| path(folder.path(), name));
-        let other = folder.path().join("opweave-notes");
-        let _owner = create(&live, 4096).unwrap();
-        drop(create(&abandoned, 4096).unwrap());
+        let (folder, live, abandoned) = (folder.path(), [1; 2], [2; 2]);
+        let other = folder.join("opweave-notes");
+        let _owner = create(folder, Some(live), 4096).unwrap();
+        drop(create(folder, Some(abandoned), 4096).unwrap());
         fs::write(&other, "keep").unwrap();
-        sweep(folder.path());
-        assert_eq!(
-            [live, abandoned, other].map(|path| path.exists()),
-            [true, false, true]
-        );
+        sweep(folder);
+        let paths = [path(folder, live), path(folder, abandoned), other];
+        assert_eq!(paths.map(|path| path.exists()), [true, false, true]);
     }
 }

@@ -261,6 +261,6 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     bytes.split_off(..N)?.try_into().ok()
 }
 
-pub(crate) fn number(bytes: &mut &[u8]) -> Option<usize> {
+fn number(bytes: &mut &[u8]) -> Option<usize> {
     u64::from_le_bytes(take(bytes)?).try_into().ok()
 }

@@ -7,8 +7,8 @@
 //!
 //! - A writer never waits. Its pool grows up to the run's limit, and then the write fails.
 //! - A reader may keep what it gets. Once half of a pool is kept, it gets copies on the heap.
-//! - The file loses its name as soon as its readers have it open, so the kernel frees it however
-//!   the ranks end.
+//! - The file has no name, so the kernel frees it however the ranks end. Between containers it has
+//!   one until its readers have it open.
 //! - Ranks that share memory trust each other, as processes of one user do.
 
 mod files;

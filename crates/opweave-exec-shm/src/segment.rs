@@ -18,10 +18,16 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use memmap2::MmapRaw;
 use opweave_exec::transport::{Lender, Loan, LoanMut};
 
+use crate::files::Id;
 use crate::ring::{Control, Ring, Slot};
 
 /// The size of either header, and what everything is aligned to.
 pub(crate) const LINE: usize = 128;
+/// In the segment's header: how many bytes are held, and its id.
+const HELD_BYTES_AT: usize = 0;
+const ID_AT: [usize; 2] = [8, 16];
+/// In a block's header, after its count of references.
+const SIZE_AT: usize = 8;
 /// Set in a block's count once a tensor that a user could keep points at it.
 const HELD: u64 = 1 << 63;
 /// However small they are, only this many blocks may be held, which keeps the search for room short.
@@ -58,6 +64,17 @@ impl Segment {
         })
     }
 
+    pub(crate) fn id(&self) -> Id {
+        ID_AT.map(|at| self.word(at).load(Relaxed))
+    }
+
+    pub(crate) fn set_id(&self, id: Id) {
+        ID_AT
+            .into_iter()
+            .zip(id)
+            .for_each(|(at, word)| self.word(at).store(word, Relaxed));
+    }
+
     pub(crate) fn pool(&self) -> Range<usize> {
         self.pool..self.map.len()
     }
@@ -83,7 +100,7 @@ impl Segment {
     /// Starts a block of `size` bytes, header included, with one reference.
     pub(crate) fn start_block(&self, at: usize, size: usize) -> Block {
         self.word(at).store(1, Relaxed);
-        self.word(at + 8).store(size as u64, Relaxed);
+        self.word(at + SIZE_AT).store(size as u64, Relaxed);
         Block(at)
     }
 
@@ -96,7 +113,8 @@ impl Segment {
     pub(crate) fn find(&self, at: usize, bytes: &Range<usize>) -> Option<Block> {
         let contents = at.checked_add(LINE)?;
         let header_fits = at >= self.pool && at.is_multiple_of(LINE) && contents <= self.map.len();
-        let end = at.checked_add(header_fits.then(|| self.word(at + 8).load(Relaxed))? as usize)?;
+        let end =
+            at.checked_add(header_fits.then(|| self.word(at + SIZE_AT).load(Relaxed))? as usize)?;
         (contents <= bytes.start && bytes.end <= end && end <= self.map.len()).then_some(Block(at))
     }
 
@@ -110,7 +128,7 @@ impl Segment {
         if self.word(block.0).load(Relaxed) & HELD != 0 {
             return true;
         }
-        let (held, weight) = (self.word(0), self.weight(block));
+        let (held, weight) = (self.word(HELD_BYTES_AT), self.weight(block));
         let room = |now: u64| now.checked_add(weight).filter(|&sum| sum <= self.most_held);
         if held.fetch_update(Relaxed, Relaxed, room).is_err() {
             return false;
@@ -170,7 +188,7 @@ impl Segment {
     }
 
     fn weight(&self, block: Block) -> u64 {
-        self.word(block.0 + 8)
+        self.word(block.0 + SIZE_AT)
             .load(Relaxed)
             .max(self.most_held / MOST_HELD_BLOCKS)
     }
@@ -200,7 +218,7 @@ impl Lender for Segment {
         let weight = self.weight(block);
         // REUSE
         if self.word(block.0).fetch_sub(1, AcqRel) == HELD | 1 {
-            self.word(0).fetch_sub(weight, Relaxed);
+            self.word(HELD_BYTES_AT).fetch_sub(weight, Relaxed);
         }
     }
 }

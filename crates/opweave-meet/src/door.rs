@@ -9,6 +9,7 @@ use std::time::Duration;
 use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::error::{Error, Result};
+use crate::fork::NotInherited;
 use crate::handshake::{self, Hello, Purpose, Rebuff};
 use crate::line::Line;
 use crate::room::{Room, State};
@@ -23,7 +24,7 @@ const REFUSALS_KEPT: usize = 4;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub(crate) struct Door {
-    listener: Arc<TcpListener>,
+    listener: Arc<NotInherited<TcpListener>>,
     pub(crate) port: u16,
 }
 
@@ -46,7 +47,7 @@ impl Door {
 
     fn attend(room: &Arc<Room>, listener: TcpListener) -> io::Result<Self> {
         let port = listener.local_addr()?.port();
-        let listener = Arc::new(listener);
+        let listener = Arc::new(NotInherited::new(listener));
         let ours = Arc::clone(&listener);
         room.spawn(&mut room.lock(), move |room| accept_all(room, &ours))?;
         Ok(Self { listener, port })
@@ -54,7 +55,7 @@ impl Door {
 
     /// Wakes the thread in `accept`, which then sees that this rank is leaving.
     pub(crate) fn shut(&self) {
-        let _ = SockRef::from(&*self.listener).shutdown(Shutdown::Both);
+        let _ = SockRef::from(&**self.listener).shutdown(Shutdown::Both);
     }
 }
 

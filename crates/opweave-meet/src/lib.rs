@@ -22,6 +22,7 @@
 
 mod door;
 mod error;
+mod fork;
 mod frame;
 mod handshake;
 mod join;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use socket2::{SockRef, TcpKeepalive};
 
 use crate::error::Error;
+use crate::fork::NotInherited;
 use crate::frame::{Frame, Kind, MAX_BODY, invalid};
 use crate::join;
 use crate::room::Room;
@@ -21,7 +22,7 @@ const KEEPALIVE_EVERY: Duration = Duration::from_secs(1);
 pub(crate) struct Line {
     peer: usize,
     peer_ip: IpAddr,
-    stream: TcpStream,
+    stream: NotInherited<TcpStream>,
     /// Held for the length of a frame.
     turn: Mutex<()>,
 }
@@ -46,7 +47,7 @@ impl Line {
         Ok(Arc::new(Self {
             peer,
             peer_ip,
-            stream,
+            stream: NotInherited::new(stream),
             turn: Mutex::new(()),
         }))
     }
@@ -84,7 +85,7 @@ impl Line {
     }
 
     fn read_frames(&self, room: &Room) -> io::Result<()> {
-        let mut stream = BufReader::with_capacity(1024, &self.stream);
+        let mut stream = BufReader::with_capacity(1024, &*self.stream);
         loop {
             let Frame { kind, number, body } = Frame::read(&mut stream)?;
             match kind {

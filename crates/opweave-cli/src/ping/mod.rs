@@ -92,7 +92,7 @@ fn parse_bytes(text: &str) -> std::result::Result<usize, String> {
 
 fn failure(error: exec::Error) -> Failure {
     match error.kind() {
-        ErrorKind::Usage => Failure::usage(error),
+        ErrorKind::Usage | ErrorKind::Limit => Failure::usage(error),
         _ => Failure::no(error),
     }
 }
