@@ -59,13 +59,14 @@ impl KubernetesLauncher {
         let jobs = cluster.api.list::<Job>(&selector).await?;
         let mut attempts = oldest_first(Objects::by_attempt(jobs, Vec::new()));
         let Some((name, objects)) = attempts.pop() else {
-            let (namespace, server) = (&target.namespace, &cluster.api.server);
+            let (namespace, server) = (&target.namespace, cluster.api.server());
             let message = format!("there is no job {id} in namespace {namespace} at {server}");
             return Err(Error::new(ErrorKind::NotFound, message));
         };
-        let site = Site::new(target, &cluster, name, objects.world_size().unwrap_or(0));
-        let older = attempts.into_iter().map(|(name, _)| name).collect();
-        Ok(KubernetesRun::found(cluster, site, wanted.dir(), older))
+        let mut site = Site::new(target, &cluster, name, objects.world_size().unwrap_or(0));
+        site.older = attempts.into_iter().map(|(name, _)| name).collect();
+        let job = objects.jobs.into_iter().next();
+        Ok(KubernetesRun::new(cluster, site, wanted.dir(), job))
     }
 }
 
@@ -123,15 +124,21 @@ impl Launcher for KubernetesLauncher {
 
     async fn launch(&self, launch: &Launch) -> Result<Box<dyn Run>> {
         let attempt = launch.attempt();
-        let mut table = Table::read(&attempt.job().settings)?;
-        // A retry stays in the namespace that the job's id names.
-        let scope = attempt.id().scope().map(str::to_owned);
-        table.namespace = table.namespace.or(scope);
-        let (target, cluster) = self.connect(&table).await?;
+        let table = Table::read(&attempt.job().settings)?;
+        let target = match attempt.previous() {
+            Some(locator) => locator.parse::<Site>()?.target,
+            None => Target::of(&table).await?,
+        };
+        let cluster = self.clusters.get(&target, table.request_timeout).await?;
         run::create(&cluster, &Manifests::new(attempt, &self.user)?, launch).await?;
         let name = attempt.name().to_owned();
         let site = Site::new(target, &cluster, name, attempt.job().world_size());
-        Ok(Box::new(KubernetesRun::at(cluster, site, attempt.dir())))
+        Ok(Box::new(KubernetesRun::new(
+            cluster,
+            site,
+            attempt.dir(),
+            None,
+        )))
     }
 
     async fn attach(&self, wanted: &Attach) -> Result<Box<dyn Run>> {
@@ -141,7 +148,7 @@ impl Launcher for KubernetesLauncher {
         };
         let site: Site = locator.parse()?;
         let cluster = self.clusters.get(&site.target, table.request_timeout);
-        let run = KubernetesRun::at(cluster.await?, site, wanted.dir());
+        let run = KubernetesRun::new(cluster.await?, site, wanted.dir(), None);
         Ok(Box::new(run))
     }
 

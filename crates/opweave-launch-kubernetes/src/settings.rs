@@ -26,9 +26,12 @@ pub(crate) struct Table {
     pub(crate) priority_class: Option<String>,
     pub(crate) pull_policy: Option<PullPolicy>,
     pub(crate) pull_secrets: Vec<String>,
+    #[serde(deserialize_with = "texts")]
     pub(crate) node_selector: BTreeMap<String, String>,
     pub(crate) tolerations: Vec<Toleration>,
+    #[serde(deserialize_with = "texts")]
     pub(crate) labels: BTreeMap<String, String>,
+    #[serde(deserialize_with = "texts")]
     pub(crate) annotations: BTreeMap<String, String>,
     pub(crate) gpu_resource: String,
     pub(crate) shm_size: Option<Size>,
@@ -59,11 +62,15 @@ pub(crate) enum PullPolicy {
 pub(crate) struct Toleration {
     key: Option<String>,
     operator: Option<String>,
-    value: Option<String>,
+    value: Option<Text>,
     effect: Option<String>,
     #[serde(alias = "toleration_seconds")]
     toleration_seconds: Option<i64>,
 }
+
+/// Text, which may be a whole number or a boolean without quotes, as labels often are.
+#[derive(Clone, Debug, Serialize)]
+struct Text(String);
 
 impl Table {
     pub(crate) fn read(settings: &Settings) -> Result<Self> {
@@ -144,6 +151,22 @@ impl Toleration {
             ..Self::default()
         }
     }
+}
+
+impl<'de> Deserialize<'de> for Text {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        match Value::deserialize(input)? {
+            Value::String(text) => Ok(Self(text)),
+            Value::Bool(value) => Ok(Self(value.to_string())),
+            Value::Number(value) if !value.is_f64() => Ok(Self(value.to_string())),
+            _ => Err(de::Error::custom("expected text in quotes")),
+        }
+    }
+}
+
+fn texts<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, String>, D::Error> {
+    let texts = BTreeMap::<String, Text>::deserialize(input)?.into_iter();
+    Ok(texts.map(|(key, text)| (key, text.0)).collect())
 }
 
 fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {

@@ -2,20 +2,23 @@
 
 use std::fmt::Debug;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::AsyncBufRead;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Pod;
+use kube::Resource;
 use kube::api::{DeleteParams, ListParams, LogParams, Patch, PatchParams, PostParams};
 use kube::core::Request;
-use kube::{Client, Config, Resource};
 use opweave_launch::{Error, ErrorKind, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::Target;
 use super::error::explain;
+use super::login::Login;
 
 /// How often a change is sent before its failure is reported, and the pause after the first try.
 const TRIES: u32 = 4;
@@ -39,8 +42,7 @@ impl<K> Kind for K where
 
 #[derive(Clone)]
 pub(crate) struct Api {
-    client: Client,
-    pub(crate) server: String,
+    login: Arc<Login>,
     pub(crate) timeout: Duration,
 }
 
@@ -51,28 +53,22 @@ struct Page<T> {
 }
 
 impl Api {
-    pub(super) async fn new(mut config: Config, timeout: Duration) -> Result<Self> {
-        // Its retries would be calls that the poller does not count.
-        config.default_retry = false;
-        let url = &config.cluster_url;
-        let port = url.port().map(|port| format!(":{port}"));
-        let server = [url.host().unwrap_or_default(), &port.unwrap_or_default()].concat();
-        // This runs the kubeconfig's login command, and waits for it.
-        let client = tokio::task::spawn_blocking(|| Client::try_from(config)).await;
-        let client = client.map_err(Error::other)?;
-        Ok(Self {
-            client: client.map_err(|error| explain(&error, "connect to Kubernetes", &server))?,
-            server,
-            timeout,
-        })
+    pub(super) async fn new(target: &Target, timeout: Duration) -> Result<Self> {
+        let login = Arc::new(Login::new(target).await?);
+        Ok(Self { login, timeout })
     }
 
     pub(crate) fn namespace(&self) -> &str {
-        self.client.default_namespace()
+        self.login.namespace()
+    }
+
+    /// The API server's host and port.
+    pub(crate) fn server(&self) -> &str {
+        &self.login.server
     }
 
     pub(super) fn of<K: Kind>(&self) -> kube::Api<K> {
-        kube::Api::default_namespaced(self.client.clone())
+        kube::Api::default_namespaced(self.login.client())
     }
 
     /// The objects that have `labels`.
@@ -98,7 +94,8 @@ impl Api {
         let mut items = Vec::new();
         loop {
             let request = Request::new(path).list(&params).map_err(Error::other)?;
-            let page: Page<T> = self.call(&doing, self.client.request(request)).await?;
+            let client = self.login.client();
+            let page: Page<T> = self.call(&doing, client.request(request)).await?;
             items.extend(page.items);
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
@@ -109,7 +106,8 @@ impl Api {
 
     /// Whether the cluster has the API `group`. Any user may ask.
     pub(crate) async fn serves(&self, group: &str) -> Result<bool> {
-        let all = self.client.list_api_groups();
+        let client = self.login.client();
+        let all = client.list_api_groups();
         let all = self.call("list the cluster's APIs", all).await?;
         Ok(all.groups.iter().any(|it| it.name == group))
     }
@@ -125,7 +123,7 @@ impl Api {
             if let Ok(uri) = uri {
                 *request.uri_mut() = uri;
             }
-            match self.client.request(request).await {
+            match self.login.client().request(request).await {
                 Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(None),
                 other => other.map(Some),
             }
@@ -156,7 +154,8 @@ impl Api {
         params: &LogParams,
     ) -> Result<Pin<Box<dyn AsyncBufRead + Send>>> {
         let request = Request::new(self.path::<Pod>()).logs(pod, params);
-        let stream = self.client.request_stream(request.map_err(Error::other)?);
+        let client = self.login.client();
+        let stream = client.request_stream(request.map_err(Error::other)?);
         let doing = about::<Pod>("read the output of", pod);
         Ok(Box::pin(self.call(&doing, stream).await?))
     }
@@ -183,10 +182,17 @@ impl Api {
 
     async fn call<T>(&self, doing: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
         match tokio::time::timeout(self.timeout, call).await {
-            Ok(answer) => answer.map_err(|error| explain(&error, doing, &self.server)),
+            Ok(Ok(answer)) => Ok(answer),
+            Ok(Err(error)) => {
+                if matches!(&error, kube::Error::Api(status) if status.code == 401) {
+                    self.login.renew().await;
+                }
+                Err(explain(&error, doing, self.server()))
+            }
             Err(_) => Err(Error::unavailable(format_args!(
                 "cannot reach Kubernetes at {}: no answer within the `request_timeout` of {:?}",
-                self.server, self.timeout
+                self.server(),
+                self.timeout
             ))),
         }
     }

@@ -2,6 +2,7 @@
 
 mod api;
 mod error;
+mod login;
 mod observe;
 mod target;
 mod watch;
@@ -35,7 +36,7 @@ impl Clusters {
         if let Some(cluster) = clusters.get(&key) {
             return Ok(Arc::clone(cluster));
         }
-        let api = Api::new(target.config().await?, timeout).await?;
+        let api = Api::new(target, timeout).await?;
         let cluster = Arc::new(Cluster {
             observer: Observer::new(api.clone()),
             watches: watch::Watches::new(api.clone()),

@@ -1,12 +1,13 @@
 //! Which cluster and namespace are meant.
 
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use opweave_launch::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::marks;
 use crate::settings::Table;
 
 /// A namespace of a cluster. It is stored in job records.
@@ -23,15 +24,20 @@ pub(crate) struct Target {
 impl Target {
     /// What `table` and the kubeconfig say now. It calls nobody.
     pub(crate) async fn of(table: &Table) -> Result<Self> {
-        let absolute = |file: &PathBuf| path::absolute(file).unwrap_or_else(|_| file.clone());
         let mut target = Self {
-            kubeconfig: table.kubeconfig.as_ref().map(absolute),
+            kubeconfig: table.kubeconfig.as_deref().map(absolute),
             context: table.context.clone(),
             namespace: String::new(),
         };
         let config;
         (config, target.context) = target.load().await?;
         target.namespace = table.namespace.clone().unwrap_or(config.default_namespace);
+        if !marks::is_dns_label(&target.namespace) {
+            let name = target.namespace.escape_debug();
+            return Err(Error::invalid(format_args!(
+                "`{name}` cannot be a namespace"
+            )));
+        }
         Ok(target)
     }
 
@@ -79,6 +85,13 @@ impl Target {
             Ok(config) => Ok((config, Some(context))),
             Err(error) => Err(Error::invalid(describe(&error))),
         }
+    }
+}
+
+fn absolute(file: &Path) -> PathBuf {
+    match (file.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path::absolute(file).unwrap_or_else(|_| file.to_owned()),
     }
 }
 

@@ -90,7 +90,7 @@ async fn local_queues(api: &Api) -> Result<Vec<LocalQueue>> {
     if error.kind() == ErrorKind::Denied && api.serves("kueue.x-k8s.io").await? {
         return Err(error);
     }
-    let server = &api.server;
+    let server = api.server();
     let message = format!("the cluster at {server} has no queues, since Kueue is not installed");
     Err(Error::invalid(message).with_hint("a job that names no queue runs without Kueue"))
 }

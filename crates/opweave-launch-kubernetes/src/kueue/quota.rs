@@ -147,3 +147,61 @@ fn find<'a>(flavors: &'a [Flavor], flavor: &str, resource: &str) -> Option<&'a R
     let flavor = flavors.iter().find(|it| it.name == flavor)?;
     flavor.resources.iter().find(|it| it.name == resource)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// A cluster queue of a cohort, with CPUs in one group and GPUs in another.
+    fn pool(name: &str, gpus: Value, used_gpus: u32) -> ClusterQueue {
+        let mut gpus = gpus;
+        gpus["name"] = json!("nvidia.com/gpu");
+        let cpus = json!({ "name": "cpu", "nominalQuota": 100, "borrowingLimit": 0 });
+        let groups = [("any", cpus), ("h100", gpus)].map(
+            |(flavor, quota)| json!({ "flavors": [{ "name": flavor, "resources": [quota] }] }),
+        );
+        let used = json!({ "name": "h100", "resources": [{ "name": "nvidia.com/gpu", "total": used_gpus }] });
+        let pool = json!({
+            "metadata": { "name": name },
+            "spec": { "cohort": "all", "resourceGroups": groups },
+            "status": { "flavorsReservation": [used], "pendingWorkloads": 3 },
+        });
+        serde_json::from_value(pool).unwrap()
+    }
+
+    fn described(spec: Value, pools: &[ClusterQueue]) -> JobQueue {
+        let local = serde_json::from_value(json!({ "spec": spec })).unwrap();
+        queue(&local, Some(pools), "nvidia.com/gpu")
+    }
+
+    #[test]
+    fn a_queue_counts_what_it_may_borrow() {
+        let pools = [
+            pool("ours", json!({ "nominalQuota": 8 }), 4),
+            pool("idle", json!({ "nominalQuota": 16, "lendingLimit": 4 }), 0),
+            pool("busy", json!({ "nominalQuota": 8 }), 10),
+        ];
+        let queue = described(json!({ "clusterQueue": "ours" }), &pools);
+        // Of at most 8 + 4 + 8 GPUs, 4 + 4 - 2 are to be had.
+        let host = InstanceType::new("h100", 100, 0)
+            .with_gpus(20)
+            .with_hosts(1);
+        let expected = Environment::new("ours/h100", 100).with_shared(true);
+        let expected = expected.with_used_vcpus(70).with_instance_type(host);
+        assert_eq!(
+            (queue.environments, queue.waiting_jobs),
+            (vec![expected], 3)
+        );
+    }
+
+    #[test]
+    fn a_queue_on_hold_or_without_quota_is_disabled() {
+        let pools = [pool("ours", json!({ "nominalQuota": 8 }), 0)];
+        let with = |pool, policy| json!({ "clusterQueue": pool, "stopPolicy": policy });
+        assert!(described(with("ours", "None"), &pools).enabled);
+        assert!(!described(with("ours", "Hold"), &pools).enabled);
+        assert!(!described(with("gone", "None"), &pools).enabled);
+    }
+}

@@ -70,17 +70,19 @@ pub(crate) async fn stream(followed: Arc<Followed>, query: LogQuery) -> Result<L
     Ok(Box::pin(chunks.chain(error.map(Err))))
 }
 
-/// Returns only with an error that waiting will not mend.
+/// Returns only if the attempt could never be read. A login that expires later may be renewed.
 async fn keep_up_to_date(followed: &Followed, views: &watch::Sender<View>) -> Error {
+    let mut has_read = false;
     loop {
         let mut waiting = true;
         let version = followed.subscription.version();
         match followed.read().await {
             Ok(reading) => {
                 waiting = reading.verdict.progress != Progress::Running;
+                has_read = true;
                 views.send_replace(View::of(&reading));
             }
-            Err(error) if error.kind() == ErrorKind::Unavailable => {}
+            Err(error) if has_read || error.kind() == ErrorKind::Unavailable => {}
             Err(error) => return error,
         }
         followed.subscription.changed(version, waiting).await;

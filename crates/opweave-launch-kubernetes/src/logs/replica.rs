@@ -83,7 +83,12 @@ impl<'a> Reader<'a> {
             };
             // A followed log may end early, so only one read after the worker's end counts as whole.
             match self.read_pod(&source.pod, source.growing).await {
-                Err(error) if error.kind() == ErrorKind::Denied => return Err(error),
+                // Later on, it is a login that has expired, and may be renewed.
+                Err(error)
+                    if error.kind() == ErrorKind::Denied && self.cursor.since().is_none() =>
+                {
+                    return Err(error);
+                }
                 _ if source.growing => self.pause().await,
                 Err(_) if failures + 1 < TRIES => {
                     failures += 1;

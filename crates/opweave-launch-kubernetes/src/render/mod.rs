@@ -5,6 +5,8 @@
 pub(crate) mod overlay;
 mod pod;
 pub(crate) mod resources;
+#[cfg(test)]
+mod tests;
 mod volumes;
 
 use std::collections::BTreeMap;

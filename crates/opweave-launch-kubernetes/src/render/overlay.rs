@@ -15,7 +15,7 @@ const RESERVED_SPEC: [&str; 4] = [
 /// Tables are merged key by key, and a null deletes a key. In the lists that Kubernetes itself
 /// merges, an item goes into the one with the same key. Tolerations are added to. Anything else
 /// takes the place of what was there.
-pub(super) fn merge(base: &mut Value, overlay: &Value) {
+pub(crate) fn merge(base: &mut Value, overlay: &Value) {
     merge_field("", base, overlay);
 }
 

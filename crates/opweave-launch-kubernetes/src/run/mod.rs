@@ -9,6 +9,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::StreamExt;
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::jiff::Timestamp;
 use opweave_launch::backend::{Failure, Locator, Outcome, Progress, Run, async_trait};
 use opweave_launch::{Error, LogQuery, LogStream, Result};
@@ -17,6 +19,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::create::create;
 use crate::cluster::{Cluster, Subscription, Target, lock};
 use crate::logs::{self, Saved};
+use crate::marks;
 use crate::state::{Objects, Verdict, judge};
 
 /// Where an attempt is. It is stored in the job's record.
@@ -28,15 +31,19 @@ pub(crate) struct Site {
     server: String,
     name: String,
     world_size: u32,
+    /// The earlier attempts of a job from another machine, of which the record knows nothing.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) older: Vec<String>,
 }
 
 impl Site {
     pub(crate) fn new(target: Target, cluster: &Cluster, name: String, world_size: u32) -> Self {
         Self {
-            server: cluster.api.server.clone(),
+            server: cluster.api.server().to_owned(),
             target,
             name,
             world_size,
+            older: Vec::new(),
         }
     }
 }
@@ -61,8 +68,8 @@ pub(crate) struct Reading {
 
 pub(crate) struct KubernetesRun {
     followed: Arc<Followed>,
-    /// Earlier attempts of the job, where no record on this machine knows of them.
-    older: Vec<String>,
+    /// One of its Jobs, if it was found by its labels.
+    found: Option<Job>,
     last: Mutex<LastPoll>,
     cause: tokio::sync::Mutex<Option<Failure>>,
 }
@@ -83,7 +90,7 @@ impl Followed {
         let version = self.subscription.version();
         let objects = self.cluster.observer.objects(&self.site.name).await?;
         // Every cluster that kubeadm or kind makes has a context of the same name.
-        let (then, now) = (&self.site.server, &self.cluster.api.server);
+        let (then, now) = (&self.site.server, self.cluster.api.server());
         if objects.jobs.is_empty() && then != now {
             let message = format!("the job was launched at {then}, but the kubeconfig names {now}");
             return Err(Error::unavailable(message)
@@ -103,33 +110,17 @@ impl Followed {
 }
 
 impl KubernetesRun {
-    /// An attempt whose launch is known to have returned.
-    pub(crate) fn at(cluster: Arc<Cluster>, site: Site, dir: &Path) -> Self {
-        Self::new(cluster, site, dir, true, Vec::new())
-    }
-
-    /// An attempt that was found by its labels.
-    pub(crate) fn found(cluster: Arc<Cluster>, site: Site, dir: &Path, older: Vec<String>) -> Self {
-        Self::new(cluster, site, dir, false, older)
-    }
-
-    fn new(
-        cluster: Arc<Cluster>,
-        site: Site,
-        dir: &Path,
-        launched: bool,
-        older: Vec<String>,
-    ) -> Self {
+    pub(crate) fn new(cluster: Arc<Cluster>, site: Site, dir: &Path, found: Option<Job>) -> Self {
         let followed = Followed {
             subscription: cluster.subscribe(&site.name),
             saved: Saved::new(dir),
             cluster,
             site,
-            launched,
+            launched: found.is_none(),
         };
         Self {
             followed: Arc::new(followed),
-            older,
+            found,
             last: Mutex::default(),
             cause: tokio::sync::Mutex::default(),
         }
@@ -148,6 +139,10 @@ impl Run for KubernetesRun {
         if cause.is_none() && !reading.verdict.suspects.is_empty() {
             reading = cause::settle(&self.followed, reading).await?;
             *cause = cause::choose(&self.followed, &reading).await;
+        }
+        if cause.is_none() && !reading.verdict.excused.is_empty() {
+            // A user who may only look still gets the status.
+            let _ = stop::excuse(&self.followed, &reading).await;
         }
         let progress = match (reading.verdict.progress, cause.clone()) {
             (Progress::Failing(_), Some(cause)) => Progress::Failing(cause),
@@ -186,16 +181,26 @@ impl Run for KubernetesRun {
     }
 
     async fn remove(&self) -> Result<()> {
-        for name in self.older.iter().chain([&self.followed.site.name]) {
+        let site = &self.followed.site;
+        for name in site.older.iter().chain([&site.name]) {
             remove::remove(&self.followed.cluster, name).await?;
         }
         Ok(())
     }
 
+    fn job_name(&self) -> Option<String> {
+        marks::annotation(self.found.as_ref()?, marks::NAME)
+    }
+
+    fn job_grace(&self) -> Option<Duration> {
+        let pod = self.found.as_ref()?.spec.as_ref()?.template.spec.as_ref()?;
+        let seconds = pod.termination_grace_period_seconds?.try_into().ok()?;
+        Some(Duration::from_secs(seconds))
+    }
+
     fn attempt(&self) -> Option<u32> {
-        // A record, where there is one, has done the counting.
-        let number = lock(&self.last).number;
-        number.filter(|_| !self.followed.launched)
+        // News only to a record that was made for a job from another machine.
+        lock(&self.last).number
     }
 }
 
@@ -204,7 +209,6 @@ const CALLS_AT_ONCE: usize = 16;
 
 /// Makes all of `calls`, and then gives the first error.
 async fn call_all(calls: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
-    use futures::StreamExt;
     let answers = futures::stream::iter(calls).buffer_unordered(CALLS_AT_ONCE);
     answers.collect::<Vec<_>>().await.into_iter().collect()
 }

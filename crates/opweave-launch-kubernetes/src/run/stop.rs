@@ -106,6 +106,18 @@ pub(super) async fn hold(followed: &Followed, objects: &Objects) -> Result<()> {
     held
 }
 
+/// Keeps the Jobs from stopping the others for a worker whose result file says that it succeeded.
+pub(super) async fn excuse(followed: &Followed, reading: &Reading) -> Result<()> {
+    let open = reading.objects.jobs.iter().filter(|job| !job::is_over(job));
+    let patches = open.filter_map(|job| {
+        let (ranks, excused) = (job::ranks(job), reading.verdict.excused.iter());
+        let count = i32::try_from(excused.filter(|rank| ranks.contains(rank)).count()).ok()?;
+        let patch = json!({ "spec": { "backoffLimit": count } });
+        (count > job.spec.as_ref()?.backoff_limit?).then(|| patch_job(followed, job, patch))
+    });
+    call_all(patches.collect()).await
+}
+
 /// A container beside the worker would keep its pod, and so its GPUs, for ever.
 pub(super) async fn stop_sidecars(followed: &Followed) -> Result<()> {
     let objects = followed.read().await?.objects;

@@ -52,7 +52,7 @@ pub(super) fn of_pod(rank: u32, pod: &Pod, deleted_at: Option<Timestamp>) -> Opt
     let deadline = pod::deadline(pod);
     let said = pod.status.as_ref().and_then(|it| it.reason.as_deref()) == Some("DeadlineExceeded");
     if deadline.is_some() && (said || ended_at.is_some()) && !ended_before(deadline) {
-        return Some(End::Failed(fault(Fault::timed_out(pod), deadline)));
+        return at_deadline(pod).map(End::Failed);
     }
     if deleted_at.is_some() && !ended_before(deleted_at) {
         return Some(End::Deleted(fault(Fault::deleted(rank), deleted_at)));
@@ -68,6 +68,15 @@ pub(super) fn of_pod(rank: u32, pod: &Pod, deleted_at: Option<Timestamp>) -> Opt
         None => return None,
     };
     Some(End::Failed(fault(failure, ended_at)))
+}
+
+/// The fault that `pod` comes to if it runs until its deadline.
+pub(super) fn at_deadline(pod: &Pod) -> Option<Fault> {
+    Some(Fault {
+        at: Some(pod::deadline(pod)?),
+        failure: Fault::timed_out(pod),
+        pod: Some(pod.name_any()),
+    })
 }
 
 impl Fault {

@@ -74,8 +74,10 @@ impl Unstarted<'_> {
         let Some(message) = condition.and_then(|it| it.message.as_deref()) else {
             return Wait::Queued(format!("rank {rank} waits for a node"));
         };
-        // The rest says of every node that preempting would not help.
-        let why = quote("", message.split(" preemption:").next().unwrap_or(message));
+        // The rest lists the remedies that the scheduler has ruled out.
+        let remedies = [" no new claims", " preemption:"];
+        let end = remedies.iter().filter_map(|it| message.find(it)).min();
+        let why = quote("", &message[..end.unwrap_or(message.len())]);
         let wait = Wait::Queued(format!("rank {rank} waits for a node: {why}"));
         // Any other lack may be made good by an autoscaler, or by a job that ends.
         if why.contains("persistentvolumeclaim") && why.contains("not found") {

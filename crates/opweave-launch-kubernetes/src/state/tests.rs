@@ -1,1 +1,189 @@
+//! What a cluster of one sound node cannot be made to show.
 
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
+use opweave_job::Reason;
+use opweave_launch::backend::{Failure, Outcome, Progress};
+use serde_json::{Value, json};
+
+use super::{Deletions, Objects, judge};
+use crate::render::overlay::merge;
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(1_800_000_000 + second).unwrap()
+}
+
+fn time(second: i64) -> String {
+    at(second).to_string()
+}
+
+/// A Job of two replicas.
+fn job(status: Value) -> Job {
+    let annotations =
+        json!({ "opweave/world-size": "2", "opweave/first-rank": "0", "opweave/replicas": "2" });
+    let metadata =
+        json!({ "name": "train", "annotations": annotations, "creationTimestamp": time(0) });
+    serde_json::from_value(json!({ "metadata": metadata, "status": status })).unwrap()
+}
+
+fn failed_job(indexes: &str) -> Job {
+    let condition =
+        json!({ "type": "FailureTarget", "status": "True", "reason": "BackoffLimitExceeded" });
+    job(json!({ "failedIndexes": indexes, "conditions": [condition] }))
+}
+
+/// A pod that its node took at second 0.
+fn pod(rank: u32, state: Value, more: Value) -> Pod {
+    let index = rank.to_string();
+    let mut pod = json!({
+        "metadata": { "name": format!("train-{rank}"), "uid": index, "annotations": {
+            "opweave/first-rank": "0", "batch.kubernetes.io/job-completion-index": index,
+        } },
+        "spec": { "nodeName": "node", "containers": [] },
+        "status": { "startTime": time(0), "containerStatuses": [{ "name": "worker", "state": state }] },
+    });
+    merge(&mut pod, &more);
+    serde_json::from_value(pod).unwrap()
+}
+
+fn running(rank: u32, more: Value) -> Pod {
+    pod(rank, json!({ "running": {} }), more)
+}
+
+fn exited(rank: u32, code: i32, second: i64, more: Value) -> Pod {
+    let exit = json!({ "exitCode": code, "finishedAt": time(second) });
+    pod(rank, json!({ "terminated": exit }), more)
+}
+
+fn deleted(second: i64) -> Value {
+    json!({ "metadata": { "deletionTimestamp": time(second + 10), "deletionGracePeriodSeconds": 10 } })
+}
+
+fn progress(job: Job, pods: Vec<Pod>, now: i64) -> Progress {
+    let objects = Objects {
+        jobs: vec![job],
+        pods,
+        ..Objects::default()
+    };
+    judge(&objects, &Deletions::default(), true, at(now)).progress
+}
+
+/// The reason, the rank, and whether the attempt has ended.
+fn cause(progress: Progress) -> (Reason, Option<u32>, bool) {
+    let parts = |failure: Failure, ended| (failure.reason, failure.rank, ended);
+    match progress {
+        Progress::Failing(failure) => parts(failure, false),
+        Progress::Ended(Outcome::Failed(failure)) => parts(failure, true),
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn a_pod_that_the_kubelet_evicts_for_memory_was_preempted() {
+    let status = json!({ "phase": "Failed", "reason": "Evicted", "message": "low on memory" });
+    let evicted = exited(1, 137, 5, json!({ "status": status }));
+    let seen = progress(job(json!({})), vec![exited(0, 1, 5, json!({})), evicted], 6);
+    assert_eq!(cause(seen), (Reason::Preempted, Some(1), true));
+}
+
+#[test]
+fn a_pod_that_its_node_turns_away_never_started() {
+    let status = json!({ "phase": "Failed", "reason": "UnexpectedAdmissionError", "containerStatuses": null });
+    let refused = pod(1, json!({}), json!({ "status": status }));
+    let seen = progress(job(json!({})), vec![running(0, json!({})), refused], 6);
+    assert_eq!(cause(seen), (Reason::NeverStarted, Some(1), false));
+}
+
+#[test]
+fn a_pod_on_a_dead_node_is_not_waited_for_for_ever() {
+    let condition =
+        json!({ "type": "DisruptionTarget", "status": "True", "reason": "DeletionByTaintManager" });
+    let mut more = deleted(300);
+    more["status"] = json!({ "conditions": [condition] });
+    let pods = || vec![running(1, more.clone())];
+    let seen = |now| cause(progress(failed_job("1"), pods(), now));
+    assert_eq!(seen(320), (Reason::Preempted, Some(1), false));
+    assert_eq!(seen(400), (Reason::Preempted, Some(1), true));
+}
+
+#[test]
+fn an_eviction_that_is_only_announced_is_no_failure() {
+    let condition = json!({ "type": "DisruptionTarget", "status": "True" });
+    let marked = running(1, json!({ "status": { "conditions": [condition] } }));
+    let seen = progress(job(json!({})), vec![running(0, json!({})), marked], 6);
+    assert_eq!(seen, Progress::Running);
+}
+
+#[test]
+fn in_one_second_the_job_tells_a_deletion_from_its_own() {
+    let pods = || vec![exited(0, 1, 5, json!({})), running(1, deleted(5))];
+    let seen = |indexes| cause(progress(failed_job(indexes), pods(), 6));
+    assert_eq!(seen("0"), (Reason::Exited, Some(0), false));
+    assert_eq!(seen("0-1"), (Reason::Lost, Some(1), false));
+}
+
+#[test]
+fn a_crash_after_a_peers_deadline_is_the_timeouts_doing() {
+    let saving = || running(0, json!({ "spec": { "activeDeadlineSeconds": 60 } }));
+    let seen = |second| {
+        let pods = vec![saving(), exited(1, 1, second, json!({}))];
+        cause(progress(job(json!({})), pods, 62))
+    };
+    assert_eq!(seen(59), (Reason::Exited, Some(1), false));
+    assert_eq!(seen(60), (Reason::TimedOut, None, false));
+}
+
+#[test]
+fn pods_that_were_cleared_away_after_their_success_still_count() {
+    let seen = progress(job(json!({ "completedIndexes": "0,1" })), Vec::new(), 6);
+    assert_eq!(seen, Progress::Ended(Outcome::Succeeded));
+    let half = job(json!({ "completedIndexes": "1" }));
+    assert_eq!(
+        progress(half, vec![running(0, json!({}))], 6),
+        Progress::Running
+    );
+}
+
+#[test]
+fn a_result_of_0_that_came_too_late_for_the_peers_is_no_success() {
+    let exit = json!({ "exitCode": 5, "message": "0", "finishedAt": time(5) });
+    let excused = || pod(0, json!({ "terminated": exit }), json!({}));
+    let seen = progress(
+        failed_job("0"),
+        vec![excused(), exited(1, 0, 5, json!({}))],
+        9,
+    );
+    assert_eq!(seen, Progress::Ended(Outcome::Succeeded));
+    let seen = progress(failed_job("0"), vec![excused()], 9);
+    assert_eq!(cause(seen), (Reason::Exited, Some(0), true));
+}
+
+#[test]
+fn a_registry_that_refuses_is_not_asked_again() {
+    let seen = |message: &str, now| {
+        let state = json!({ "waiting": { "reason": "ErrImagePull", "message": message } });
+        let pods = [0, 1].map(|rank| pod(rank, state.clone(), json!({})));
+        progress(job(json!({})), pods.into(), now)
+    };
+    let hopeless = (Reason::NeverStarted, Some(0), false);
+    assert_eq!(cause(seen("trainer:1.5: not found", 1)), hopeless);
+    assert_eq!(cause(seen("401 Unauthorized", 1)), hopeless);
+    assert!(matches!(seen("i/o timeout", 19), Progress::Starting(_)));
+    assert_eq!(cause(seen("i/o timeout", 20)), hopeless);
+}
+
+#[test]
+fn a_job_that_lacks_some_of_its_ranks_never_succeeds() {
+    let mut first = job(json!({ "completedIndexes": "0-1" }));
+    let annotations = first.metadata.annotations.as_mut().unwrap();
+    annotations.insert("opweave/world-size".into(), "3".into());
+    let objects = Objects {
+        jobs: vec![first],
+        ..Objects::default()
+    };
+    let seen = |launched, now| judge(&objects, &Deletions::default(), launched, at(now)).progress;
+    assert!(matches!(seen(false, 5), Progress::Queued(_)));
+    assert_eq!(cause(seen(false, 90)), (Reason::Lost, None, true));
+    assert_eq!(cause(seen(true, 5)), (Reason::Lost, None, true));
+}

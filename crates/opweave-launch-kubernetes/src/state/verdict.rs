@@ -21,6 +21,8 @@ pub(crate) struct Verdict {
     /// The replicas that failed first, as far as whole seconds tell, the likeliest cause in front.
     /// There are none once somebody has stopped the attempt, and so has named the cause.
     pub(crate) suspects: Vec<Fault>,
+    /// The ranks whose result file says 0, but whose Job counts them as failed.
+    pub(crate) excused: Vec<u32>,
 }
 
 /// What the replicas have to say, gathered.
@@ -33,8 +35,13 @@ struct Tally {
     queued: Option<String>,
     starting: Option<String>,
     faults: Vec<Fault>,
-    /// What to blame if no replica is at fault, yet the attempt cannot succeed.
-    fallbacks: Vec<Failure>,
+    /// What the running workers will fail with at their deadlines, which may have passed.
+    overdue: Vec<Fault>,
+    /// The first replica that can never start.
+    hopeless: Option<Failure>,
+    excused: Vec<Failure>,
+    /// Why a Job ended short of success, for when no replica accounts for it.
+    unexplained: Option<Failure>,
 }
 
 /// `launched` says that all of the attempt's Jobs are known to have been created.
@@ -46,7 +53,12 @@ pub(crate) fn judge(
 ) -> Verdict {
     let mut tally = Tally::of(objects, deletions, now);
     let active = tally.active;
-    let verdict = |progress, suspects| Verdict { progress, suspects };
+    let excused: Vec<_> = tally.excused.iter().filter_map(|it| it.rank).collect();
+    let verdict = |progress, suspects| Verdict {
+        progress,
+        suspects,
+        excused,
+    };
     let failed = |failure| match active {
         true => Progress::Failing(failure),
         false => Progress::Ended(Outcome::Failed(failure)),
@@ -74,9 +86,9 @@ pub(crate) fn judge(
         return verdict(failed(failure), Vec::new());
     }
     let suspects = tally.suspects();
-    let cause = suspects.first().map(|fault| &fault.failure);
-    match cause.or(tally.fallbacks.first()) {
-        Some(failure) => verdict(failed(failure.clone()), suspects),
+    let cause = suspects.first().map(|fault| fault.failure.clone());
+    match cause.or_else(|| tally.last_resort()) {
+        Some(failure) => verdict(failed(failure), suspects),
         None => verdict(tally.waiting_or_running(), suspects),
     }
 }
@@ -111,10 +123,7 @@ impl Tally {
                 let reason = condition.reason.as_deref().unwrap_or_default();
                 let why = quote(reason, condition.message.as_deref().unwrap_or_default());
                 let message = format!("its Job failed: {why}");
-                // The pods were read a moment earlier, so the next reading may know more.
-                if !tally.active {
-                    tally.fallbacks.push(Failure::new(Reason::Lost, message));
-                }
+                tally.unexplained = Some(Failure::new(Reason::Lost, message));
             }
         }
         tally
@@ -125,18 +134,15 @@ impl Tally {
         let job_failed = job::failure(job).is_some();
         match end::of_pod(rank, pod, deleted_at) {
             Some(End::Succeeded) => self.succeeded += 1,
-            Some(End::Excused(mut failure)) => {
+            Some(End::Excused(failure)) => {
                 self.succeeded += 1;
-                if job_failed && job::ranks(job).len() > 1 {
-                    failure.message += ", at which Kubernetes stopped the others";
-                    self.fallbacks.insert(0, failure);
-                }
+                self.excused.push(failure);
             }
             Some(End::Deleted(_)) if job::has_completed(job, rank) => self.succeeded += 1,
             // The Job itself deleted it, because another had failed.
             Some(End::Deleted(_)) if job_failed && !job::has_failed(job, rank) => {}
             Some(End::Failed(fault) | End::Deleted(fault)) => self.faults.push(fault),
-            None if pod::is_running(pod) => {}
+            None if pod::is_running(pod) => self.overdue.extend(end::at_deadline(pod)),
             None => self.add_wait(replica.with_pod(pod)),
         }
     }
@@ -154,9 +160,9 @@ impl Tally {
         } else if !job::is_over(job) {
             self.active = true;
             self.add_wait(replica.without_pod());
-        } else if job::failure(job).is_none() && !self.active {
+        } else if job::failure(job).is_none() {
             let message = format!("its Job ended without running rank {rank}");
-            self.fallbacks.push(Failure::new(Reason::Lost, message));
+            self.unexplained = Some(Failure::new(Reason::Lost, message));
         }
     }
 
@@ -164,7 +170,7 @@ impl Tally {
         match wait {
             Wait::Queued(why) => _ = self.queued.get_or_insert(why),
             Wait::Starting(why) => _ = self.starting.get_or_insert(why),
-            Wait::Hopeless(failure) => self.fallbacks.insert(0, failure),
+            Wait::Hopeless(failure) => _ = self.hopeless.get_or_insert(failure),
         }
     }
 
@@ -176,7 +182,25 @@ impl Tally {
         }
     }
 
+    /// Why the attempt cannot succeed, if that is so although no replica has failed.
+    fn last_resort(&mut self) -> Option<Failure> {
+        // The pods were read a moment before the Jobs, so while any is active there is more to come.
+        let Some(unexplained) = self.unexplained.take().filter(|_| !self.active) else {
+            return self.hopeless.take();
+        };
+        let excused = self.excused.first().cloned().map(|mut failure| {
+            failure.message += ", at which Kubernetes stopped the others";
+            failure
+        });
+        excused.or(Some(unexplained))
+    }
+
     fn suspects(&mut self) -> Vec<Fault> {
+        if self.faults.is_empty() {
+            return Vec::new();
+        }
+        // A worker may take its whole grace period to end, while its peers fail at once.
+        self.faults.append(&mut self.overdue);
         // A pod that vanished unseen sorts first. So does whatever was done to a worker, before a
         // worker's own exit in the same second: peers exit when they lose one of their number.
         let key = |fault: &Fault| (fault.at, fault.failure.reason == Reason::Exited);

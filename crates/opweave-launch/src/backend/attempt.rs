@@ -23,6 +23,7 @@ pub struct Attempt {
     pub(crate) queue: Option<JobQueue>,
     pub(crate) placement: Placement,
     pub(crate) origin: PathBuf,
+    pub(crate) previous: Option<Locator>,
     pub(crate) state_dir: PathBuf,
     pub(crate) dir: PathBuf,
 }
@@ -35,6 +36,7 @@ impl Attempt {
             dir: Path::new("/state").join(id.slug()),
             state_dir: "/state".into(),
             origin: "/project".into(),
+            previous: None,
             job: Arc::new(job),
             number: 1,
             id,
@@ -79,6 +81,12 @@ impl Attempt {
     /// the job is removed.
     pub fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    /// Where the job's launch before this one was, so that a retry can stay on its cluster although
+    /// the user's default has changed meanwhile.
+    pub fn previous(&self) -> Option<&Locator> {
+        self.previous.as_ref()
     }
 
     /// The working directory of the job's first launch, which its relative paths start from. A

@@ -10,7 +10,7 @@ use opweave_store::{Launched, Store};
 use tokio::sync::watch;
 
 use super::{Signals, Supervisor};
-use crate::backend::{Attempt, Env, Launch};
+use crate::backend::{Attempt, Env, Launch, Locator};
 use crate::choice::Placed;
 use crate::{Error, Result};
 
@@ -64,6 +64,7 @@ pub(crate) fn attempt(
         dir: store.job_dir(id).join(&name),
         state_dir: store.dir().to_owned(),
         origin: env::current_dir().unwrap_or_default(),
+        previous: None,
         queue: placed.queue,
         placement: placed.placement,
         job,
@@ -94,6 +95,8 @@ impl Supervisor {
             number,
             self.record.launches.len(),
         );
+        let mut earlier = self.record.launches.iter().rev();
+        attempt.previous = earlier.find_map(|it| it.locator.clone()).map(Locator);
         match &self.record.origin {
             Some(origin) => attempt.origin = origin.into(),
             None => self.record.origin = attempt.origin.to_str().map(str::to_owned),
