@@ -9,12 +9,12 @@ use opweave_launch::backend::{
     Attach, Attempt, Detached, Launch, Listing, Placement, QueueQuery, Run, async_trait,
 };
 use opweave_launch::{Launcher, Result};
-use opweave_select::{JobQueue, is_pattern};
+use opweave_select::JobQueue;
 
 use crate::cluster::Cluster;
 use crate::options::{self, Options};
 use crate::run::{Place, SlurmRun};
-use crate::{BACKEND, partitions, script, search, submit};
+use crate::{BACKEND, partitions, placement, script, search, submit};
 
 /// Launches jobs on the Slurm cluster that `sbatch` reaches from this machine. Its partitions are
 /// the queues.
@@ -67,18 +67,8 @@ impl Launcher for SlurmLauncher {
 
     async fn place(&self, job: &JobSpec, queue: Option<&JobQueue>) -> Result<Placement> {
         let (cluster, options) = self.open(&job.settings)?;
-        let placement = Placement::default();
-        match queue {
-            Some(queue) if job.queue.as_deref().is_some_and(is_pattern) => {
-                submit::try_out(&cluster, job, &options, &queue.name).await?;
-                Ok(placement)
-            }
-            Some(_) => Ok(placement),
-            None => Ok(match partitions::default(&cluster.commands).await? {
-                Some(partition) => placement.queue(partition),
-                None => placement,
-            }),
-        }
+        let partition = queue.map(|queue| queue.name.as_str());
+        placement::place(&cluster.commands, job, &options, partition).await
     }
 
     fn render(&self, attempt: &Attempt) -> Result<String> {

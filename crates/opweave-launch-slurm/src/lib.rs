@@ -23,6 +23,7 @@ mod launcher;
 mod logs;
 mod options;
 mod partitions;
+mod placement;
 mod quote;
 mod record;
 mod run;

@@ -59,6 +59,28 @@ pub(crate) async fn default(commands: &Commands) -> Result<Option<String>> {
     Ok(marked.next().map(str::to_owned))
 }
 
+/// `partition` as it would be with all of its nodes up, if there is one of that name.
+pub(crate) async fn at_full_strength(
+    commands: &Commands,
+    partition: &str,
+) -> Result<Option<JobQueue>> {
+    let listing = commands
+        .run("sinfo", &[&NODES[..], &["--partition", partition]].concat())
+        .await?;
+    let rows = listing
+        .lines()
+        .filter_map(Row::parse)
+        .filter(|row| row.partition == partition);
+    let rows: Vec<_> = rows
+        .map(|row| Row {
+            is_usable: true,
+            ..row
+        })
+        .collect();
+    let queue = JobQueue::new(partition).with_environment(environment(partition, &rows, false));
+    Ok((!rows.is_empty()).then_some(queue))
+}
+
 /// The longest that a job may run in `partition`, if there is a limit.
 pub(crate) async fn time_limit(commands: &Commands, partition: &str) -> Result<Option<Duration>> {
     let args = ["--noheader", "--format=%l", "--partition", partition];

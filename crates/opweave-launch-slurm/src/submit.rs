@@ -1,10 +1,8 @@
-//! Handing a job to `sbatch`, or asking whether it would take it.
+//! Handing a job to `sbatch`.
 
-use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use opweave_job::JobSpec;
 use opweave_launch::backend::{Env, Launch};
 use opweave_launch::{Error, ErrorKind, Result};
 use tokio::time::sleep;
@@ -13,7 +11,7 @@ use crate::cluster::Cluster;
 use crate::folder::{Folder, Label, SCRIPT};
 use crate::options::Options;
 use crate::run::{Place, SlurmRun};
-use crate::{allocation, partitions, script};
+use crate::script;
 
 /// How often, and how far apart, a job is looked for after `sbatch` got no answer.
 const LOOKS: u32 = 3;
@@ -98,36 +96,4 @@ async fn sbatch(cluster: &Cluster, launch: &Launch, folder: &Folder) -> Result<u
 fn job_number(answer: &str) -> Option<u64> {
     let mut lines = answer.lines().rev();
     lines.find_map(|line| line.split(';').next()?.trim().parse().ok())
-}
-
-/// Rules `partition` out if Slurm would not run `job` there. Only Slurm knows all the limits of
-/// the partition, the account and the QOS.
-pub(crate) async fn try_out(
-    cluster: &Cluster,
-    job: &JobSpec,
-    options: &Options,
-    partition: &str,
-) -> Result<()> {
-    let refusal = |why: &dyn Display| {
-        let message = format!("{partition} does not take the job: {why}");
-        Err(Error::new(ErrorKind::NoQueue, message))
-    };
-    // Slurm would take such a job, and let it wait for ever.
-    if let Some(timeout) = job.timeout
-        && let Some(limit) = partitions::time_limit(&cluster.commands, partition).await?
-        && timeout > limit
-    {
-        let minutes = limit.as_secs() / 60;
-        return refusal(&format!("`timeout` is past its limit of {minutes} min"));
-    }
-    let script = allocation::header(job, options, Some(partition), &[]) + "true\n";
-    match cluster
-        .commands
-        .run_with("sbatch", &["--test-only"], &Env::new(), &script)
-        .await
-    {
-        Ok(_) => Ok(()),
-        Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
-        Err(error) => refusal(&error),
-    }
 }

@@ -55,6 +55,9 @@ fn why_waiting(record: &Record) -> String {
         ("PENDING", "") => return format!("Slurm job {id} waits in {partition}"),
         ("PENDING", "Resources") => "Resources (the nodes are busy)",
         ("PENDING", "Priority") => "Priority (other jobs are ahead)",
+        ("PENDING", "PartitionConfig") => {
+            "PartitionConfig (it asks for more than is allowed there)"
+        }
         ("PENDING", "PartitionTimeLimit") => "PartitionTimeLimit (`timeout` is past its limit)",
         ("PENDING", reason) => reason,
         (state, reason) => &format!("{state} {reason}"),
@@ -118,6 +121,8 @@ fn unexplained(record: Option<&Record>, notes: &Notes, log: &str, dir: &Path) ->
     let record = record.filter(|record| record.has_ended());
     if let Some(record) = record
         && notes.started.is_none()
+        // Such a code is the script's own, so it ran, and its folder has been deleted since.
+        && !matches!(record.exit, (1.., 0))
     {
         let state = format!("{} {}", record.state, record.reason);
         let mut message = format!(
@@ -140,7 +145,7 @@ fn unexplained(record: Option<&Record>, notes: &Notes, log: &str, dir: &Path) ->
                 code,
                 format!("a task was killed by signal {signal}"),
             ),
-            _ => (Reason::Exited, code, format!("srun exited with {code}")),
+            _ => (Reason::Exited, code, format!("the job exited with {code}")),
         },
         (None, Some((_, signal @ 1..))) => {
             let what = format!("the batch script was killed by signal {signal}");
