@@ -144,6 +144,8 @@ alive init || die "start failed: $(tail -n 3 "$S/log/unshare.log")"
 idle() { [ "$("$R/$1/bin/sinfo" -h -o %t)" = idle ]; }
 await 60 "idle nodes" idle main
 await 60 "idle nodes" idle plain
+{ sacctmgr -i add account research && sacctmgr -i add user root account=research; } >"$S/log/accounts.log" 2>&1 ||
+  die "cannot add an account: see $S/log/accounts.log"
 tee "$R/env" <<END
 export SLURM_CONF=$SLURM_CONF
 export TEST_SLURM_MAIN=$R/main/bin

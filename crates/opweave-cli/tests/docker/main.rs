@@ -1,0 +1,69 @@
+//! The command line on a real Docker engine.
+
+#![cfg(feature = "docker")]
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+#[path = "../backends/mod.rs"]
+mod backends;
+mod faults;
+mod jobs;
+mod proxy;
+mod registry;
+mod waiting;
+
+use backends::{User, tool, variable};
+
+fn image() -> String {
+    variable("TEST_DOCKER_IMAGE")
+}
+
+fn user() -> User {
+    User::new(&["--image", &image()])
+}
+
+fn docker(args: &[&str]) -> String {
+    tool("docker", args)
+}
+
+fn containers(id: &str) -> String {
+    docker(&[
+        "ps",
+        "--all",
+        "--quiet",
+        &format!("--filter=label=opweave.job={id}"),
+    ])
+}
+
+fn networks(id: &str) -> String {
+    docker(&[
+        "network",
+        "ls",
+        "--quiet",
+        &format!("--filter=label=opweave.job={id}"),
+    ])
+}
+
+fn container(id: &str, rank: u32) -> String {
+    format!("{}-rank{rank}", id.trim_start_matches("docker://"))
+}
+
+/// Kills the keeper of the user's only job that has one.
+fn kill_keeper(user: &User) {
+    let own = format!("OPWEAVE_STATE_DIR={}\0", user.path("state").display());
+    let holds = |process: u32, file: &str, text: &str| {
+        let bytes = std::fs::read(format!("/proc/{process}/{file}")).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).contains(text)
+    };
+    let processes = std::fs::read_dir("/proc").unwrap();
+    let processes = processes.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let keepers: Vec<u32> = processes
+        .filter(|&process| {
+            holds(process, "cmdline", "\0keeper\0") && holds(process, "environ", &own)
+        })
+        .collect();
+    assert_eq!(keepers.len(), 1);
+    backends::signal("KILL", keepers[0]);
+    backends::until("the keeper to go", || {
+        !holds(keepers[0], "cmdline", "keeper")
+    });
+}
