@@ -1,0 +1,114 @@
+//! The Python package beside its peers. Arguments choose rows: `echo`, `mlp`, `transformer`.
+//!
+//! The package is built in release without the cluster backends, and run by the peers' interpreter.
+//!
+//! - `echo`: a caller sends `bytes` to a task in a second Python process, which returns them. The
+//!   figure is the median of 3,000 round trips after 300 to warm up, as it is for Ray.
+//! - `mlp` and `transformer`: one 1F1B step with SGD, on 2 stages and 8 microbatches, with one
+//!   thread in each process. opweave splits the unchanged model; `torch.distributed.pipelining`
+//!   is given hand-made stages, and runs over gloo. The two take turns in the same two processes,
+//!   in blocks of steps, and must end with the same weights. The figure is rank 0's median step.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use opweave_bench::{Report, Target, offline_python, opweave, python, stdout_of};
+
+const PEER: &str = "PyTorch pipelining";
+
+fn main() -> Result<()> {
+    let rows: Vec<String> = env::args().skip(1).collect();
+    let wanted = |row: &str| rows.is_empty() || rows.iter().any(|one| one == row);
+    let scratch = tempfile::tempdir()?;
+    install(scratch.path())?;
+
+    let report = Report::new("The Python package");
+    if wanted("echo") {
+        for (bytes, size, target) in [
+            (8, "8 B", Target::TimesFaster(10.0)),
+            (1 << 20, "1 MiB", Target::None),
+        ] {
+            let bytes = format!("{bytes}");
+            let [ours] = on_two_ranks(scratch.path(), "echo.py", &bytes)?;
+            let script = root().join("benches/executor/peers/ray_echo.py");
+            let [ray] = figures(&stdout_of(offline_python()?.arg(script).arg(&bytes))?)?;
+            let measure = format!("Round trip between two Python processes, {size}");
+            report.beside(&measure, "µs", ours, ("Ray Compiled Graph", ray), target);
+        }
+    }
+    for (model, what, times) in [
+        ("mlp", "tiny MLP", 1.8),
+        ("transformer", "small transformer", 1.0),
+    ] {
+        if wanted(model) {
+            let [ours, theirs] = on_two_ranks(scratch.path(), "train.py", model)?;
+            let measure = format!("1F1B step on 2 stages, {what}");
+            report.beside(
+                &measure,
+                "ms",
+                ours,
+                (PEER, theirs),
+                Target::TimesFaster(times),
+            );
+        }
+    }
+    Ok(())
+}
+
+fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+/// Puts into `folder` what the wheel holds, without touching the peers' environment.
+fn install(folder: &Path) -> Result<()> {
+    let build = "build --quiet --locked --release --package opweave-python --no-default-features";
+    stdout_of(
+        Command::new(env!("CARGO"))
+            .args(build.split(' '))
+            .arg("--features=extension")
+            .env("PYO3_PYTHON", python()?)
+            .env("PYO3_BUILD_EXTENSION_MODULE", "1")
+            .current_dir(root()),
+    )?;
+    let source = root().join("crates/opweave-python/python/opweave");
+    stdout_of(Command::new("cp").arg("-R").arg(source).arg(folder))?;
+    let library = opweave()?.with_file_name("libopweave_python.so");
+    fs::copy(library, folder.join("opweave/_native.abi3.so"))?;
+    Ok(())
+}
+
+fn on_two_ranks<const N: usize>(
+    folder: &Path,
+    script: &str,
+    argument: impl AsRef<OsStr>,
+) -> Result<[f64; N]> {
+    let output = stdout_of(
+        Command::new(opweave()?)
+            .args(["run", "-n", "2", "--on", "local", "--timeout", "5m", "--"])
+            .arg(python()?)
+            .arg(root().join("benches/python/peers").join(script))
+            .arg(argument)
+            .env("PYTHONPATH", folder)
+            .env("OPWEAVE_STATE_DIR", folder.join("state"))
+            .env("GLOO_SOCKET_IFNAME", "lo")
+            .env("OMP_NUM_THREADS", "1"),
+    )?;
+    figures(output.trim_start_matches("[0] "))
+}
+
+/// The numbers on the last line of `output`.
+fn figures<const N: usize>(output: &str) -> Result<[f64; N]> {
+    let line = output
+        .lines()
+        .last()
+        .context("the script printed nothing")?;
+    let numbers: Vec<f64> = line
+        .split_whitespace()
+        .filter_map(|word| word.parse().ok())
+        .collect();
+    ensure!(numbers.len() == N, "expected {N} figures in {line:?}");
+    Ok(std::array::from_fn(|index| numbers[index]))
+}

@@ -1,0 +1,64 @@
+"""Select a queue, launch a job, plan its graph and execute the plan.
+
+`opweave.torch` trains a PyTorch model as a pipeline. Nothing else here needs torch or NumPy.
+"""
+
+from opweave._errors import (
+    Error,
+    LaunchError,
+    NoJobError,
+    NoQueueError,
+    PeerError,
+    PlanError,
+    RunError,
+    TaskError,
+    UnavailableError,
+    UsageError,
+    WaitTimeout,
+)
+from opweave._exec import Caller, Future, InStep, Job, join
+from opweave._graph import Graph, Plan, Timeline
+from opweave._launch import JobHandle, LogChunk, Status, attach, dry_run, jobs, launch, queues, run
+from opweave._native import VERSION as __version__
+from opweave._select import Dropped, Environment, InstanceType, JobQueue, Queues
+from opweave._spec import JobSpec, Mount, Role
+
+__all__ = [
+    "Caller",
+    "Dropped",
+    "Environment",
+    "Error",
+    "Future",
+    "Graph",
+    "InStep",
+    "InstanceType",
+    "Job",
+    "JobHandle",
+    "JobQueue",
+    "JobSpec",
+    "LaunchError",
+    "LogChunk",
+    "Mount",
+    "NoJobError",
+    "NoQueueError",
+    "PeerError",
+    "Plan",
+    "PlanError",
+    "Queues",
+    "Role",
+    "RunError",
+    "Status",
+    "TaskError",
+    "Timeline",
+    "UnavailableError",
+    "UsageError",
+    "WaitTimeout",
+    "__version__",
+    "attach",
+    "dry_run",
+    "jobs",
+    "join",
+    "launch",
+    "queues",
+    "run",
+]

@@ -1,0 +1,60 @@
+"""What opweave raises, by what the caller can do about it."""
+
+import traceback
+
+
+class Error(Exception):
+    """The base of all of opweave's errors."""
+
+
+class UsageError(Error, ValueError):
+    """An argument, a file or a setting makes no sense, or the ranks disagree on one."""
+
+
+class PlanError(Error):
+    """The graph has no safe schedule: a cycle, a hang or a broken memory limit."""
+
+
+class LaunchError(Error):
+    """A job could not be launched or looked at. A job that ran and failed has a `Status`."""
+
+
+class NoQueueError(LaunchError):
+    """No queue can hold the job. The message says why for each."""
+
+
+class NoJobError(LaunchError, LookupError):
+    """No job has this id or name."""
+
+
+class UnavailableError(LaunchError):
+    """The backend cannot be reached, or is throttling. A later try may work."""
+
+
+class WaitTimeout(Error, TimeoutError):
+    """A wait has lasted too long. What it waited for goes on, and can be waited for again."""
+
+
+class RunError(Error):
+    """An execution failed. The attributes say where, as far as that is known."""
+
+    task: str | None = None
+    actor: str | None = None
+    rank: int | None = None
+
+
+class TaskError(RunError):
+    """A task raised an exception. Only that execution has failed.
+
+    The message holds the traceback. In step, on the task's own rank, `__cause__` is the exception.
+    """
+
+
+class PeerError(RunError):
+    """Another rank never came, has left or was lost."""
+
+
+def describe(error: BaseException) -> str:
+    """The text that stands for a task's exception on other ranks."""
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return f"{type(error).__name__}: {error}\n\n{trace}"

@@ -1,0 +1,109 @@
+"""What a job is: the job file's keys, as classes."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from opweave import _native
+from opweave._errors import UsageError
+
+# Seconds, or text such as "12h".
+Duration = float | str | timedelta
+Path = str | os.PathLike[str]
+
+_RESOURCES = ("cpus", "memory", "gpus", "instance_type", "devices")
+_DURATIONS = ("timeout", "pending_timeout", "grace")
+_KEYS = ("name", "on", "queue", "retries", *_DURATIONS)
+
+
+@dataclass
+class Mount:
+    """A folder or volume that a role's replicas see at `target`."""
+
+    source: Path
+    target: Path
+    _: KW_ONLY
+    read_only: bool = False
+
+
+@dataclass
+class Role:
+    """Replicas that run one command, with no shell. The resources are those of one replica."""
+
+    command: Sequence[Path]
+    _: KW_ONLY
+    name: str | None = None
+    replicas: int = 1
+    image: str | None = None
+    workdir: Path | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    secret_env: Sequence[str] = ()
+    cpus: float | None = None
+    memory: str | None = None
+    gpus: int = 0
+    instance_type: str | None = None
+    devices: Mapping[str, int] = field(default_factory=dict)
+    mounts: Sequence[Mount] = ()
+
+
+@dataclass
+class JobSpec:
+    """A job: one role or several. `settings` holds the backends' tables, by backend."""
+
+    roles: Role | Sequence[Role]
+    _: KW_ONLY
+    name: str | None = None
+    on: str | None = None
+    queue: str | None = None
+    retries: int | None = None
+    timeout: Duration | None = None
+    pending_timeout: Duration | None = None
+    grace: Duration | None = None
+    settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> JobSpec:
+        """Reads a job file in TOML, JSON or YAML."""
+        file = json.loads(_native.read_job(path))
+        roles = []
+        for role in file.pop("role"):
+            resources = role.pop("resources", {})
+            mounts = [Mount(**mount) for mount in role.pop("mounts", [])]
+            roles.append(Role(**role, **resources, mounts=mounts))
+        keys = {key: file.pop(key) for key in _KEYS if key in file}
+        return cls(roles, **keys, settings=file)
+
+    def to_json(self) -> str:
+        """The job file."""
+        file = {key: getattr(self, key) for key in _KEYS if getattr(self, key) is not None}
+        file.update({key: _duration(file[key]) for key in _DURATIONS if key in file})
+        roles = [self.roles] if isinstance(self.roles, Role) else self.roles
+        file.update(self.settings, role=[_table(role) for role in roles])
+        return json.dumps(file, indent=1, ensure_ascii=False, default=_plain)
+
+
+def _table(role: Role) -> dict[str, Any]:
+    if isinstance(role.command, str):
+        raise UsageError(
+            "a command is a list of words, since there is no shell\n"
+            'hint: for one, use ["sh", "-c", text]'
+        )
+    table = {key: value for key, value in vars(role).items() if value is not None}
+    table["resources"] = {key: table.pop(key) for key in _RESOURCES if key in table}
+    table["mounts"] = [asdict(mount) for mount in role.mounts]
+    return table
+
+
+def _duration(duration: Duration) -> str:
+    if isinstance(duration, timedelta):
+        duration = duration.total_seconds()
+    return duration if isinstance(duration, str) else f"{round(duration * 1000)}ms"
+
+
+def _plain(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else os.fspath(value)

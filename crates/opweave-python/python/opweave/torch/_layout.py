@@ -1,0 +1,100 @@
+"""What the names in `split` say about a model, before it has ever run."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+from opweave.torch._errors import SplitError
+
+_ORDERED = (nn.Sequential, nn.ModuleList)
+
+
+class Layout:
+    """The modules that begin each later stage, and where the others can lie."""
+
+    def __init__(self, model: nn.Module, split: Sequence[str]) -> None:
+        self.model = model
+        self.split = list(split)
+        self.stages = len(split) + 1
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._places = {
+            name: {child: place for place, child in enumerate(module._modules)}
+            for name, module in self._modules.items()
+            if isinstance(module, _ORDERED)
+        }
+        # The stage that each of these modules begins.
+        self.begins: dict[nn.Module, int] = {}
+        for stage, name in enumerate(split, start=1):
+            module = self._find(name)
+            if module in self.begins:
+                raise SplitError(f"`{name}` cannot begin two stages")
+            if any(self._compare(name, earlier) < 0 for earlier in split[: stage - 1]):
+                raise SplitError(
+                    f"`{name}` is out of order in `split`\n"
+                    "hint: name the modules in the order in which they run"
+                )
+            self.begins[module] = stage
+
+    def stages_of(self, name: str) -> range:
+        """The stages that may use the weight called `name`.
+
+        Only the order within a `Sequential` or `ModuleList` is trusted. The order in which other
+        modules were declared says nothing about when they run.
+        """
+        first, last = 0, self.stages - 1
+        for stage, start in enumerate(self.split, start=1):
+            if name.startswith(start + "."):
+                first = stage
+                if not any(later.startswith(start + ".") for later in self.split[stage:]):
+                    last = stage
+            elif (order := self._compare(name, start)) > 0:
+                first = stage
+            elif order < 0:
+                last = min(last, stage - 1)
+        return range(min(first, last), max(first, last) + 1)
+
+    def units(self) -> list[nn.Module]:
+        """The largest modules that no stage begins within."""
+
+        def below(module: nn.Module) -> Iterator[nn.Module]:
+            for child in module.children():
+                inner = (one for one in child.modules() if one is not child)
+                if _has_no_forward(child) or any(one in self.begins for one in inner):
+                    yield from below(child)
+                else:
+                    yield child
+
+        return list(dict.fromkeys(below(self.model)))
+
+    def _find(self, name: str) -> nn.Module:
+        if not isinstance(name, str):
+            raise SplitError(f"`split` takes the names of modules, not {type(name).__name__}")
+        if not name or name not in self._modules:
+            known = [known for known in self._modules if known]
+            close = [known for known in known if known.endswith("." + name)]
+            close += difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean `{close[0]}`?" if close else "see `model.named_modules()`"
+            raise SplitError(f"the model has no module `{name}`\nhint: {hint}")
+        module = self._modules[name]
+        if _has_no_forward(module):
+            raise SplitError(
+                f"`{name}` is a {type(module).__name__}, which never runs\n"
+                "hint: name one of the modules within it"
+            )
+        return module
+
+    def _compare(self, name: str, other: str) -> int:
+        """Negative if `name` comes before `other`, positive if after, and 0 if nothing says."""
+        ours, theirs = name.split("."), other.split(".")
+        for depth, (left, right) in enumerate(zip(ours, theirs, strict=False)):
+            if left != right:
+                places = self._places.get(".".join(ours[:depth]), {})
+                return places[left] - places[right] if left in places and right in places else 0
+        return 0
+
+
+def _has_no_forward(module: nn.Module) -> bool:
+    return type(module).forward is nn.Module.forward and "forward" not in vars(module)

@@ -1,0 +1,258 @@
+//! Launching and following jobs, on a runtime that goes on supervising them between calls.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+use std::{mem, process};
+
+use futures::channel::oneshot;
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use opweave::job::{Config, JobSpec, Status};
+use opweave::launch::{self, JobHandle, LogQuery, Notice, QueueQuery};
+use opweave::text::Source;
+use pyo3::prelude::*;
+use tokio::runtime::{self, Runtime};
+
+use crate::errors::{of_launch, raise, usage};
+use crate::select::Selection;
+use crate::waiting::{Closable, seconds};
+
+/// How often a wait looks for Ctrl-C.
+const SIGNAL_CHECK: Duration = Duration::from_millis(25);
+
+/// A status as JSON, and as a sentence.
+type Report = (String, String);
+
+#[pyfunction]
+pub(crate) fn read_job(path: PathBuf) -> PyResult<String> {
+    serde_json::to_string(&JobSpec::read(path).map_err(usage)?).map_err(usage)
+}
+
+pub(crate) fn parse_job(json: String) -> PyResult<JobSpec> {
+    JobSpec::from_source(&Source::from_bytes("the job", json).map_err(usage)?).map_err(usage)
+}
+
+#[pyclass(frozen, module = "opweave._native")]
+pub(crate) struct Launchers {
+    launchers: launch::Launchers,
+    warnings: Arc<Mutex<Vec<String>>>,
+}
+
+#[pymethods]
+impl Launchers {
+    #[new]
+    fn new(keeper: Vec<OsString>) -> PyResult<Self> {
+        let warnings = Arc::<Mutex<Vec<_>>>::default();
+        let heard = Arc::clone(&warnings);
+        let launchers = launch::launchers()
+            .config(Config::load().map_err(usage)?)
+            .keeper(keeper)
+            .on_notice(move |notice| {
+                if let Notice::Warning(text) = notice {
+                    heard
+                        .lock()
+                        .unwrap_or_else(PoisonError::into_inner)
+                        .push(text);
+                }
+            });
+        Ok(Self {
+            launchers,
+            warnings,
+        })
+    }
+
+    fn take_warnings(&self) -> Vec<String> {
+        mem::take(&mut self.warnings.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn launch(&self, py: Python<'_>, job: String, detach: bool) -> PyResult<Handle> {
+        let job = parse_job(job)?;
+        let (cancel, cancelled) = oneshot::channel::<()>();
+        let mut launch = pin!(async {
+            if !detach {
+                return self.launchers.launch_until(job, cancelled.map(drop)).await;
+            }
+            let id = self
+                .launchers
+                .detach_until(job, cancelled.map(drop))
+                .await?;
+            self.launchers.attach(&id).await
+        });
+        match poll_until(py, launch.as_mut(), None) {
+            Ok(handle) => handle.map(Handle).map_err(of_launch),
+            Err(interrupt) => {
+                // Leave nothing behind, unless the user insists with a second Ctrl-C.
+                drop(cancel);
+                if let Ok(too_late) = poll_until(py, launch, None)? {
+                    block_on(py, too_late.terminate(None), None)?;
+                }
+                Err(interrupt)
+            }
+        }
+    }
+
+    fn dry_run(&self, py: Python<'_>, job: String) -> PyResult<String> {
+        block_on(py, self.launchers.dry_run(parse_job(job)?), None)
+    }
+
+    fn find(&self, py: Python<'_>, job: &str) -> PyResult<Handle> {
+        block_on(py, self.launchers.find(job), None).map(Handle)
+    }
+
+    fn list(&self, py: Python<'_>, backend: Option<&str>) -> PyResult<Vec<Report>> {
+        block_on(py, self.launchers.list(backend), None)?
+            .iter()
+            .map(report)
+            .collect()
+    }
+
+    fn queues(
+        &self,
+        py: Python<'_>,
+        backend: &str,
+        pattern: &str,
+        regions: Vec<String>,
+    ) -> PyResult<Selection> {
+        let mut query = QueueQuery::new(pattern);
+        query.regions = regions;
+        let listing = block_on(py, self.launchers.queues(backend, query), None)?;
+        self.warnings
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .extend(listing.warnings);
+        Ok(Selection::of(listing.queues))
+    }
+}
+
+#[pyclass(frozen, module = "opweave._native")]
+pub(crate) struct Handle(JobHandle);
+
+#[pymethods]
+impl Handle {
+    #[getter]
+    fn id(&self) -> String {
+        self.0.id().to_string()
+    }
+
+    #[getter]
+    fn world_size(&self) -> Option<u32> {
+        self.0.spec().map(JobSpec::world_size)
+    }
+
+    fn poll(&self, py: Python<'_>) -> PyResult<Report> {
+        report(&block_on(py, self.0.poll(), None)?)
+    }
+
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Report> {
+        report(&block_on(py, self.0.wait(), seconds(timeout)?)?)
+    }
+
+    fn terminate(&self, py: Python<'_>, grace: Option<f64>) -> PyResult<Report> {
+        report(&block_on(py, self.0.terminate(seconds(grace)?), None)?)
+    }
+
+    fn remove(&self, py: Python<'_>) -> PyResult<()> {
+        block_on(py, self.0.clone().remove(), None)
+    }
+
+    fn changes(&self) -> PyResult<Stream> {
+        let _within = runtime()?.enter();
+        Ok(Stream(Closable::new(
+            self.0.changes().map_ok(Item::Status).boxed(),
+        )))
+    }
+
+    fn logs(&self, rank: Option<u32>, follow: bool) -> PyResult<Stream> {
+        let _within = runtime()?.enter();
+        let mut query = LogQuery::default();
+        (query.rank, query.follow) = (rank, follow);
+        Ok(Stream(Closable::new(
+            self.0.logs(query).map_ok(Item::Output).boxed(),
+        )))
+    }
+}
+
+enum Item {
+    Status(Status),
+    Output(launch::LogChunk),
+}
+
+#[pyclass(frozen, module = "opweave._native")]
+pub(crate) struct Stream(Closable<BoxStream<'static, launch::Result<Item>>>);
+
+#[pymethods]
+impl Stream {
+    fn __iter__(slf: Py<Self>) -> Py<Self> {
+        slf
+    }
+
+    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, pyo3::types::PyTuple>>> {
+        let item = self
+            .0
+            .borrow("the stream", |stream| block_on(py, stream.try_next(), None))?;
+        let convert = |item| match item {
+            Item::Status(status) => report(&status)?.into_pyobject(py),
+            Item::Output(chunk) => (
+                chunk.rank,
+                chunk.stream == launch::Stream::Stderr,
+                chunk.bytes,
+            )
+                .into_pyobject(py),
+        };
+        item.map(convert).transpose()
+    }
+}
+
+fn report(status: &Status) -> PyResult<Report> {
+    Ok((
+        serde_json::to_string(status).map_err(usage)?,
+        status.to_string(),
+    ))
+}
+
+fn block_on<T: Send>(
+    py: Python<'_>,
+    future: impl Future<Output = launch::Result<T>> + Send,
+    timeout: Option<Duration>,
+) -> PyResult<T> {
+    poll_until(py, pin!(future), timeout)?.map_err(of_launch)
+}
+
+/// Fails on Ctrl-C or at the timeout, and `future` can then be taken up again.
+fn poll_until<T: Send>(
+    py: Python<'_>,
+    mut future: Pin<&mut (impl Future<Output = T> + Send)>,
+    timeout: Option<Duration>,
+) -> PyResult<T> {
+    let (runtime, start) = (runtime()?, Instant::now());
+    loop {
+        let slice = async { tokio::time::timeout(SIGNAL_CHECK, future.as_mut()).await };
+        if let Ok(output) = py.detach(|| runtime.block_on(slice)) {
+            return Ok(output);
+        }
+        py.check_signals()?;
+        if let Some(timeout) = timeout.filter(|&timeout| start.elapsed() >= timeout) {
+            return Err(raise(
+                "WaitTimeout",
+                format_args!("the job has not ended after {timeout:?}"),
+            ));
+        }
+    }
+}
+
+/// One for each process, since a fork leaves the worker thread behind.
+fn runtime() -> PyResult<&'static Runtime> {
+    static RUNTIME: Mutex<Option<(u32, &'static Runtime)>> = Mutex::new(None);
+    let mut slot = RUNTIME.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some((_, runtime)) = slot.filter(|&(owner, _)| owner == process::id()) {
+        return Ok(runtime);
+    }
+    let runtime = runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()?;
+    Ok(slot.insert((process::id(), Box::leak(Box::new(runtime)))).1)
+}

@@ -1,0 +1,106 @@
+//! Waiting without the interpreter lock, and without going deaf to Ctrl-C.
+
+use std::cell::{Cell, RefCell};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use opweave::exec;
+use pyo3::prelude::*;
+
+use crate::errors;
+
+thread_local! {
+    /// Whether Python called into the wait that this thread is in. Others have no signals to check.
+    static FROM_PYTHON: Cell<bool> = const { Cell::new(false) };
+    /// What that wait raises once it has ended.
+    static INTERRUPT: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+}
+
+/// Runs a call of the executor that may block.
+pub(crate) fn wait<T: Send>(
+    py: Python<'_>,
+    call: impl FnOnce() -> Result<T, exec::Error> + Send,
+) -> PyResult<T> {
+    let outer = FROM_PYTHON.replace(true);
+    let outcome = py.detach(call);
+    FROM_PYTHON.set(outer);
+    let value = outcome.map_err(|error| errors::of_run(py, &error))?;
+    take_interrupt().map_or(Ok(value), Err)
+}
+
+/// The executor asks this many times a second, on the waiting thread.
+pub(crate) fn interrupted() -> bool {
+    if FROM_PYTHON.get()
+        && let Some(Err(raised)) = Python::try_attach(|py| py.check_signals())
+    {
+        interrupt_with(raised);
+    }
+    INTERRUPT.with_borrow(Option::is_some)
+}
+
+pub(crate) fn interrupt_with(raised: PyErr) {
+    if FROM_PYTHON.get() {
+        INTERRUPT.set(Some(raised));
+    }
+}
+
+pub(crate) fn take_interrupt() -> Option<PyErr> {
+    INTERRUPT.take()
+}
+
+pub(crate) fn seconds(seconds: Option<f64>) -> PyResult<Option<Duration>> {
+    let finite = seconds.filter(|&seconds| seconds != f64::INFINITY);
+    let convert = |seconds| {
+        Duration::try_from_secs_f64(seconds)
+            .map_err(|_| errors::usage(format_args!("{seconds} is not a number of seconds")))
+    };
+    finite.map(convert).transpose()
+}
+
+/// Something that `close` takes away, and whose end may wait for threads that run Python.
+pub(crate) struct Closable<T: Send>(Mutex<Option<T>>);
+
+impl<T: Send> Closable<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(Mutex::new(Some(value)))
+    }
+
+    /// Takes the value for the time of `call`, so that no lock is held while it runs.
+    pub(crate) fn borrow<R>(
+        &self,
+        what: &str,
+        call: impl FnOnce(&mut T) -> PyResult<R>,
+    ) -> PyResult<R> {
+        let gone = || errors::usage(format_args!("{what} is closed, or in use by another call"));
+        let taken = self.lock().take();
+        let mut value = taken.ok_or_else(gone)?;
+        let outcome = call(&mut value);
+        *self.lock() = Some(value);
+        outcome
+    }
+
+    pub(crate) fn get(&self, what: &str) -> PyResult<T>
+    where
+        T: Clone,
+    {
+        let value = self.lock().clone();
+        value.ok_or_else(|| errors::usage(format_args!("{what} is closed")))
+    }
+
+    pub(crate) fn close(&self, py: Python<'_>) {
+        let value = self.lock().take();
+        if value.is_some() {
+            py.detach(|| drop(value));
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<T>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T: Send> Drop for Closable<T> {
+    fn drop(&mut self) {
+        Python::try_attach(|py| self.close(py));
+    }
+}

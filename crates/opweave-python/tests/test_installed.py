@@ -1,0 +1,61 @@
+"""Installing into a new environment outside the checkout, and running the example there."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1]
+ROOT = PACKAGE.parents[1]
+EXAMPLE = ["finetune.py", "text.txt", "--steps=3", "--rows=2", "--length=8", "--out=tuned.pt"]
+
+
+def run(*command, **options):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    options |= {"env": environment, "capture_output": True, "text": True}
+    done = subprocess.run(command, check=False, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def install(what):
+    """Returns the new environment's `bin`. It borrows torch and transformers from this one."""
+    folder = Path("venv").absolute()
+    venv.create(folder, symlinks=True)
+    python = folder / "bin/python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", what)
+    assert run(python, "-c", "import opweave; print(opweave.__file__)").startswith(str(folder))
+    borrowed = "\n".join(path for path in sys.path if path.endswith("site-packages"))
+    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(borrowed)
+    shutil.copy(PACKAGE / "examples/finetune.py", ".")
+    Path("text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 2)
+    return folder / "bin"
+
+
+def assert_trained(output):
+    assert len(re.findall(r"step \d: loss \d+\.\d+", output)) == 3
+    assert Path("tuned.pt").stat().st_size > 300e6
+    Path("tuned.pt").unlink()
+
+
+def test_the_wheel_runs_the_example():
+    tools = install(os.environ["TEST_WHEEL"])
+    assert_trained(run(tools / "opweave", "run", "-n", "2", "--", tools / "python", *EXAMPLE))
+    assert "succeeded" in run(tools / "opweave", "list")
+
+
+def test_a_git_url_runs_the_example_under_torchrun():
+    # A repository of the files as they are now, committed or not.
+    repository = Path("repository").absolute()
+    run("git", "init", repository)
+    git = ["git", f"--git-dir={repository}/.git", f"--work-tree={ROOT}"]
+    run(*git, "add", "--all", cwd=ROOT)
+    run(*git, "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test")
+
+    tools = install(f"git+{repository.as_uri()}")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    assert_trained(run(tools / "python", *torchrun, "--nproc-per-node=2", *EXAMPLE))
+    assert run(tools / "opweave", "--version").startswith("opweave ")

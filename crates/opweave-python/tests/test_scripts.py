@@ -1,0 +1,34 @@
+"""The programs in the manual, and the GPU check as far as it runs without a GPU."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from ranks import as_processes
+
+TESTS = Path(__file__).parent
+MANUAL = (TESTS.parents[2] / "docs/python.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "output"),
+    [
+        ("train.py", 2, "loss"),
+        ("serve.py", 3, "[0] 6.0\n[0] 12.0\n"),
+        ("submit.py", 1, "[1] hello from rank 1"),
+    ],
+)
+def test_the_manuals_programs(name, ranks, output):
+    Path(name).write_text(re.search(rf"```python\n(# {name}\n.*?)```", MANUAL, re.DOTALL)[1])
+    done = as_processes(ranks, name)
+    assert done.returncode == 0, done.stderr
+    assert output in done.stdout
+
+
+def test_the_gpu_check_on_the_cpu():
+    command = [sys.executable, TESTS / "gpu_pipeline.py", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("equals one process") == 2

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# python-up.sh STATE_DIR: a Python with maturin, pytest and transformers, which borrows the
+# packages of the torch suite so that PyTorch is installed only once.
+set -euo pipefail
+here=$(dirname "$(realpath "$0")")
+. "$here/lib.sh"
+use_state "${1:-}" python
+torch=$(bash "$here/torch-up.sh" "$1" 9>&-)
+eval "$torch"
+
+packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
+[ -x "$S/venv/bin/python" ] || python3 -m venv "$S/venv"
+packages "$TEST_PYTHON" >"$(packages "$S/venv/bin/python")/torch.pth"
+venv_need "$S/venv" 'maturin>=1.9,<2' pytest pytest-timeout 'transformers==5.27.*'
+echo "export TEST_PYTEST_PYTHON=$S/venv/bin/python"
