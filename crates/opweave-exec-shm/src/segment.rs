@@ -16,7 +16,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use memmap2::MmapRaw;
-use opweave_exec::transport::{Lender, Loan, LoanMut};
+use opweave_exec::transport::{Birthplace, Lender, Loan, LoanMut};
 
 use crate::files::Id;
 use crate::ring::{Control, Ring, Slot};
@@ -39,6 +39,8 @@ pub(crate) struct Segment {
     pool: usize,
     /// How many bytes of it may be held.
     most_held: u64,
+    /// A forked child has copies of its parent's loans, which the counts know nothing of.
+    birthplace: Birthplace,
 }
 
 /// A ring in a segment.
@@ -60,6 +62,7 @@ impl Segment {
                 map,
                 pool,
                 most_held,
+                birthplace: Birthplace::default(),
             })
         })
     }
@@ -209,10 +212,15 @@ impl Segment {
 
 impl Lender for Segment {
     fn retain(&self, token: u64) {
-        self.word(token as usize).fetch_add(1, Relaxed);
+        if self.birthplace.is_here() {
+            self.word(token as usize).fetch_add(1, Relaxed);
+        }
     }
 
     fn release(&self, token: u64) {
+        if !self.birthplace.is_here() {
+            return;
+        }
         let block = Block(token as usize);
         // Read first: the owner may reuse the header the moment the count is zero.
         let weight = self.weight(block);

@@ -8,7 +8,7 @@
 //! - A writer never waits. What the kernel will not take at once is sent by a thread, and once
 //!   that backlog would pass the run's pool limit, the write fails.
 //! - An explicit last frame tells an orderly end from a crash.
-//! - No frame makes a reader take much more memory than the pool limit.
+//! - A frame is refused unread if it is longer than the pool limit, and its tensors must fit its length.
 
 mod frame;
 mod outlet;

@@ -1,6 +1,6 @@
 //! The reading end of a lane.
 
-use std::io::{self, BufReader, ErrorKind, Read};
+use std::io::{self, BufReader, ErrorKind};
 use std::net::{Shutdown, TcpStream};
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use std::time::Duration;
 use opweave_exec::transport::{Received, Receiver, Spin};
 use opweave_exec::{Error, Value};
 use rustix::event::PollFlags;
+use rustix::net::{RecvFlags, recv};
 
 use crate::frame::{Decoder, ELSEWHERE, END, LENGTH, SMALL, invalid, read_array};
 use crate::{broken, ready};
@@ -27,6 +28,8 @@ struct Inlet {
     stream: TcpStream,
     buffer: Box<[u8]>,
     unread: Range<usize>,
+    /// How many bytes have been copied to the buffer, but are still in the socket.
+    peeked: usize,
 }
 
 /// The connection for large messages. It gets its thread when the first of them is announced.
@@ -52,6 +55,7 @@ impl TcpReceiver {
                 stream: small,
                 buffer: vec![0; LENGTH + SMALL].into(),
                 unread: 0..0,
+                peeked: 0,
             },
             large: Large {
                 stream: Arc::new(large),
@@ -121,14 +125,25 @@ impl Inlet {
     }
 
     /// Reads what has come, without waiting. The buffer holds less than a whole frame.
+    ///
+    /// Taking bytes out of a socket makes the kernel acknowledge them there and then, which takes as
+    /// long as a send. So they are only peeked at, and taken out when there is nothing else to do.
     fn fill(&mut self) -> io::Result<()> {
+        while self.peeked > 0 {
+            // With this flag, TCP drops the bytes and leaves the buffer alone.
+            let room = &mut self.buffer[..self.peeked];
+            match recv(&self.stream, room, RecvFlags::TRUNC)? {
+                (_, 0) => return Err(ErrorKind::UnexpectedEof.into()),
+                (_, dropped) => self.peeked -= dropped,
+            }
+        }
         if self.unread.start > 0 {
             self.buffer.copy_within(self.unread.clone(), 0);
             self.unread = 0..self.unread.len();
         }
-        match self.stream.read(&mut self.buffer[self.unread.end..]) {
+        match self.stream.peek(&mut self.buffer[self.unread.end..]) {
             Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-            Ok(count) => self.unread.end += count,
+            Ok(count) => (self.unread.end, self.peeked) = (self.unread.end + count, count),
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             Err(error) => return Err(error),

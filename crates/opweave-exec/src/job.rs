@@ -1,10 +1,11 @@
 //! A rank's membership of a job, on which any number of plans can run.
 
 use std::sync::Arc;
+use std::time::Duration;
 use std::{env, fmt};
 
 use bytesize::ByteSize;
-use opweave_meet::{Meeting, Settings};
+use opweave_meet::{Birthplace, Meeting, Settings};
 use opweave_schedule::Plan;
 
 use crate::board::Board;
@@ -14,6 +15,7 @@ use crate::run::Run;
 use crate::transport::{Threads, Transport};
 use crate::watch::Watch;
 
+const HEAD_START: Duration = Duration::from_millis(200);
 const POOL_LIMIT: usize = 4 << 30;
 /// A pool is mapped whole, and address space ends somewhere.
 const MOST_POOL_LIMIT: usize = 1 << 40;
@@ -31,6 +33,7 @@ struct Member {
     options: Options,
     board: Arc<Board>,
     meeting: Arc<Meeting>,
+    birthplace: Birthplace,
 }
 
 #[derive(Clone, Default)]
@@ -93,6 +96,17 @@ impl Job {
         &self.0.meeting
     }
 
+    /// Holds back an error that is only the fallout of another rank's leaving. That rank is likely
+    /// on its way out with the real error, and a launcher reports the first to exit and stops the rest.
+    pub(crate) fn let_the_cause_go_first(&self) {
+        std::thread::sleep(HEAD_START);
+    }
+
+    /// Whether this is a forked child's copy, in which dropping a run must not end it.
+    pub(crate) fn is_forked(&self) -> bool {
+        !self.0.birthplace.is_here()
+    }
+
     pub(crate) fn watch(&self) -> Watch {
         Watch(Arc::clone(&self.0.meeting))
     }
@@ -112,6 +126,14 @@ impl Job {
     /// What every actor is doing, a line each, as far as it bears on `run`.
     pub(crate) fn report(&self, run: u64) -> String {
         Board::report(self.meeting(), run)
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        if !self.birthplace.is_here() {
+            std::mem::forget(std::mem::take(&mut self.options));
+        }
     }
 }
 
@@ -237,6 +259,7 @@ impl Options {
             options: self,
             board,
             meeting: Arc::new(meeting),
+            birthplace: Birthplace::default(),
         }))
     }
 }

@@ -75,6 +75,9 @@ impl Post<'_> {
     /// Ends the job because of `error`: an exchange that one rank breaks off cannot be taken up again.
     pub(crate) fn give_up(&self, doing: &str, error: Error) -> Error {
         let me = self.meeting().rank();
+        if error.kind() == ErrorKind::Closed {
+            self.job.let_the_cause_go_first();
+        }
         if let Err(earlier) = self.meeting().check() {
             return earlier.into();
         }

@@ -97,10 +97,17 @@ fn accept_all(room: &Arc<Room>, listener: &TcpListener) {
         if state.leaving {
             return;
         }
-        let Ok((handle, stream, from)) = accepted else {
-            drop(state);
-            thread::sleep(ACCEPT_PAUSE);
-            continue;
+        let (handle, stream, from) = match accepted {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                drop(state);
+                note_refusal(
+                    room,
+                    format!("rank {} cannot take calls: {error}", room.me.rank),
+                );
+                thread::sleep(ACCEPT_PAUSE);
+                continue;
+            }
         };
         if state.strangers.len() >= room.me.size + SPARE_HANDSHAKES
             && let Some((_, oldest)) = state.strangers.pop_first()
@@ -161,9 +168,12 @@ fn admit(
                 "rank {rank} has opened more than {MAX_STREAMS} unused streams"
             )));
         }
-        handshake::write_reply(&mut stream, Ok(proof))?;
-        room.update(|state| state.peers[rank].streams.insert(label, stream));
-        return Ok(None);
+        // In one go: once it has the reply, the caller may write all it has and leave the job.
+        return room.update(|state| {
+            handshake::write_reply(&mut stream, Ok(proof))?;
+            state.peers[rank].streams.insert(label, stream);
+            Ok(None)
+        });
     }
     let line = Line::new(stream, rank, room.me.link_timeout)?;
     // The line is known before the caller hears that it is admitted, so that a goodbye cannot
@@ -206,9 +216,9 @@ fn seat(
 }
 
 fn note_refusal(room: &Room, refusal: String) {
-    tracing::warn!("{refusal}");
     let refusals = &mut room.lock().refusals;
     if !refusals.contains(&refusal) {
+        tracing::warn!("{refusal}");
         refusals.truncate(REFUSALS_KEPT - 1);
         refusals.push_front(refusal);
     }

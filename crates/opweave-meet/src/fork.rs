@@ -1,4 +1,4 @@
-//! Keeps a rank's sockets out of the children that it forks.
+//! Keeps the children that a rank forks from speaking for it.
 //!
 //! A rank's death is noticed when its connections close. A forked child, such as a worker of a
 //! PyTorch data loader, would hold them open, and Linux has no flag to close a socket on fork.
@@ -15,14 +15,35 @@ static MARKED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 /// How many of those words have ever been used.
 static USED: AtomicUsize = AtomicUsize::new(0);
 
+/// How many forks lie between this process and the first that asked.
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+
+/// The process in which something was made. A forked child has a copy of that thing, but must
+/// leave alone whatever it shares with the original: connections, threads and shared memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Birthplace(usize);
+
+impl Default for Birthplace {
+    fn default() -> Self {
+        watch_for_forks();
+        Self(FORKS.load(SeqCst))
+    }
+}
+
+impl Birthplace {
+    /// Whether this is still that process. It costs one atomic load.
+    #[inline]
+    pub fn is_here(self) -> bool {
+        self.0 == FORKS.load(SeqCst)
+    }
+}
+
 /// A socket that a forked child does not get.
 pub(crate) struct NotInherited<S: AsRawFd>(S);
 
 impl<S: AsRawFd> NotInherited<S> {
     pub(crate) fn new(socket: S) -> Self {
-        static HANDLER: Once = Once::new();
-        // SAFETY: the handler only reads atomics and makes calls that are safe after a fork.
-        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(let_go)) });
+        watch_for_forks();
         let (word, bit) = place(&socket);
         if let Some(marks) = MARKED.get(word) {
             USED.fetch_max(word + 1, SeqCst);
@@ -47,6 +68,12 @@ impl<S: AsRawFd> Drop for NotInherited<S> {
     }
 }
 
+fn watch_for_forks() {
+    static HANDLER: Once = Once::new();
+    // SAFETY: the handler only uses atomics and makes calls that are safe after a fork.
+    HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(let_go)) });
+}
+
 fn place(socket: &impl AsRawFd) -> (usize, u64) {
     let descriptor = socket.as_raw_fd() as usize;
     (descriptor / 64, 1 << (descriptor % 64))
@@ -54,6 +81,7 @@ fn place(socket: &impl AsRawFd) -> (usize, u64) {
 
 /// In the child: points each marked descriptor at `/dev/null`, so that its number stays taken.
 extern "C" fn let_go() {
+    FORKS.fetch_add(1, SeqCst);
     // SAFETY: the path ends in a NUL.
     let null = unsafe { libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC) };
     if null < 0 {

@@ -32,6 +32,7 @@ mod room;
 mod settings;
 
 pub use error::{Error, ErrorKind};
+pub use fork::Birthplace;
 pub use meeting::Meeting;
 pub use settings::Settings;
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::door::Door;
 use crate::error::{Error, ErrorKind, Result};
+use crate::fork::Birthplace;
 use crate::frame::{Kind, MAX_BODY};
 use crate::handshake::{self, Purpose, Rebuff};
 use crate::join::{self, Arrival};
@@ -24,7 +25,7 @@ pub struct Meeting {
     door: Option<Door>,
     /// Keeps two threads from both opening a line to one rank.
     calling: Mutex<()>,
-    process: u32,
+    birthplace: Birthplace,
 }
 
 impl Meeting {
@@ -224,7 +225,7 @@ impl Meeting {
             room,
             door,
             calling: Mutex::new(()),
-            process: std::process::id(),
+            birthplace: Birthplace::default(),
         })
     }
 
@@ -322,7 +323,7 @@ impl Meeting {
 impl Drop for Meeting {
     fn drop(&mut self) {
         // A forked child has none of the threads, and must not speak for its parent.
-        if std::process::id() != self.process {
+        if !self.birthplace.is_here() {
             return;
         }
         let (lines, strangers, threads) = self.room.update(|state| {

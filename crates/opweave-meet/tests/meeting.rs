@@ -250,6 +250,17 @@ fn streams_and_answers_find_their_rank() {
 }
 
 #[test]
+fn a_stream_is_there_even_if_its_rank_leaves_at_once() {
+    for _ in 0..200 {
+        let mut ranks = Meeting::on_loopback(2).unwrap();
+        let quick = ranks.remove(1);
+        let leaving = thread::spawn(move || drop(quick.connect(0, 1).unwrap()));
+        assert!(ranks[0].accept(1, 1, AGES).unwrap().is_some());
+        leaving.join().unwrap();
+    }
+}
+
+#[test]
 fn a_local_job_listens_on_loopback_only() {
     let (env, port) = Env::on_one_port(2);
     // As torchrun names the host of a job on one machine.

@@ -14,6 +14,12 @@ use opweave::exec::{self, Actor, DType, Job, Tensor};
 use opweave::graph::{Graph, Task};
 use opweave::schedule::{self, Plan};
 
+unsafe extern "C" {
+    fn fork() -> i32;
+    fn waitpid(child: i32, status: *mut i32, options: i32) -> i32;
+    safe fn _exit(code: i32) -> !;
+}
+
 static TURN: Mutex<()> = Mutex::new(());
 
 thread_local! {
@@ -159,4 +165,34 @@ fn nothing_remains_of_a_run_that_is_dropped_with_work_in_flight() {
         );
         thread::sleep(Duration::from_millis(1));
     }
+}
+
+#[test]
+fn a_forked_child_that_drops_its_copies_harms_neither_the_run_nor_a_kept_tensor() {
+    let (_turn, plan) = (TURN.lock(), round_trip());
+    on_ranks(exec::builder(), 2, |job| {
+        let actor = Actor::new(()).task("c", |(), task| Ok(task.input(0)?.clone()));
+        let actor = actor.tasks(|(), task| Ok(Tensor::from(vec![task.execution(); 100])));
+        let mut run = job.run(&plan).in_step(actor).unwrap();
+        let kept = run.step(()).unwrap();
+        if job.rank() == 0 {
+            // SAFETY: the child only frees memory, which glibc allows after a fork, and exits.
+            let child = unsafe { fork() };
+            if child == 0 {
+                drop((kept, run, job));
+                _exit(0);
+            }
+            let mut status = -1;
+            // SAFETY: `status` is a place for an integer.
+            assert_eq!(
+                (unsafe { waitpid(child, &raw mut status, 0) }, status),
+                (child, 0)
+            );
+        }
+        (0..3).for_each(|_| drop(run.step(()).unwrap()));
+        assert!(
+            kept.iter()
+                .all(|value| value[0].as_slice::<u64>().unwrap() == [0; 100])
+        );
+    });
 }

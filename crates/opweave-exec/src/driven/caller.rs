@@ -204,6 +204,9 @@ impl Caller {
 
 impl Drop for Caller {
     fn drop(&mut self) {
+        if self.desk.job.is_forked() {
+            return std::mem::forget(Arc::clone(&self.desk));
+        }
         let submitted = lock(&self.outbox).submitted;
         if self.desk.lock().finished < submitted {
             let Desk { job, stage, .. } = &*self.desk;

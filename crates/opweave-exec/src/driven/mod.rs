@@ -17,7 +17,7 @@ use crate::job::Job;
 use crate::run::Run;
 use crate::setup::{self, Role};
 use crate::tensor::Value;
-use crate::watch::Limits;
+use crate::watch::{Limits, Wait};
 
 pub(crate) fn drive<S: Send + 'static>(
     run: &Run,
@@ -59,9 +59,13 @@ pub(crate) fn serve<'a, S: Send>(
 }
 
 fn serve_one(mut engine: Engine, tasks: &mut dyn Tasks, limits: Limits) -> Result<()> {
+    // An actor that is never idle would otherwise not notice an interrupt.
+    let all_along = Wait::new(limits);
     loop {
-        match engine
-            .begin(Value::new())
+        let links = engine.links();
+        let going_on = all_along.check(&links.job, links.stage.run);
+        match going_on
+            .and_then(|()| engine.begin(Value::new()))
             .and_then(|()| engine.advance(tasks, limits))
         {
             // The caller has been told of any failure.

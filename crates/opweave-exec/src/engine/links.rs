@@ -281,6 +281,9 @@ impl Links {
 
 impl Drop for Links {
     fn drop(&mut self) {
+        if self.job.is_forked() {
+            std::mem::forget(std::mem::take(&mut self.ends));
+        }
         self.close();
     }
 }

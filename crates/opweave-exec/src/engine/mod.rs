@@ -4,6 +4,7 @@
 //! so that the lanes stay in order and all who wait for it hear why. An *error* from a function
 //! here is something else: a wait that was given up, or the end of the run.
 
+mod compile;
 pub(crate) mod header;
 mod links;
 mod program;
@@ -147,6 +148,7 @@ impl Engine {
         self.status.execution.store(core.execution, Relaxed);
         if let Some(closed) = core.over.take() {
             self.shut(closed);
+            self.core.links.job.let_the_cause_go_first();
         }
         self.core.failure.take().map_or(Ok(outputs), Err)
     }
@@ -174,6 +176,9 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
+        if self.core.links.job.is_forked() {
+            return std::mem::forget(self.core.device.take());
+        }
         // A peer that has this actor's header may be inside NCCL, where only an alarm reaches it.
         if self.is_under_way() && self.core.device.is_some() {
             let Links { job, stage, .. } = &self.core.links;

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 const MAX_DIMENSIONS: usize = 64;
 
 /// A tensor's type and shape. Elements lie in row-major order, without gaps.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(PartialEq, Eq)]
 pub struct Layout {
     shape: SmallVec<[usize; 5]>,
     bytes: usize,
@@ -84,6 +84,17 @@ impl Layout {
                 })
             }
             _ => Err(impossible(dtype, &shape)),
+        }
+    }
+}
+
+// `SmallVec`'s own goes through an iterator, which shows in the time of a round trip.
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self {
+            shape: SmallVec::from_slice(&self.shape),
+            ..*self
         }
     }
 }

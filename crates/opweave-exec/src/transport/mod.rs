@@ -15,6 +15,7 @@ mod wiring;
 
 use std::time::Duration;
 
+pub use opweave_meet::Birthplace;
 pub use spin::Spin;
 pub(crate) use threads::{Threads, queue};
 pub use wiring::{Lane, Opened, Wiring};

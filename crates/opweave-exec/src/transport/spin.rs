@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 const LONGEST: Duration = Duration::from_micros(150);
 /// After spins in vain, up to this many waits go straight to sleep.
 const MOST_SKIPS: u32 = 255;
-/// Reading the clock costs as much as several looks.
-const LOOKS_PER_CLOCK: u32 = 16;
+/// A message can come while the clock is read, so a quick round trip never reads it.
+const LOOKS_PER_CLOCK: u32 = 64;
 
 /// Spins only as long as spinning pays. It does not when waits are long, or when the awaited rank
 /// needs this very core; then it is tried ever more rarely.
