@@ -7,6 +7,8 @@ pub use opweave_exec::{
     Actor, BoxError, Caller, Context, DType, Element, Error, ErrorKind, InStep, Job, JobBuilder,
     Layout, Outputs, Pending, Run, Settings, Tensor, TensorMut, Value, device, transport,
 };
+#[cfg(feature = "nccl")]
+pub use opweave_exec_nccl as nccl;
 pub use opweave_exec_shm::SharedMemory;
 pub use opweave_exec_tcp::Tcp;
 
@@ -16,9 +18,13 @@ pub fn join() -> Result<Job, Error> {
     builder().join()
 }
 
-/// A job's default settings: shared memory where ranks share it, and TCP elsewhere.
+/// A job's default settings: shared memory where ranks share it, and TCP elsewhere. With the
+/// `nccl` feature, `nccl` edges go over NCCL, which is loaded only once a plan has some.
 pub fn builder() -> JobBuilder {
-    Job::builder()
+    let builder = Job::builder()
         .transport(SharedMemory::default())
-        .transport(Tcp::default())
+        .transport(Tcp::default());
+    #[cfg(feature = "nccl")]
+    let builder = builder.device(nccl::Nccl::new());
+    builder
 }

@@ -1,0 +1,185 @@
+//! The GPU memory of one tensor, and the order in which streams may touch it.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::result;
+use opweave_exec::device::DeviceBuffer;
+use opweave_exec::{BoxError, Layout, Tensor};
+
+use super::Gpu;
+use super::driver::{Current, Event, OrFail, Stream, describe};
+use crate::error::{Error, Result};
+use crate::lock;
+
+pub(crate) struct Buffer {
+    gpu: Gpu,
+    address: u64,
+    len: usize,
+    /// When the contents are complete, if they were not by the time the tensor was made.
+    ready: Option<Event>,
+    /// The user's streams that were given the address. They may still be reading.
+    readers: Mutex<Vec<Stream>>,
+    /// The stream in whose order the memory is freed.
+    home: Stream,
+    /// What keeps the memory alive, unless it is ours.
+    owner: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl Buffer {
+    /// Unset memory for work on `stream`. That work must have ended before the buffer is dropped
+    /// or reaches a user.
+    pub(crate) fn unset(
+        gpu: Gpu,
+        layout: &Layout,
+        stream: Stream,
+        current: &Current,
+    ) -> Result<Self> {
+        let len = layout.byte_len();
+        let address = match len {
+            0 => 0,
+            _ => gpu.0.memory.take(len, stream, current).map_err(|cause| {
+                Error::new(format_args!(
+                    "cannot take {len} bytes of GPU {} for a tensor of {layout}: {}",
+                    gpu.index(),
+                    describe(cause)
+                ))
+            })?,
+        };
+        Ok(Self {
+            gpu,
+            address,
+            len,
+            ready: None,
+            readers: Mutex::default(),
+            home: gpu.0.frees.get(),
+            owner: None,
+        })
+    }
+
+    pub(super) fn copy_of(
+        gpu: Gpu,
+        layout: &Layout,
+        bytes: &[u8],
+        current: &Current,
+    ) -> Result<Self> {
+        let stream = gpu.0.copies.get();
+        let buffer = Self::unset(gpu, layout, stream, current)?;
+        if buffer.len != 0 {
+            // SAFETY: a tensor's bytes are as long as its layout says, and they are borrowed until
+            // the stream has ended.
+            let queued = unsafe { result::memcpy_htod_async(buffer.address, bytes, stream.raw()) };
+            queued
+                .or_fail("the copy to the GPU")
+                .and(stream.synchronize(current))?;
+        }
+        Ok(buffer)
+    }
+
+    /// Memory that `owner` keeps alive, and that work queued on `stream` fills.
+    pub(super) fn foreign(
+        gpu: Gpu,
+        address: u64,
+        len: usize,
+        stream: Stream,
+        owner: Box<dyn Any + Send + Sync>,
+        current: &Current,
+    ) -> Result<Self> {
+        let ready = Some(stream.record(current)?);
+        Ok(Self {
+            gpu,
+            address,
+            len,
+            ready,
+            readers: Mutex::default(),
+            home: stream,
+            owner: Some(owner),
+        })
+    }
+
+    pub(crate) fn into_tensor(self, layout: &Layout) -> Result<Tensor> {
+        Tensor::on_device(layout.dtype(), layout.shape(), Arc::new(self)).map_err(Error::new)
+    }
+
+    /// `None` for memory of another crate's making, whose contents are complete from the start.
+    pub(super) fn of(buffer: &dyn DeviceBuffer) -> Option<&Self> {
+        (buffer as &dyn Any).downcast_ref()
+    }
+
+    /// Holds `stream` back until the contents are complete.
+    pub(super) fn hold_back(&self, stream: Stream, current: &Current) -> Result<()> {
+        self.ready
+            .as_ref()
+            .map_or(Ok(()), |ready| stream.wait_for(ready, current))
+    }
+
+    pub(super) fn add_reader(&self, stream: Stream) {
+        let mut readers = lock(&self.readers);
+        if stream != self.home && !readers.contains(&stream) {
+            readers.push(stream);
+        }
+    }
+
+    fn release(&self) -> Result<()> {
+        let current = self.gpu.enter()?;
+        for reader in lock(&self.readers).iter() {
+            self.home.wait_for(&reader.record(&current)?, &current)?;
+        }
+        if self.owner.is_none() {
+            // SAFETY: `unset` took the memory. Our own streams have ended their work on it, and
+            // `home` now waits for the user's.
+            unsafe { self.gpu.0.memory.free(self.address, self.home, &current) }?;
+        }
+        Ok(())
+    }
+}
+
+impl DeviceBuffer for Buffer {
+    fn device(&self) -> usize {
+        self.gpu.index()
+    }
+
+    fn address(&self) -> u64 {
+        self.address
+    }
+
+    fn byte_len(&self) -> usize {
+        self.len
+    }
+
+    fn copy_to_host(&self, host: &mut [u8]) -> Result<(), BoxError> {
+        if host.len() != self.len {
+            return Err(format!(
+                "{} bytes cannot be copied to room for {}",
+                self.len,
+                host.len()
+            )
+            .into());
+        }
+        if self.len == 0 {
+            return Ok(());
+        }
+        let (current, stream) = (self.gpu.enter()?, self.gpu.0.copies.get());
+        // On the host, since other threads' copies share the stream.
+        self.ready
+            .iter()
+            .try_for_each(|ready| ready.synchronize(&current))?;
+        // SAFETY: both are `len` bytes long, and `host` is borrowed until the stream has ended.
+        let queued = unsafe { result::memcpy_dtoh_async(host, self.address, stream.raw()) };
+        Ok(queued
+            .or_fail("the copy")
+            .and(stream.synchronize(&current))?)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if self.len != 0 {
+            // This fails only once the context is broken or the process is ending, and then the
+            // memory goes with it.
+            let _ = self.release();
+        }
+    }
+}
