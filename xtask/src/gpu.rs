@@ -44,7 +44,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 }
 
 fn build_binary(out: &Path) -> Result<PathBuf> {
-    let build = "test --locked --release --package opweave-exec-nccl --test gpu --no-run";
+    let build = "test --locked --package opweave-exec-nccl --test gpu --no-run";
     let messages = cargo(build)
         .arg("--message-format=json-render-diagnostics")
         .read()?;
