@@ -94,7 +94,8 @@ pub(crate) fn read(source: &Source) -> Result<Layer, Error> {
         .map(|(scheduler, _)| match scheduler.as_str() {
             "local_cwd" => "local".to_owned(),
             "local_docker" => "docker".to_owned(),
-            other => other.replace('_', "-"),
+            "aws_batch" => "aws-batch".to_owned(),
+            other => other.to_owned(),
         });
     for &(section, key, backend, ours, kind) in KEYS {
         let Some((text, line)) = ini.value(section, key)? else {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use opweave_job::{DEFAULT_GRACE, JobId, JobSpec, Settings};
 use opweave_store::{Launched, Lease, Record, Store};
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::backend::{Attach, Env, Locator, Run};
@@ -26,8 +26,6 @@ pub(crate) struct Job {
     pub(crate) notices: Notices,
     pub(crate) secrets: Env,
     pub(crate) view: watch::Sender<View>,
-    /// Cuts short the wait for the next reading of the record.
-    pub(crate) nudge: Notify,
     settings: Settings,
     /// The shortest grace period with which this process has asked to cancel the job.
     stop: watch::Sender<Option<Duration>>,
@@ -68,7 +66,6 @@ impl Job {
                 refusal: None,
             }),
             stop: watch::Sender::new(None),
-            nudge: Notify::new(),
             runs: Mutex::default(),
             driven: AtomicBool::new(false),
             spec,
@@ -171,21 +168,22 @@ impl Job {
         Ok(lease.map(|lease| Supervisor::new(Arc::clone(self), lease, record)))
     }
 
-    /// Makes sure that a task keeps the view up to date until the job ends: by reading the record
-    /// while another process supervises, and by supervising once none does.
+    /// Makes sure that a task keeps the view up to date until the job ends.
     pub(crate) fn drive(self: &Arc<Self>) {
-        let job = Arc::clone(self);
-        self.drive_with(async move {
-            while !job.record().status.state.is_final() && !job.view.is_closed() {
-                if let Some(mut supervisor) = job.take_over()? {
-                    return supervisor.supervise().await;
-                }
-                if !job.record().status.state.is_final() {
-                    let _ = timeout(FOLDER_INTERVAL, job.nudge.notified()).await;
-                }
+        self.drive_with(Arc::clone(self).keep_up());
+    }
+
+    /// Reads the record while another process supervises, and supervises once none does.
+    pub(crate) async fn keep_up(self: Arc<Self>) -> Result<()> {
+        while !self.record().status.state.is_final() && !self.view.is_closed() {
+            if let Some(mut supervisor) = self.take_over()? {
+                return supervisor.supervise().await;
             }
-            Ok(())
-        });
+            if !self.record().status.state.is_final() {
+                sleep(FOLDER_INTERVAL).await;
+            }
+        }
+        Ok(())
     }
 
     /// Spawns `driver` as the task that keeps the view up to date, unless there is one.

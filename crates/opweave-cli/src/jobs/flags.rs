@@ -84,7 +84,13 @@ impl JobFlags {
         {
             job.queue = None;
         }
-        if job.roles.is_empty() && !self.command.is_empty() {
+        if job.roles.is_empty() {
+            if let Some(file) = self.file.as_ref().filter(|_| self.command.is_empty()) {
+                return Err(Failure::usage(format_args!(
+                    "{}: the job has no `role` with a `command`",
+                    file.display()
+                )));
+            }
             job.roles.push(Role::default());
         }
         if job.roles.len() > 1 && (self.replicas.is_some() || !self.command.is_empty()) {

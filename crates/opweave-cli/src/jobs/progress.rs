@@ -43,6 +43,8 @@ impl ProgressLine {
         let mut changes = job.changes();
         while let Some(Ok(status)) = changes.next().await {
             match (status.state, status.message) {
+                // Why it is being stopped comes next, as its outcome or in a warning.
+                (_, Some(why)) if why.starts_with("stopping") => self.clear(),
                 (state @ (State::Queued | State::Starting), Some(why)) => {
                     self.show(format!("{state}: {why}"))
                 }

@@ -61,7 +61,7 @@ fn bad_input_is_named_and_creates_nothing() {
             2,
             "slip.toml:2:1: unknown key `comand`\nhint: did you mean `command`?",
         ),
-        ("run empty.toml", 2, "no `role`"),
+        ("run empty.toml", 2, "empty.toml: the job has no `role`"),
         ("run missing.toml", 2, "missing.toml: cannot be read"),
         ("run train.sh", 2, "a command goes after `--`"),
         ("run two.yaml -n 2", 2, "several roles"),

@@ -146,7 +146,9 @@ fn torchx_schedulers_and_both_spellings_of_the_queue() {
         .check_backends(&["local"])
         .unwrap_err();
     assert!(
-        unknown.to_string().starts_with(".torchxconfig"),
+        unknown
+            .to_string()
+            .starts_with(".torchxconfig:2: unknown backend `gcp_batch`"),
         "{unknown}"
     );
     assert_eq!(

@@ -1,0 +1,37 @@
+//! The keeper: a process that supervises one job on this machine, in a session of its own.
+//!
+//! Client and keeper talk in lines of JSON over the keeper's standard input and output. The keeper
+//! inherits the client's environment and working directory, so secrets need not be sent. If its
+//! input closes before the client has said [`Order::Detach`], the client was killed or has given
+//! up, and the keeper cancels the job. All else goes through the job's record.
+
+mod client;
+mod serve;
+
+use opweave_job::{JobId, JobSpec};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Notice};
+
+/// From client to keeper. A later release's keeper must understand these.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Order {
+    /// The folder goes as bytes, since a path need not be text.
+    Launch {
+        job: Box<JobSpec>,
+        state_dir: Vec<u8>,
+    },
+    Detach,
+}
+
+/// From keeper to client, which passes over what it does not know.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Report {
+    Notice(Notice),
+    Launched(JobId),
+    Failed(Error),
+    /// The record has changed.
+    Changed,
+}
