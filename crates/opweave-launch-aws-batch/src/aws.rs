@@ -14,7 +14,7 @@ use aws_sdk_batch::operation::list_jobs::builders::ListJobsFluentBuilder;
 use aws_sdk_batch::types::{ComputeEnvironmentDetail, JobDetail, JobQueueDetail, JobSummary};
 use backon::{ExponentialBuilder, Retryable};
 use opweave_launch::backend::Batcher;
-use opweave_launch::{Error, Result};
+use opweave_launch::{Error, ErrorKind, Result};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
@@ -87,7 +87,8 @@ impl Aws {
             names.extend(config.region().map(ToString::to_string));
         }
         if names.is_empty() {
-            let error = Error::invalid("no AWS region is set");
+            // Of one kind with missing credentials, so that a dry run goes on without it.
+            let error = Error::new(ErrorKind::Denied, "no AWS region is set");
             return Err(error.with_hint("set AWS_REGION, or `region` in [aws-batch]"));
         }
         let mut regions: Vec<Arc<Region>> = Vec::new();

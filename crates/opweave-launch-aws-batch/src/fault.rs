@@ -130,8 +130,8 @@ impl From<Fault> for Error {
             ),
             Cause::Denied => {
                 // A denial can be for a further action that the call implies.
-                let implied = ["iam:PassRole", "batch:TagResource"].into_iter();
-                let action = implied.filter(|a| fault.detail.contains(a)).next_back();
+                let mut implied = ["iam:PassRole", "batch:TagResource"].into_iter();
+                let action = implied.find(|action| fault.detail.contains(action));
                 let action = action.unwrap_or(fault.action);
                 denied.with_hint(format_args!("allow the IAM action {action}"))
             }

@@ -150,12 +150,14 @@ fn run_of(region: Arc<Region>, job: &JobDetail) -> BatchRun {
         job_id: job.job_id().unwrap_or_default().to_owned(),
         submitted: job.created_at().unwrap_or(0),
     };
-    BatchRun::new(region, spot)
+    let mut run = BatchRun::new(region, spot);
+    run.name = tag(job, NAME_TAG).map(str::to_owned);
+    run
 }
 
 async fn status(id: JobId, region: Arc<Region>, job: JobDetail) -> Result<Status> {
     let run = run_of(region, &job);
-    let name = tag(&job, NAME_TAG).unwrap_or(id.slug()).to_owned();
+    let name = run.job_name().unwrap_or_else(|| id.slug().to_owned());
     let mut status = run.poll().await?.status(id, name);
     status.queue = job.job_queue().map(name_in).map(str::to_owned);
     let tagged = tag(&job, ATTEMPT_TAG).and_then(|number| number.parse().ok());

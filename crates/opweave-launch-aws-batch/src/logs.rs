@@ -107,6 +107,7 @@ impl Reader {
     /// Reads one page.
     async fn read(&mut self, rank: u32) -> Result<Option<LogChunk>> {
         let cursor = self.ranks.entry(rank).or_default();
+        let is_newest = cursor.at + 1 == cursor.streams.len();
         let Some((name, token)) = cursor.streams.get_mut(cursor.at) else {
             return Ok(None);
         };
@@ -130,7 +131,8 @@ impl Reader {
         // there, so the output so far ends at the time of asking.
         let newest = events.last().and_then(|event| event.timestamp());
         let is_recent = newest.is_some_and(|at| at >= self.asked_at);
-        let drained = next.is_none() || next == *token || (is_recent && self.whole_at.is_none());
+        let drained =
+            next.is_none() || next == *token || (is_recent && is_newest && self.whole_at.is_none());
         *token = next.or(token.take());
         cursor.at += usize::from(drained);
         self.round.push_back(rank);

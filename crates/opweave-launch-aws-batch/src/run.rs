@@ -34,6 +34,8 @@ pub(crate) struct BatchRun {
     spot: Spot,
     /// Which of Batch's own attempts this is, and 0 unless Batch may retry the job.
     attempt: Arc<AtomicU32>,
+    /// The name in its tag, if it was found by a search.
+    pub(crate) name: Option<String>,
 }
 
 /// A job as Batch describes it.
@@ -50,6 +52,7 @@ impl BatchRun {
             region,
             spot,
             attempt,
+            name: None,
         }
     }
 
@@ -136,6 +139,10 @@ impl Run for BatchRun {
         let send = || request.clone().tags(REMOVED_TAG, "true").send();
         api.call("batch:TagResource", send).await?;
         Ok(())
+    }
+
+    fn job_name(&self) -> Option<String> {
+        self.name.clone()
     }
 
     fn attempt(&self) -> Option<u32> {

@@ -177,7 +177,7 @@ impl fmt::Display for NoQueue {
             write!(f, "no queue matches `{pattern}`")?;
             for (index, dropped) in self.dropped.iter().take(NAMES_SHOWN).enumerate() {
                 let lead = ["\nhint: the queues are ", ", "][index.min(1)];
-                write!(f, "{lead}{}", dropped.queue.name)?;
+                write!(f, "{lead}{}", one_line(&dropped.queue.name))?;
             }
             return match self.dropped.len().saturating_sub(NAMES_SHOWN) {
                 0 => Ok(()),
@@ -191,13 +191,19 @@ impl fmt::Display for NoQueue {
         let one_region = matched().all(|other| other.queue.region == first.queue.region);
         f.write_str("no queue can run this job")?;
         for Dropped { queue, reason, .. } in matched() {
-            match queue.region.as_ref().filter(|_| !one_region) {
-                Some(region) => write!(f, "\n  {} in {region}: {reason}", queue.name)?,
-                None => write!(f, "\n  {}: {reason}", queue.name)?,
-            }
+            let line = match queue.region.as_ref().filter(|_| !one_region) {
+                Some(region) => format!("{} in {region}: {reason}", queue.name),
+                None => format!("{}: {reason}", queue.name),
+            };
+            write!(f, "\n  {}", one_line(&line))?;
         }
         Ok(())
     }
 }
 
 impl std::error::Error for NoQueue {}
+
+/// Names and reasons come from outside, and must neither break a line nor steer the terminal.
+fn one_line(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}

@@ -103,6 +103,8 @@ fn no_fit_is_a_no_and_bad_input_is_bad_usage() {
     user.write("q.json", &QUEUES.replace("used_vcpus", "used_cpus"));
     user.run(&[], "opweave queues --from q.json")
         .fails(2, "did you mean `used_vcpus`?");
+    user.run(&[], ": >q.yaml; opweave queues --from q.yaml")
+        .fails(2, "the file is empty");
     user.run(&[], "opweave queues --from none.json")
         .fails(2, "none.json");
     user.run(&[], "opweave queues --on bach")
@@ -134,7 +136,7 @@ fn aws_says_what_to_set() {
         "opweave run --on aws-batch --queue q --image i -- true",
     ] {
         user.run(&keys, command)
-            .fails(2, "no AWS region is set\nhint: set AWS_REGION");
+            .fails(1, "no AWS region is set\nhint: set AWS_REGION");
         let in_region = format!("export AWS_REGION=us-east-1; {command}");
         let ran = user.run(&[], &in_region);
         ran.fails(1, "no AWS credentials were found");
@@ -144,4 +146,13 @@ fn aws_says_what_to_set() {
             "cannot reach AWS for batch:DescribeJobQueues in us-east-1",
         );
     }
+}
+
+#[cfg(feature = "aws-batch")]
+#[test]
+fn a_dry_run_for_a_named_queue_needs_no_aws() {
+    let command = "opweave run --on aws-batch --queue gpu --image i --dry-run -- true";
+    let ran = User::new().run(&[], command);
+    assert_eq!(ran.json()["SubmitJob"]["jobQueue"], "gpu");
+    assert!(ran.stderr.contains("no AWS region is set"));
 }

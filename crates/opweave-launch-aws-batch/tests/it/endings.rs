@@ -204,7 +204,11 @@ async fn another_machine_finds_and_lists_a_users_jobs() {
         std::slice::from_ref(&failed)
     );
     let handle = world.elsewhere().attach(&failed.id).await.unwrap();
-    assert_eq!(wait(&handle).await.failed_rank, Some(1));
+    let found = wait(&handle).await;
+    assert_eq!(
+        (found.name.as_str(), found.failed_rank),
+        ("my job", Some(1))
+    );
     assert_eq!(output(&handle).await[&1], "1\n");
     let error = world.elsewhere().attach(removed.id()).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::NotFound);

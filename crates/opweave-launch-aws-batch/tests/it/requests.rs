@@ -283,7 +283,7 @@ async fn what_batch_cannot_honour_is_refused_before_any_call() {
             "`grace` is longer than the 30s",
         ),
         (JobSpec::new(script(1, "true")), "needs a queue"),
-        (set(json!({"shareid": "x"})), "unknown key `shareid`"),
+        (set(json!({"shareid": "x"})), "did you mean `share_id`?"),
         (set(json!({"share_id": "a b"})), "`share_id` must be"),
         (set(json!({"priority": 10_000})), "from 0 to 9999"),
         (set(json!({"ulimits": ["nofile"]})), "name:soft:hard"),

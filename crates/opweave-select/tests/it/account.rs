@@ -64,7 +64,7 @@ fn a_refusal_has_a_reason_for_each_matching_queue() {
     off.enabled = false;
     let two = JobQueue::new("q-two")
         .with_environment(hosts("cpu", c5(), 4, 0))
-        .with_environment(hosts("gpu", p4d(), 4, 0).disabled("it is invalid"));
+        .with_environment(hosts("gpu", p4d(), 4, 0).disabled("it is\ninvalid"));
     let queues = vec![two, off, JobQueue::new("q-bare"), gpu_queue("z", 4, 0)];
     assert_eq!(
         refusal(queues, "q-*", Need::new(1).with_gpus(1)),

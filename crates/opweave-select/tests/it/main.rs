@@ -1,5 +1,7 @@
 //! The selectors, through the public API.
 
+#![allow(clippy::unwrap_used)]
+
 mod account;
 mod fit;
 mod laws;
