@@ -3,6 +3,7 @@
 #![allow(clippy::print_stderr)]
 
 mod bench;
+mod gpu;
 mod instance_types;
 mod layers;
 mod lint;
@@ -30,6 +31,8 @@ enum Task {
     Corpus { dir: PathBuf },
     /// Measure opweave beside its peers
     Bench(bench::Args),
+    /// Build the tests that need a GPU, to copy to a machine that has one
+    Gpu(gpu::Args),
     /// Generate the table of EC2 instance types from the output of `aws ec2 describe-instance-types`
     InstanceTypes {
         #[arg(required = true)]
@@ -43,6 +46,7 @@ fn main() -> ExitCode {
         Task::Lint => lint::run(),
         Task::Corpus { dir } => corpus(dir),
         Task::Bench(args) => bench::run(&args),
+        Task::Gpu(args) => gpu::run(&args),
         Task::InstanceTypes { files } => instance_types::run(&files),
     };
     outcome.map_or_else(
