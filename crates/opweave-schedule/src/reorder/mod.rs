@@ -70,8 +70,10 @@ pub fn reorder_with_effort(graph: &Graph, effort: f64) -> Result<Reordered, Erro
     let found = check(placement.into_schedule(graph, &lowered));
     let plan = match (crate::plan(graph), found) {
         (Ok(listed), Ok(found)) if found.makespan() < listed.makespan() => found,
-        (Ok(listed), _) => listed,
-        (Err(_), found) => found?,
+        (Ok(listed), Ok(_)) => listed,
+        // Fractions of memory that add up in another order can round to just over the limit.
+        (Ok(listed), Err(error)) if error.kind() == ErrorKind::Memory => listed,
+        (_, found) => found?,
     };
     // The bound adds the costs in another order than the checker, so it may differ by rounding.
     let is_tight = plan.makespan() <= place::goal(lower_bound);

@@ -194,15 +194,20 @@ impl Problem {
 
     /// When each step ends, if each starts as soon as it can.
     pub(crate) fn ends(&self, sequence: &[u32]) -> Vec<f64> {
-        self.play(sequence.iter(), &self.before)
+        self.play(sequence.iter(), &self.before, |_, _| ())
     }
 
     /// The time from each step's start to the end, if each ends as late as it can.
     pub(crate) fn tails(&self, sequence: &[u32]) -> Vec<f64> {
-        self.play(sequence.iter().rev(), &self.after)
+        self.play(sequence.iter().rev(), &self.after, |_, _| ())
     }
 
-    fn play<'a>(&self, sequence: impl Iterator<Item = &'a u32>, edges: &Lists<Edge>) -> Vec<f64> {
+    fn play<'a>(
+        &self,
+        sequence: impl Iterator<Item = &'a u32>,
+        edges: &Lists<Edge>,
+        mut started: impl FnMut(usize, f64),
+    ) -> Vec<f64> {
         let mut ends = vec![0.0; self.len()];
         let mut clocks = vec![0.0; self.actors()];
         for step in sequence.map(|&step| step as usize) {
@@ -211,6 +216,7 @@ impl Problem {
                 .clone()
                 .map(|actor| clocks[actor])
                 .fold(longest(&edges[step], &ends), later);
+            started(step, start);
             ends[step] = start + self.cost[step];
             seats.for_each(|actor| clocks[actor] = ends[step]);
         }
@@ -235,18 +241,10 @@ impl Problem {
 
     /// Sorts a sequence by starting time. Each actor's order stays as it is.
     pub(crate) fn sort_by_start(&self, sequence: &mut [u32]) {
-        let mut ends = vec![0.0; self.len()];
         let mut starts = vec![0.0_f64; self.len()];
-        let mut clocks = vec![0.0; self.actors()];
-        for step in sequence.iter().map(|&step| step as usize) {
-            let seats = self.seats[step].iter().map(|seat| seat.actor as usize);
-            starts[step] = seats
-                .clone()
-                .map(|actor| clocks[actor])
-                .fold(self.release(step, &ends), later);
-            ends[step] = starts[step] + self.cost[step];
-            seats.for_each(|actor| clocks[actor] = ends[step]);
-        }
+        self.play(sequence.iter(), &self.before, |step, start| {
+            starts[step] = start
+        });
         sequence.sort_by_key(|&step| starts[step as usize].to_bits());
     }
 }

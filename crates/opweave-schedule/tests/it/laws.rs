@@ -137,3 +137,19 @@ proptest! {
         prop_assert_eq!(found, ops("0F"));
     }
 }
+
+proptest! {
+    #![proptest_config(config(64))]
+
+    /// Large enough for several windows. With the listed order broken, there is none to fall back on.
+    #[test]
+    fn a_large_graph_keeps_a_tight_memory_limit(sketch in sketch(600)) {
+        let roomy = plan(&sketch.runnable())?;
+        let peak = roomy.graph().actors().map(|actor| roomy.peak_memory(actor)).fold(0.0, f64::max);
+        let graph = sketch.scrambled("t").to_builder().memory_limit(peak).build()?;
+        match reorder_with_effort(&graph, 0.01) {
+            Ok(found) => prop_assert!(found.lower_bound() <= found.plan().makespan().min(roomy.makespan())),
+            Err(error) => prop_assert!(error.to_string().starts_with("found no order"), "{error}"),
+        }
+    }
+}
