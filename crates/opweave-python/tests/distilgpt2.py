@@ -1,16 +1,17 @@
-"""Ten steps of distilgpt2: alone, to save what happens, or as a job, to compare with that."""
+"""Ten steps of distilgpt2 as a pipeline. Rank 0 also trains the whole model, and compares."""
 
+import copy
 import os
-import sys
-from pathlib import Path
 
 import torch
 from opweave.torch import Pipeline
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-STEPS = 10
+MODEL = "distilbert/distilgpt2"
 SPLITS = {2: ["transformer.h.3"], 3: ["transformer.h.2", "transformer.h.4"]}
+TEXT = """The ferry leaves the island at seven in the morning, and it takes about an hour to reach
+the town on the other side of the bay. Most of the people on board are on their way to work."""
 
 
 def loss(output, target):
@@ -18,52 +19,55 @@ def loss(output, target):
 
 
 def batch(step):
-    generator = torch.Generator().manual_seed(step)
-    rows, length = 2 + step % 2, 4 + step % 3
-    ids = torch.randint(50257, (rows, length + 1), generator=generator)
+    """Rows and length change, and one row is padded."""
+    rows, length = 2 + step % 2, 6 + step % 3
+    ids = tokens[step:][: rows * (length + 1)].view(rows, -1)
     mask = torch.ones(rows, length, dtype=torch.long)
     mask[0, -1] = 0
     return ids[:, :-1], ids[:, 1:].masked_fill(mask == 0, -100), mask
 
 
-def difference(ours, theirs):
-    return torch.dist(ours, theirs, p=torch.inf).item()
+def compare(what, ours, theirs):
+    """The difference is absolute, unless the values themselves are above 1."""
+    for left, right in zip(
+        ours.flatten().split(1 << 18), theirs.flatten().split(1 << 18), strict=True
+    ):
+        worst[what] = max(
+            worst[what], ((left - right).abs_() / right.abs().clamp_(min=1)).max().item()
+        )
+    assert not ours.sum().isnan()
 
 
-model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
-folder = Path(sys.argv[1])
-
-if "RANK" not in os.environ:
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    for step in range(STEPS):
-        x, y, mask = batch(step)
-        optimizer.zero_grad()
-        value = loss(model(x, attention_mask=mask), y)
-        value.backward()
-        gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-        torch.save((value.item(), gradients), folder / f"{step}.pt")
-        optimizer.step()
-    torch.save(model.state_dict(), folder / "weights.pt")
-    sys.exit()
-
+tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(TEXT).input_ids)
+model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
 total = sum(parameter.numel() for parameter in model.parameters())
+whole = copy.deepcopy(model) if os.environ["RANK"] == "0" else None
+
 split = SPLITS[int(os.environ["WORLD_SIZE"])]
 pipe = Pipeline(model, split, loss, microbatches=2, count=lambda y: (y >= 0).sum())
-optimizer = torch.optim.SGD(pipe.parameters(), lr=1e-3)
+optimizers = [torch.optim.SGD(one.parameters(), lr=1e-3) for one in (pipe, whole) if one]
 worst = {"loss": 0.0, "gradients": 0.0, "weights": 0.0}
-for step in range(STEPS):
+for step in range(10):
     x, y, mask = batch(step)
-    value, gradients = torch.load(folder / f"{step}.pt", mmap=True)
-    optimizer.zero_grad()
-    worst["loss"] = max(worst["loss"], abs(pipe.step(x, y, attention_mask=mask) - value))
-    for name, parameter in pipe.named_parameters():
-        worst["gradients"] = max(worst["gradients"], difference(parameter.grad, gradients[name]))
-    optimizer.step()
+    ours = pipe.step(x, y, attention_mask=mask)
+    if whole:
+        theirs = loss(whole(x, attention_mask=mask), y)
+        theirs.backward()
+        worst["loss"] = max(abs(ours - theirs.item()), worst["loss"])
+    for weight in pipe._weights.all:
+        if weight.is_parameter:
+            gradient = pipe._weights.fetch(weight, weight.tensor.grad)
+            if whole:
+                compare("gradients", gradient, whole.get_parameter(weight.names[0]).grad)
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
 
-state, expected = pipe.state_dict(), torch.load(folder / "weights.pt", mmap=True)
-assert list(state) == (list(expected) if pipe.rank == 0 else [])
-worst["weights"] = max((difference(state[name], expected[name]) for name in state), default=0.0)
-held = sum(parameter.numel() for parameter in model.parameters()) / total
-print(f"holds {held:.0%}, differs by {worst}")
-assert held < 0.75
-assert all(value <= 1e-5 for value in worst.values())
+assert sum(parameter.numel() for parameter in model.parameters()) < 0.75 * total
+state = pipe.state_dict()
+if whole:
+    assert list(state) == list(whole.state_dict())
+    for name, value in whole.state_dict().items():
+        compare("weights", state[name], value)
+    print(f"differs by {worst}")
+    assert all(value <= 1e-5 for value in worst.values())

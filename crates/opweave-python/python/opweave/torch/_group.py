@@ -24,18 +24,18 @@ class Group:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's small `value`."""
-        return [self.share(value, rank) for rank in self.ranks]
-
-    def share(self, value: Any, root: int = 0) -> Any:
-        """The small `value` of `root`."""
-        if ("share", root) not in self._runs:
+        if ("gather",) not in self._runs:
             graph, outbox = Graph(actors=map(str, self.ranks)), self._outbox
-            graph.task("value", str(root), outbox.pop)
+            given = [graph.task(f"give{rank}", str(rank), outbox.pop) for rank in self.ranks]
             for rank in self.ranks:
-                graph.output(graph.task(str(rank), str(rank), lambda got: got, inputs="value"))
-            self._start(("share", root), graph)
-        self._outbox[:] = [value] if self.rank == root else []
-        return self._runs["share", root].step()
+                graph.output(graph.task(f"get{rank}", str(rank), lambda *got: got, inputs=given))
+            self._start(("gather",), graph)
+        self._outbox[:] = [value]
+        return list(self._runs["gather",].step())
+
+    def share(self, value: Any) -> Any:
+        """The small `value` of rank 0."""
+        return self.gather(value if self.rank == 0 else None)[0]
 
     def broadcast(self, tensor: torch.Tensor | None, size: int, ranks: Sequence[int]) -> None:
         """Copies the first rank's `tensor`, of `size` bytes, into those of the other `ranks`."""

@@ -111,7 +111,7 @@ class Pipeline:
             if weight.is_parameter and self._weights.holds(weight):
                 yield weight.names[0], weight.tensor
 
-    def step(self, input: Any, target: Any = None, /, **kwargs: Any) -> float:
+    def step(self, input: Any, target: Any = None, **kwargs: Any) -> float:
         """Adds the gradients of one batch to the parameters, and returns its mean loss.
 
         `input` is the model's argument, a tuple of them, or a dict of keyword arguments like
@@ -119,13 +119,13 @@ class Pipeline:
         """
         return self._run(self._batch(input, target, kwargs), backward=True)
 
-    def evaluate(self, input: Any, target: Any = None, /, **kwargs: Any) -> float:
+    def evaluate(self, input: Any, target: Any = None, **kwargs: Any) -> float:
         """The mean loss of one batch, in `eval` mode and without gradients."""
         with eval_mode(self._model):
             return self._run(self._batch(input, target, kwargs), backward=False)
 
     def verify(
-        self, input: Any, target: Any = None, /, *, tolerance: float | None = None, **kwargs: Any
+        self, input: Any, target: Any = None, *, tolerance: float | None = None, **kwargs: Any
     ) -> Verified:
         """Compares a step's loss and gradients with the unsplit model's, or raises `VerifyError`.
 
@@ -219,11 +219,20 @@ class Pipeline:
         stages.begin(microbatches, batch.digest, (backward, self._model.training, batch.way))
         weights.begin_step()
         try:
-            with self._splitter, self._randomness, torch.set_grad_enabled(backward):
+            # In inference mode, tensors would not count their changes.
+            with (
+                self._splitter,
+                self._randomness,
+                torch.inference_mode(False),
+                torch.set_grad_enabled(backward),
+            ):
                 loss, reports = stages.read(self._runs[backward].step())
         except BaseException as error:
             weights.abandon_step()
-            if isinstance(error, TaskError) and (ours := _our_own(error)):
+            if not isinstance(error, TaskError):
+                # The step is half done, and other ranks must not wait for the rest.
+                self.close()
+            elif ours := _our_own(error):
                 raise ours from error
             raise
         finally:
