@@ -6,6 +6,7 @@
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+use std::{mem, process};
 
 use opweave_exec::BoxError;
 
@@ -15,8 +16,12 @@ use crate::poll::{self, Stop};
 
 /// The sessions that are ending. Dropping this waits for them, since one that is cut short by the
 /// end of the process may not have sent its last bytes.
-#[derive(Debug, Default)]
-pub(crate) struct Closing(Mutex<Vec<Ending>>);
+#[derive(Debug)]
+pub(crate) struct Closing {
+    endings: Mutex<Vec<Ending>>,
+    /// A forked child has none of the threads, and must leave its parent's communicators alone.
+    process: u32,
+}
 
 #[derive(Debug)]
 struct Ending {
@@ -36,6 +41,13 @@ pub(crate) struct Open {
 }
 
 impl Closing {
+    pub(crate) fn new() -> Arc<Self> {
+        Arc::new(Self {
+            endings: Mutex::default(),
+            process: process::id(),
+        })
+    }
+
     pub(crate) fn manage(self: &Arc<Self>, session: Session, timeout: Duration) -> Open {
         Open {
             session: Some(session),
@@ -48,7 +60,7 @@ impl Closing {
     /// Waits until each session has ended or used up its time.
     pub(crate) fn wait(&self, stop: Stop<'_>) -> Result<(), BoxError> {
         poll::until(stop, || {
-            let mut endings = lock(&self.0);
+            let mut endings = lock(&self.endings);
             for ended in endings.extract_if(.., |ending| ending.thread.is_finished()) {
                 let _ = ended.thread.join();
             }
@@ -66,7 +78,9 @@ impl Open {
 
 impl Drop for Closing {
     fn drop(&mut self) {
-        let _ = self.wait(&|| Ok(()));
+        if self.process == process::id() {
+            let _ = self.wait(&|| Ok(()));
+        }
     }
 }
 
@@ -75,6 +89,9 @@ impl Drop for Open {
         let (Some(mut session), timeout) = (self.session.take(), self.timeout) else {
             return;
         };
+        if self.closing.process != process::id() {
+            return mem::forget(session);
+        }
         if !self.orderly {
             session.give_up();
         }
@@ -83,7 +100,7 @@ impl Drop for Open {
             .name("opweave-nccl".to_owned())
             .spawn(end)
         {
-            lock(&self.closing.0).push(Ending {
+            lock(&self.closing.endings).push(Ending {
                 thread,
                 start: Instant::now(),
                 timeout,

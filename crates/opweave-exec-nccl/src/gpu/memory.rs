@@ -94,9 +94,10 @@ impl Memory {
 
     /// Gives back what the pool holds but nobody uses.
     pub(super) fn trim(&self, _: &Current) -> Result<()> {
+        let Some(pool) = self.pool else {
+            return Ok(());
+        };
         // SAFETY: the pool is never destroyed, and trimming leaves live allocations alone.
-        self.pool.map_or(Ok(()), |pool| {
-            unsafe { mem_pool::trim_to(pool, 0) }.or_fail("cuMemPoolTrimTo")
-        })
+        unsafe { mem_pool::trim_to(pool, 0) }.or_fail("cuMemPoolTrimTo")
     }
 }

@@ -13,6 +13,7 @@ pub(crate) const ALL: &[Case] = named![
     four_ranks_take_their_own_gpus_and_connect_before_the_first_step,
     collectives_among_some_of_three_ranks,
     a_caller_needs_no_gpu,
+    a_forked_child_leaves_the_communicators_alone,
     a_gpu_without_memory_pools,
     a_lost_peer_that_nccl_does_not_notice,
     an_abort_that_never_returns,
@@ -82,6 +83,10 @@ fn a_caller_needs_no_gpu(machine: &Machine) {
             .env("LOCAL_RANK", rank.to_string());
     });
     ranks.succeed();
+}
+
+fn a_forked_child_leaves_the_communicators_alone(machine: &Machine) {
+    machine.start("forking", 2).succeed();
 }
 
 fn a_gpu_without_memory_pools(machine: &Machine) {
@@ -155,7 +160,8 @@ fn a_tensor_on_the_wrong_gpu(machine: &Machine) {
 }
 
 fn what_is_missing_is_named_on_every_rank(machine: &Machine) {
-    let lacks: [(&[(&str, &str)], &[&str]); 8] = [
+    type Variables = &'static [(&'static str, &'static str)];
+    let lacks: [(Variables, &[&str]); 8] = [
         (
             &[("STAND_IN_GPUS", "0")],
             &[

@@ -22,10 +22,8 @@ struct Memory {
 impl Memory {
     fn new(stream: usize) -> Outcome<Self> {
         // SAFETY: no stream is ever destroyed, and the memory is written before it is read.
-        Ok(Self {
-            address: unsafe { result::malloc_async(stream as CUstream, LEN) }?,
-            stream,
-        })
+        let address = unsafe { result::malloc_async(stream as CUstream, LEN) }?;
+        Ok(Self { address, stream })
     }
 
     fn into_tensor(self, gpu: Gpu) -> Outcome<Tensor> {

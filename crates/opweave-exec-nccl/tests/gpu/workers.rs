@@ -16,7 +16,9 @@ use crate::streams::other_streams;
 use crate::twin::{PLANNED, compare, join};
 use crate::{Outcome, named};
 
-pub(crate) const ALL: &[(&str, fn() -> Outcome)] = named![
+type Worker = (&'static str, fn() -> Outcome);
+
+pub(crate) const ALL: &[Worker] = named![
     alone,
     pipeline,
     collectives,
@@ -27,6 +29,7 @@ pub(crate) const ALL: &[(&str, fn() -> Outcome)] = named![
     stuck_in_all_reduce,
     late_to_close,
     served,
+    forking,
     without_nccl,
     on_another_gpu,
     version,
@@ -241,6 +244,29 @@ fn late_to_close() -> Outcome {
         .step(())?;
     drop(kept);
     compare(&job, &crossing()?, 1, mix).map(drop)
+}
+
+/// A child that drops its copy of the run, as a Python process does when it exits.
+#[allow(unsafe_code)]
+fn forking() -> Outcome {
+    let actor = Actor::new(Gpu::local()?).tasks(|gpu, _| Ok(gpu.upload(&Tensor::scalar(1u32))?));
+    let mut run = join(Nccl::new())?
+        .run(&plan(&crossing()?)?)
+        .in_step(actor)?;
+    let mut status = -1;
+    // SAFETY: the other threads are idle, and the child only drops the run before it ends.
+    unsafe {
+        match libc::fork() {
+            0 => {
+                drop(run);
+                libc::_exit(0)
+            }
+            child => libc::waitpid(child, &raw mut status, 0),
+        };
+    }
+    assert_eq!(status, 0);
+    run.step(())?;
+    Ok(())
 }
 
 /// Rank 0 only calls, so it needs no GPU.
