@@ -1,6 +1,8 @@
 //! Schedules whose stages go round the ranks: rank `r` holds stages `r`, `r + ranks`, and so on.
 //! With one chunk per rank they are the plain pipelines.
 
+use std::collections::VecDeque;
+use std::iter::once;
 use std::ops::Range;
 
 use super::Size;
@@ -8,14 +10,14 @@ use crate::{Action, Pass};
 
 /// GPipe: every forward, then every backward.
 pub(super) fn gpipe(size: Size, rank: usize) -> Vec<Action> {
-    let (forwards, backwards) = passes(size, rank, [0..size.microbatches]);
+    let (forwards, backwards) = passes(size, rank, once(0..size.microbatches));
     [forwards, backwards].concat()
 }
 
 /// Breadth first: a chunk sees every microbatch before the next chunk sees any, and the backward
 /// passes mirror the forward ones.
 pub(super) fn breadth_first(size: Size, rank: usize) -> Vec<Action> {
-    let (forwards, _) = passes(size, rank, [0..size.microbatches]);
+    let (forwards, _) = passes(size, rank, once(0..size.microbatches));
     let backwards = forwards
         .iter()
         .rev()
@@ -35,7 +37,7 @@ pub(super) fn alternating(size: Size, rank: usize) -> Vec<Action> {
 /// can put off `r` weight passes at no cost in peak memory, and they fill the closing bubble.
 pub(super) fn zero_bubble(size: Size, rank: usize) -> Vec<Action> {
     let mut order = Vec::new();
-    let mut put_off = std::collections::VecDeque::new();
+    let mut put_off = VecDeque::new();
     for action in take_turns(size, rank, 1) {
         if action.pass == Pass::Forward {
             order.push(action);
