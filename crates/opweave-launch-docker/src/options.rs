@@ -3,7 +3,7 @@
 use bollard::models::ResourcesUlimits;
 use opweave_job::{JobSpec, Role, Settings, Size};
 use opweave_launch::{Error, Result};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use crate::BACKEND;
 use crate::reference::Reference;
@@ -17,6 +17,7 @@ pub(crate) struct Options {
     pub(crate) host: Option<String>,
     pub(crate) pull: Pull,
     pub(crate) network: Option<String>,
+    #[serde(deserialize_with = "name_or_id")]
     pub(crate) user: Option<String>,
     pub(crate) privileged: bool,
     pub(crate) shm_size: Option<Size>,
@@ -79,6 +80,19 @@ impl TryFrom<String> for Ulimit {
             "`{text}` is not NAME:SOFT:HARD, such as memlock:-1:-1"
         ))
     }
+}
+
+fn name_or_id<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected NAME, UID or UID:GID")]
+    enum User {
+        Name(String),
+        Id(u32),
+    }
+    Ok(Option::deserialize(input)?.map(|user| match user {
+        User::Name(name) => name,
+        User::Id(id) => id.to_string(),
+    }))
 }
 
 /// Whether Docker takes `text` as the name of a volume or a network.
