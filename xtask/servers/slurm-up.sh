@@ -30,7 +30,7 @@ rm -rf "$S/log"; mkdir -p "$S/log" "$R/gpu"
 trap '[ $? = 0 ] || down' EXIT
 (umask 077; head -c 128 /dev/urandom >"$R/munge.key")
 bash "$HERE/rootfs.sh" "$R/image"
-read -ra ports < <(free_ports 12)
+read -ra ports < <(free_ports 13)
 next_port() { port=${ports[0]}; ports=("${ports[@]:1}"); }
 
 # cluster NAME NODE...: writes what both clusters have, and commands in NAME/bin that reach it.
@@ -86,7 +86,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 END
 
-cluster main cpu1 cpu2 gpu1 gpu2 lane1 lane2 >"$R/main.conf"
+cluster main cpu1 cpu2 gpu1 gpu2 lane1 lane2 spare >"$R/main.conf"
 next_port; dbd=$port
 next_port; db=$port
 # Slurm reaches cgroup v2 only through systemd.
@@ -101,6 +101,10 @@ PartitionName=gpu-brief Nodes=gpu[1-2] MaxTime=5
 PartitionName=gpu-wide Nodes=gpu[1-2]
 PartitionName=lane-1 Nodes=lane1
 PartitionName=lane-2 Nodes=lane2
+PartitionName=spare-low Nodes=spare
+PartitionName=spare-high Nodes=spare PriorityTier=2
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=127.0.0.1
 AccountingStoragePort=$dbd

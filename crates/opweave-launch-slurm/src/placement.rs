@@ -8,9 +8,10 @@ use opweave_launch::backend::{Env, Placement, need};
 use opweave_launch::{Error, ErrorKind, Result};
 use opweave_select::{Order, choose, is_pattern};
 
+use crate::allocation::{self, Component};
 use crate::commands::Commands;
 use crate::options::Options;
-use crate::{allocation, partitions};
+use crate::partitions;
 
 pub(crate) async fn place(
     commands: &Commands,
@@ -18,23 +19,18 @@ pub(crate) async fn place(
     options: &Options,
     partition: Option<&str>,
 ) -> Result<Placement> {
-    let placement = Placement::default();
-    match partition {
-        Some(chosen) if job.queue.as_deref().is_some_and(is_pattern) => {
-            check_chosen(commands, job, options, chosen).await?;
-            Ok(placement)
-        }
-        Some(named) => check_size(commands, job, options, named)
-            .await
-            .map(|()| placement),
-        None => match partitions::default(commands).await? {
-            Some(default) => {
-                check_size(commands, job, options, &default).await?;
-                Ok(placement.queue(default))
-            }
-            None => Ok(placement),
-        },
+    let default = match partition {
+        Some(_) => None,
+        None => partitions::default(commands).await?,
+    };
+    let Some(partition) = partition.or(default.as_deref()) else {
+        return Ok(Placement::default());
+    };
+    check_size(commands, job, options, partition).await?;
+    if job.queue.as_deref().is_some_and(is_pattern) {
+        check_chosen(commands, job, options, partition).await?;
     }
+    Ok(Placement::default().queue(partition))
 }
 
 /// For the selectors' choice, where any doubt is a reason to take the next.
@@ -61,8 +57,8 @@ async fn check_chosen(
     }
 }
 
-/// For the user's or the site's choice, which is refused only if it is certainly too small. Its
-/// nodes may be down for a while, and a site may send a job on to another partition.
+/// Refuses only a partition that is certainly too small. Its nodes may be down for a while, and a
+/// site may send a job on to another partition.
 async fn check_size(
     commands: &Commands,
     job: &JobSpec,
@@ -72,6 +68,19 @@ async fn check_size(
     let Some(queue) = partitions::at_full_strength(commands, partition).await? else {
         return Ok(());
     };
+    let shapes = queue
+        .environments
+        .iter()
+        .flat_map(|pool| &pool.instance_types);
+    let nodes: u64 = shapes.filter_map(|shape| shape.hosts).sum();
+    let parts = Component::all(job).len() as u64;
+    if nodes < parts {
+        let message = format!(
+            "{partition} does not take the job: its roles' resources differ, so it needs {parts} nodes, not {nodes}"
+        );
+        return Err(Error::new(ErrorKind::NoQueue, message)
+            .with_hint("roles with the same resources can share a node"));
+    }
     let mut job = job.clone();
     for role in &mut job.roles {
         role.resources.cpus = Some(role.resources.cpus.map_or(1.0, f64::ceil));

@@ -97,18 +97,32 @@ pub(crate) fn outcome(record: Option<&Record>, notes: &Notes, log: &str, dir: &P
             let failure = Failure::new(Reason::OutOfMemory, message);
             Outcome::Failed(failure.rank(task.rank).exit_code(task.status))
         }
-        // A task that fails then has only lost its peers, or its node.
+        // When Slurm ends a job, a task may fail for its peers' sake before its own SIGTERM comes.
         (_, Some(Ending::Preempted)) => failed(Reason::Preempted, "Slurm preempted the job"),
         (_, Some(Ending::NodeFailed)) => failed(Reason::Lost, "one of the job's nodes failed"),
-        (Some(Cause::Task(task)), _) => Outcome::Failed(failure_of(task)),
+        (_, Some(Ending::TimedOut)) => failed(Reason::TimedOut, "ran past its time limit on Slurm"),
         (None, Some(Ending::Completed)) => Outcome::Succeeded,
         (None, None) if notes.end == Some(0) => Outcome::Succeeded,
-        (_, Some(Ending::TimedOut)) => failed(Reason::TimedOut, "ran past its time limit on Slurm"),
         _ if lacked_memory => failed(Reason::OutOfMemory, "the job ran out of memory"),
         (_, Some(Ending::Cancelled)) => Outcome::Cancelled,
+        (Some(Cause::Task(task)), _) => Outcome::Failed(failure_of(task)),
+        // srun sends the other tasks SIGTERM when one is killed.
+        _ if let Some(failure) = killed_task(log) => Outcome::Failed(failure),
         (Some(Cause::Term(Some(task))), _) => Outcome::Failed(failure_of(task)),
         _ => Outcome::Failed(unexplained(record, notes, log, dir)),
     }
+}
+
+/// A task that was killed together with its worker, so that only `srun` could tell of it, with a
+/// line such as `srun: error: node7: tasks 2-3: Killed`.
+fn killed_task(log: &str) -> Option<Failure> {
+    let (_, report) = log.lines().find_map(|line| line.split_once(": task"))?;
+    let ranks = report
+        .trim_start_matches('s')
+        .trim()
+        .strip_suffix(": Killed")?;
+    let rank = ranks.split([',', '-']).next()?.parse().ok()?;
+    Failure::of_replica(rank, exit_of(KILLED), b"")
 }
 
 /// A failure that no task has owned up to.
@@ -231,6 +245,12 @@ mod tests {
         ] {
             assert_eq!(ended(Some(state), &notes, ""), expected, "{state}");
         }
+    }
+
+    #[test]
+    fn a_task_that_misses_its_peers_does_not_hide_a_cancel() {
+        let notes = notes(Some(Cause::Task(task(1))), Some(0));
+        assert_eq!(ended(Some("CANCELLED"), &notes, ""), "Cancelled");
     }
 
     #[test]

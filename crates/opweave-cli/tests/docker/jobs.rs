@@ -114,7 +114,7 @@ fn limits_mounts_and_settings_reach_the_container() {
                 {"source": volume, "target": "/cache"},
             ],
         }],
-        "docker": {"user": "65534", "ulimits": ["nofile:99:99"], "devices": ["/dev/kmsg"]},
+        "docker": {"user": 65534, "ulimits": ["nofile:99:99"], "devices": ["/dev/kmsg"]},
     });
     user.write("job.json", &job.to_string());
     user.opweave(&["run", "job.json"])

@@ -1,7 +1,8 @@
-//! A controller that is slow or gives odd answers, and how often it is asked. Scripts in the user's
-//! `bin` stand between opweave and the real commands.
+//! A cluster that is slow, gives odd answers or takes nodes away, and how often it is asked.
+//! Scripts in the user's `bin` stand between opweave and the real commands.
 
 use std::fs;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use futures::TryStreamExt;
@@ -10,7 +11,7 @@ use opweave::job::{JobSpec, Role, State};
 use opweave::launch::{LogChunk, LogQuery};
 
 use crate::backends::{IDLE, User, signal, text, until, variable};
-use crate::{PLAIN, slurm, user};
+use crate::{MAIN, PLAIN, slurm, user};
 
 const TIMED_OUT: &str = "echo 'error: Socket timed out on send/recv operation' >&2; exit 1";
 
@@ -96,6 +97,46 @@ fn a_client_that_is_stopped_while_submitting_loses_no_job() {
     assert!(is_live());
     user.opweave(&["cancel", "halfway"]).success();
     assert!(!is_live());
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn preemption_and_a_failed_node_are_told_apart() {
+    let user = user(MAIN);
+    let victim = || {
+        let id = user.detach("--queue spare-low --cpus 16", IDLE);
+        user.await_ready(&id, 1);
+        id
+    };
+    let id = victim();
+    user.detach("--queue spare-high --cpus 16", "true");
+    assert_eq!(user.outcome(&id)["reason"], "preempted");
+
+    let id = victim();
+    slurm(
+        MAIN,
+        "scontrol",
+        &["update", "nodename=spare", "state=down", "reason=test"],
+    );
+    let status = user.outcome(&id);
+    // The node may have come back by itself.
+    let _ = Command::new("scontrol")
+        .args(["update", "nodename=spare", "state=resume"])
+        .output();
+    assert_eq!(status["reason"], "lost");
+    assert!(
+        status["message"].to_string().contains("nodes failed"),
+        "{status}"
+    );
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn a_task_that_is_killed_whole_is_named() {
+    let script = format!("[ $RANK = 1 ] && sleep 1 && kill -9 $PPID $$; {IDLE}");
+    user(MAIN)
+        .run("-n 3", &script)
+        .fails(137, "rank 1 was killed by signal 9");
 }
 
 #[tokio::test]

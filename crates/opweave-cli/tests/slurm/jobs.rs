@@ -262,6 +262,11 @@ fn a_job_that_cannot_start_says_why_and_leaves_nothing() {
         ),
         ("[slurm]\nqueue = 'nowhere'", 1, "nvalid partition"),
         ("[slurm]\nbin_dir = '/no/such'", 1, "login nodes"),
+        (
+            "[[role]]\nname = 'b'\ncommand = ['true']\nresources = { cpus = 2 }\n[slurm]\nqueue = 'gpu-small'",
+            1,
+            "needs 2 nodes",
+        ),
         ("replicas = 33", 1, "no queue can run this job"),
         ("resources = { cpus = 999 }", 1, "cpu: a replica needs 999"),
     ] {
