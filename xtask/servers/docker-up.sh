@@ -15,4 +15,3 @@ echo "$image" >"$S/image"
 # A job's command must replace this entry point.
 tar -C "$S/root" -c . | docker import -c 'ENV PATH=/bin' -c 'ENTRYPOINT ["false"]' -c 'CMD ["unused"]' - "$image" >/dev/null
 echo "export TEST_DOCKER_IMAGE=$image"
-echo "export TEST_DOCKER_ROOT=$S/root"

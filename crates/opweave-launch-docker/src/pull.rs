@@ -123,3 +123,23 @@ impl Layers {
         (count > 0).then(|| format!("{done} of {count} layers, {megabytes} MB"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn progress_adds_up_the_layers() {
+        let mut layers = Layers::default();
+        for report in [
+            r#"{"status": "Pulling from team/trainer", "id": "1.4"}"#,
+            r#"{"status": "Already exists", "id": "a"}"#,
+            r#"{"status": "Downloading", "id": "b", "progressDetail": {"current": 1, "total": 9000000}}"#,
+            r#"{"status": "Extracting", "id": "b", "progressDetail": {"current": 5, "total": 9000000}}"#,
+            r#"{"status": "Downloading", "id": "c", "progressDetail": {"current": 3000000}}"#,
+        ] {
+            layers.note(serde_json::from_str(report).unwrap());
+        }
+        assert_eq!(layers.summary().unwrap(), "1 of 3 layers, 12 MB");
+    }
+}

@@ -222,3 +222,15 @@ fn unless_done(result: Result<(), Fault>, verb: &str, container: &Container) -> 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_releases_locator_is_read() {
+        let stored = r#"{"host": "unix:///run/docker.sock", "name": "train-7f3k2", "replicas": 2}"#;
+        let place: Place = serde_json::from_str(stored).unwrap();
+        assert_eq!((place.name.as_str(), place.replicas), ("train-7f3k2", 2));
+    }
+}

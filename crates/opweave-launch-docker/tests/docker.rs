@@ -42,6 +42,5 @@ async fn docker_conforms() {
         .leftovers(|id| async move { containers_and_networks(&id) })
         .at_once(6);
     let report = suite.run().await;
-    println!("{report}");
-    assert!(report.passed());
+    assert!(report.passed(), "{report}");
 }

@@ -217,4 +217,13 @@ mod tests {
             [500, 1_000, 4_000, 32_000, 32_000]
         );
     }
+
+    #[test]
+    fn the_first_releases_locator_is_read() {
+        let stored = r#"{"cluster": "main", "bin_dir": null, "id": 17, "name": "train-7f3k2",
+                         "folder": "/scratch/train-7f3k2", "replicas": 2}"#;
+        let place: Place = serde_json::from_str(stored).unwrap();
+        assert_eq!((place.id, place.replicas), (17, 2));
+        assert!(place.folder.path().ends_with(&place.name));
+    }
 }

@@ -33,8 +33,7 @@ async fn conforms(cluster: &str) {
         .leftovers(move |id| std::future::ready(live_jobs(&bin_dir, &id)))
         .at_once(8);
     let report = suite.run().await;
-    println!("{report}");
-    assert!(report.passed());
+    assert!(report.passed(), "{report}");
 }
 
 #[tokio::test]

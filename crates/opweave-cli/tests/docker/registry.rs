@@ -7,7 +7,7 @@ use std::{fs, thread};
 
 use serde_json::json;
 
-use crate::backends::{User, text, tool};
+use crate::backends::{User, signal, text, tool};
 use crate::docker;
 
 /// In base64 this has `+` and `/` wherever it stands.
@@ -123,4 +123,16 @@ fn a_private_image_is_pulled_with_the_saved_login() {
         from_file.err.contains(&format!("pulling {image}")),
         "{from_file:?}"
     );
+}
+
+#[test]
+#[ignore = "needs a Docker engine"]
+fn ctrl_c_stops_a_pull() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let user = User::new(&["--image", &format!("{}/slow", silent.local_addr().unwrap())]);
+    let mut client = user.job("", "true").spawn().unwrap();
+    let _connection = silent.accept().unwrap();
+    signal("INT", client.id());
+    assert_eq!(client.wait().unwrap().code(), Some(130));
+    assert!(user.jobs().is_empty());
 }
