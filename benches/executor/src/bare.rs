@@ -71,10 +71,12 @@ fn ring(bytes: usize, sleep: bool) -> Result<()> {
         }
     };
     let mut round = 0u32;
-    while rank != 0 {
-        round = round.wrapping_add(1);
-        wait(round);
-        pass_on(round, mailbox(rank).wrapping_add(contents));
+    if rank != 0 {
+        loop {
+            round = round.wrapping_add(1);
+            wait(round);
+            pass_on(round, mailbox(rank).wrapping_add(contents));
+        }
     }
     let message: Vec<u8> = (0..bytes).map(|index| index as u8).collect();
     print_median(|| {
@@ -116,9 +118,11 @@ fn socket(bytes: usize, poll: bool) -> Result<()> {
         outgoing.copy_from_slice(from);
         (&stream).write_all(&outgoing)
     };
-    while rank != 0 {
-        read(&mut incoming)?;
-        write(&incoming)?;
+    if rank != 0 {
+        loop {
+            read(&mut incoming)?;
+            write(&incoming)?;
+        }
     }
     print_median(|| {
         write(&message)?;

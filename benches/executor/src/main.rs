@@ -27,6 +27,8 @@ use gang::Gang;
 const TURNS: usize = 5;
 const MIB: usize = 1 << 20;
 
+type Row = fn(&Report) -> Result<()>;
+
 fn main() -> Result<()> {
     let args: Vec<_> = env::args().skip(1).collect();
     if let [flag, worker, bytes] = &args[..]
@@ -40,7 +42,7 @@ fn main() -> Result<()> {
     // So that "more ranks than cores" means the same on a larger machine.
     gang::confine_to(0..2)?;
     let report = Report::new("Executor");
-    let rows: [(&str, fn(&Report) -> Result<()>); 7] = [
+    let rows: [(&str, Row); 7] = [
         ("small", small),
         ("large", large),
         ("tcp", tcp),

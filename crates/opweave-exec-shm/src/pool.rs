@@ -96,6 +96,23 @@ impl Pool {
     }
 }
 
+/// One kept tensor keeps the whole file, so all else in it has to be given back.
+impl Drop for Pool {
+    fn drop(&mut self) {
+        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let in_use = state
+            .blocks
+            .iter()
+            .filter(|&&(block, _)| self.segment.orphan(block));
+        let mut gap_start = self.segment.pool().start;
+        for &(block, size) in in_use.chain(&[(Block(state.reserved), 0)]) {
+            // SAFETY: no block in use lies in the gap, and no more will be handed out.
+            unsafe { self.segment.discard(gap_start..block.0) };
+            gap_start = block.0 + size;
+        }
+    }
+}
+
 /// Touching a page that the file system cannot supply is a `SIGBUS`. Reserving it first makes
 /// that an error.
 pub(crate) fn reserve(file: &File, folder: &Path, from: usize, to: usize) -> Result<(), Error> {
@@ -131,4 +148,35 @@ fn past_limit(len: usize, in_use: usize, limit: usize) -> Error {
          hint: OPWEAVE_POOL_LIMIT raises it"
     );
     Error::new(ErrorKind::Limit, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn a_kept_block_pins_only_its_own_pages() {
+        let folder = Path::new("/dev/shm");
+        let file = crate::files::create(folder, None, 16 * MIB).unwrap();
+        let mebibytes = || file.metadata().unwrap().blocks() as usize * 512 / MIB;
+        let segment = Segment::new(memmap2::MmapRaw::map_raw(&file).unwrap(), LINE, 0).unwrap();
+        let pool = Pool::new(Arc::clone(&segment), file.try_clone().unwrap(), folder);
+        let [read, kept, unread, last] =
+            [2 * MIB, 100, 4 * MIB, 3 * MIB].map(|len| pool.store(&vec![7; len]).unwrap());
+        [read, last]
+            .iter()
+            .for_each(|block| segment.release(block.0 as u64));
+        assert_eq!(mebibytes(), 9);
+        drop(pool);
+        assert_eq!(mebibytes(), 4);
+        segment.release(unread.0 as u64);
+        assert_eq!(mebibytes(), 0);
+        // SAFETY: `store` gave this reference, to a block of 100 bytes that it has written.
+        let kept = unsafe { segment.loan(kept, kept.0 + LINE..kept.0 + LINE + 100) };
+        assert_eq!(kept.bytes(), [7; 100]);
+    }
 }

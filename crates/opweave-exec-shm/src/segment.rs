@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use memmap2::MmapRaw;
+use memmap2::{MmapRaw, UncheckedAdvice};
 use opweave_exec::transport::{Birthplace, Lender, Loan, LoanMut};
 
 use crate::files::Id;
@@ -30,6 +30,11 @@ const ID_AT: [usize; 2] = [8, 16];
 const SIZE_AT: usize = 8;
 /// Set in a block's count once a tensor that a user could keep points at it.
 const HELD: u64 = 1 << 63;
+/// Set in a block's count once its owner has gone, so that the last reader frees its pages.
+const ORPHAN: u64 = 1 << 62;
+const REFERENCES: u64 = ORPHAN - 1;
+/// A multiple of every page size.
+const PAGES: usize = 64 << 10;
 /// However small they are, only this many blocks may be held, which keeps the search for room short.
 const MOST_HELD_BLOCKS: u64 = 1024;
 
@@ -109,7 +114,32 @@ impl Segment {
 
     pub(crate) fn is_free(&self, block: Block) -> bool {
         // REUSE: pairs with `release`, so that every reader has done before the block is rewritten.
-        self.word(block.0).load(Acquire) & !HELD == 0
+        self.word(block.0).load(Acquire) & REFERENCES == 0
+    }
+
+    /// Leaves `block` to those who refer to it, if anybody does.
+    pub(crate) fn orphan(&self, block: Block) -> bool {
+        // REUSE
+        self.word(block.0).fetch_or(ORPHAN, Acquire) & REFERENCES != 0
+    }
+
+    /// Gives the whole pages within `bytes` back to the file system.
+    ///
+    /// # Safety
+    ///
+    /// Nobody uses `bytes`, now or ever again.
+    pub(crate) unsafe fn discard(&self, bytes: Range<usize>) {
+        let (start, end) = (
+            bytes.start.next_multiple_of(PAGES),
+            bytes.end.min(self.map.len()) / PAGES * PAGES,
+        );
+        if start < end {
+            // SAFETY: the pages lie within the map, and the caller vouches that they are unused.
+            let _ = unsafe {
+                self.map
+                    .unchecked_advise_range(UncheckedAdvice::Remove, start, end - start)
+            };
+        }
     }
 
     /// The block at `at`, as named by a message, if it is one and contains `bytes`.
@@ -190,10 +220,12 @@ impl Segment {
         }
     }
 
+    fn size(&self, block: Block) -> u64 {
+        self.word(block.0 + SIZE_AT).load(Relaxed)
+    }
+
     fn weight(&self, block: Block) -> u64 {
-        self.word(block.0 + SIZE_AT)
-            .load(Relaxed)
-            .max(self.most_held / MOST_HELD_BLOCKS)
+        self.size(block).max(self.most_held / MOST_HELD_BLOCKS)
     }
 
     fn word(&self, at: usize) -> &AtomicU64 {
@@ -223,10 +255,18 @@ impl Lender for Segment {
         }
         let block = Block(token as usize);
         // Read first: the owner may reuse the header the moment the count is zero.
-        let weight = self.weight(block);
+        let (size, weight) = (self.size(block), self.weight(block));
         // REUSE
-        if self.word(block.0).fetch_sub(1, AcqRel) == HELD | 1 {
+        let before = self.word(block.0).fetch_sub(1, AcqRel);
+        if before & REFERENCES != 1 {
+            return;
+        }
+        if before & HELD != 0 {
             self.word(HELD_BYTES_AT).fetch_sub(weight, Relaxed);
+        }
+        if before & ORPHAN != 0 {
+            // SAFETY: that was the last reference, and there is no owner to hand the block out again.
+            unsafe { self.discard(block.0..block.0.saturating_add(size as usize)) };
         }
     }
 }

@@ -11,7 +11,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use crate::error::{Error, Result};
 use crate::fork::NotInherited;
 use crate::handshake::{self, Hello, Purpose, Rebuff};
-use crate::line::Line;
+use crate::line::{self, Line};
 use crate::room::{Room, State};
 
 /// Handshakes that may be under way at once, beyond one for each rank. Past that the oldest is
@@ -168,6 +168,7 @@ fn admit(
                 "rank {rank} has opened more than {MAX_STREAMS} unused streams"
             )));
         }
+        line::keep_alive(&stream, room.me.link_timeout)?;
         // In one go: once it has the reply, the caller may write all it has and leave the job.
         return room.update(|state| {
             handshake::write_reply(&mut stream, Ok(proof))?;

@@ -10,7 +10,7 @@ use crate::door::describe_ports;
 use crate::error::{Error, ErrorKind, Result};
 use crate::frame::Kind;
 use crate::handshake::{self, Purpose, Rebuff};
-use crate::line::Line;
+use crate::line::{self, Line};
 use crate::meeting::Meeting;
 use crate::room::{Room, State};
 
@@ -212,6 +212,9 @@ pub(crate) fn call(
         return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
     }
     stream.set_nodelay(true)?;
+    if let Purpose::Stream(_) = purpose {
+        line::keep_alive(&stream, room.me.link_timeout)?;
+    }
     stream.set_read_timeout(Some(timeout))?;
     // Hanging up on a listener that may just have admitted this rank would look like its death.
     let challenged =

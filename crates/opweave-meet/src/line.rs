@@ -18,6 +18,18 @@ const MAX_MAILBOX: usize = 4 * MAX_BODY;
 /// What a letter counts for beyond its body, so that empty ones are bounded too.
 pub(crate) const ENVELOPE: usize = 1024;
 const KEEPALIVE_EVERY: Duration = Duration::from_secs(1);
+/// Well below the minutes after which a firewall or NAT forgets an idle connection.
+const STREAM_IDLE: Duration = Duration::from_secs(30);
+
+/// Probes a stream while it is idle, so that nothing between the ranks drops it unnoticed. It gives
+/// up later than a line does, which leaves a cut link for the line to report.
+pub(crate) fn keep_alive(stream: &TcpStream, link_timeout: Duration) -> io::Result<()> {
+    let interval = link_timeout.clamp(KEEPALIVE_EVERY, Duration::from_secs(i16::MAX as u64));
+    let probes = TcpKeepalive::new()
+        .with_time(STREAM_IDLE)
+        .with_interval(interval);
+    SockRef::from(stream).set_tcp_keepalive(&probes.with_retries(3))
+}
 
 pub(crate) struct Line {
     peer: usize,

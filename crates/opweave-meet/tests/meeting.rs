@@ -261,6 +261,17 @@ fn a_stream_is_there_even_if_its_rank_leaves_at_once() {
 }
 
 #[test]
+fn both_ends_of_a_stream_probe_it_while_it_is_idle() {
+    let ranks = Meeting::on_loopback(2).unwrap();
+    for end in [
+        ranks[1].connect(0, 1).unwrap(),
+        ranks[0].accept(1, 1, AGES).unwrap().unwrap(),
+    ] {
+        assert!(socket2::SockRef::from(&end).keepalive().unwrap());
+    }
+}
+
+#[test]
 fn a_local_job_listens_on_loopback_only() {
     let (env, port) = Env::on_one_port(2);
     // As torchrun names the host of a job on one machine.

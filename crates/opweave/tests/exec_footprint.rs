@@ -184,10 +184,8 @@ fn a_forked_child_that_drops_its_copies_harms_neither_the_run_nor_a_kept_tensor(
             }
             let mut status = -1;
             // SAFETY: `status` is a place for an integer.
-            assert_eq!(
-                (unsafe { waitpid(child, &raw mut status, 0) }, status),
-                (child, 0)
-            );
+            let ended = unsafe { waitpid(child, &raw mut status, 0) };
+            assert_eq!((ended, status), (child, 0));
         }
         (0..3).for_each(|_| drop(run.step(()).unwrap()));
         assert!(

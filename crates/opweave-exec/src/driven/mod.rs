@@ -48,13 +48,19 @@ pub(crate) fn serve<'a, S: Send>(
         return Ok(());
     };
     thread::scope(|scope| {
+        let mut others = Vec::new();
         for (engine, mut actor) in actors {
-            let thread = actor_thread().spawn_scoped(scope, move || {
-                drop(serve_one(engine, &mut actor, Limits::NONE))
-            });
-            thread.map_err(|cause| no_thread(&run.job, &cause))?;
+            let thread = actor_thread()
+                .spawn_scoped(scope, move || serve_one(engine, &mut actor, Limits::NONE));
+            others.push(thread.map_err(|cause| no_thread(&run.job, &cause))?);
         }
-        serve_one(first, &mut first_actor, Limits::user(None))
+        serve_one(first, &mut first_actor, Limits::user(None))?;
+        let join = |other: thread::ScopedJoinHandle<'_, _>| {
+            other
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        others.into_iter().try_for_each(join)
     })
 }
 

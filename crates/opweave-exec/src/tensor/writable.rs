@@ -20,7 +20,7 @@ enum BufferMut {
 }
 
 impl TensorMut {
-    /// A tensor of zeros on the heap. [`Task::output`](crate::Task::output) saves a copy over this.
+    /// A tensor of zeros on the heap. [`output`](crate::Context::output) saves a copy over this.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
         Self::zeros_of(Layout::new(dtype, shape)?)
     }

@@ -39,10 +39,12 @@ fn on_gpu(number: i64) -> Tensor {
     Tensor::on_device(DType::I64, &[], Arc::new(Buffer(Tensor::scalar(number)))).unwrap()
 }
 
+type Wires = HashMap<(usize, usize), Vec<Tensor>>;
+
 #[derive(Clone, Default)]
 struct StandIn {
     /// What is on offer from one rank to another. A send lasts until it has been taken.
-    wires: Arc<Mutex<HashMap<(usize, usize), Vec<Tensor>>>>,
+    wires: Arc<Mutex<Wires>>,
     closed: Counter,
     aborted: Counter,
     rank: usize,
@@ -69,7 +71,7 @@ impl StandIn {
     fn poll<T>(
         &self,
         cancel: &Cancel<'_>,
-        mut look: impl FnMut(&mut HashMap<(usize, usize), Vec<Tensor>>) -> Option<T>,
+        mut look: impl FnMut(&mut Wires) -> Option<T>,
     ) -> Result<T, BoxError> {
         loop {
             if let Some(found) = look(&mut self.wires.lock().unwrap()) {

@@ -1,6 +1,6 @@
 //! The executor, with ranks as threads of this process, over each transport.
 
-#![allow(clippy::unwrap_used, clippy::panic)]
+#![allow(clippy::unwrap_used, clippy::panic, clippy::print_stdout)]
 
 mod collectives;
 mod common;
