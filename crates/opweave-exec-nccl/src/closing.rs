@@ -6,7 +6,6 @@
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{mem, process};
 
 use opweave_exec::BoxError;
 
@@ -16,12 +15,8 @@ use crate::poll::{self, Stop};
 
 /// The sessions that are ending. Dropping this waits for them, since one that is cut short by the
 /// end of the process may not have sent its last bytes.
-#[derive(Debug)]
-pub(crate) struct Closing {
-    endings: Mutex<Vec<Ending>>,
-    /// A forked child has none of the threads, and must leave its parent's communicators alone.
-    process: u32,
-}
+#[derive(Debug, Default)]
+pub(crate) struct Closing(Mutex<Vec<Ending>>);
 
 #[derive(Debug)]
 struct Ending {
@@ -41,13 +36,6 @@ pub(crate) struct Open {
 }
 
 impl Closing {
-    pub(crate) fn new() -> Arc<Self> {
-        Arc::new(Self {
-            endings: Mutex::default(),
-            process: process::id(),
-        })
-    }
-
     pub(crate) fn manage(self: &Arc<Self>, session: Session, timeout: Duration) -> Open {
         Open {
             session: Some(session),
@@ -60,7 +48,7 @@ impl Closing {
     /// Waits until each session has ended or used up its time.
     pub(crate) fn wait(&self, stop: Stop<'_>) -> Result<(), BoxError> {
         poll::until(stop, || {
-            let mut endings = lock(&self.endings);
+            let mut endings = lock(&self.0);
             for ended in endings.extract_if(.., |ending| ending.thread.is_finished()) {
                 let _ = ended.thread.join();
             }
@@ -78,9 +66,7 @@ impl Open {
 
 impl Drop for Closing {
     fn drop(&mut self) {
-        if self.process == process::id() {
-            let _ = self.wait(&|| Ok(()));
-        }
+        let _ = self.wait(&|| Ok(()));
     }
 }
 
@@ -89,9 +75,6 @@ impl Drop for Open {
         let (Some(mut session), timeout) = (self.session.take(), self.timeout) else {
             return;
         };
-        if self.closing.process != process::id() {
-            return mem::forget(session);
-        }
         if !self.orderly {
             session.give_up();
         }
@@ -100,7 +83,7 @@ impl Drop for Open {
             .name("opweave-nccl".to_owned())
             .spawn(end)
         {
-            lock(&self.closing.endings).push(Ending {
+            lock(&self.closing.0).push(Ending {
                 thread,
                 start: Instant::now(),
                 timeout,

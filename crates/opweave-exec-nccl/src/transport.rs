@@ -38,7 +38,7 @@ impl Nccl {
             places: Places::default(),
             close_timeout: CLOSE_TIMEOUT,
             library: OnceLock::new(),
-            closing: Closing::new(),
+            closing: Arc::default(),
         }
     }
 

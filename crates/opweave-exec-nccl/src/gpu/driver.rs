@@ -7,6 +7,7 @@
 
 use std::marker::PhantomData;
 use std::ptr;
+use std::sync::OnceLock;
 
 use cudarc::driver::result::{self, DriverError, ctx, event, stream};
 use cudarc::driver::sys::{self, CUresult};
@@ -19,6 +20,11 @@ const WITHOUT_GPU: &str = "hint: without a GPU, OPWEAVE_NCCL=emulate runs `nccl`
 
 /// Loads the driver, and counts the GPUs that this process sees. There is at least one.
 pub(super) fn count() -> Result<usize> {
+    // Looking for the library searches the disk, and a task may ask for its GPU each time it runs.
+    static COUNT: OnceLock<usize> = OnceLock::new();
+    if let Some(&count) = COUNT.get() {
+        return Ok(count);
+    }
     // SAFETY: this loads NVIDIA's driver library by name, which is made to be loaded at any time.
     if !unsafe { sys::is_culib_present() } {
         return Err(Error::new(format_args!(
@@ -41,7 +47,7 @@ pub(super) fn count() -> Result<usize> {
         )));
     }
     let why = match result::init().and_then(|()| result::device::get_count()) {
-        Ok(count @ 1..) => return Ok(count as usize),
+        Ok(count @ 1..) => return Ok(*COUNT.get_or_init(|| count as usize)),
         Ok(_) => "CUDA lists none".to_owned(),
         Err(cause) => describe(cause),
     };
