@@ -7,7 +7,7 @@ use std::sync::Once;
 use std::{env, ptr, slice};
 
 use crate::device::{Access, CURRENT, Mark, current, device};
-use crate::{Fault, broken, nccl, require};
+use crate::{Fault, broken, comm, require};
 
 const SUCCESS: c_uint = 0;
 const OUT_OF_MEMORY: c_uint = 2;
@@ -33,7 +33,7 @@ fn give<T>(place: &mut T, value: T) -> c_uint {
 extern "C" fn check_at_exit() {
     if !Fault::StuckAbort.is_on() {
         require(
-            nccl::is_tidy(),
+            comm::is_tidy(),
             "every communicator is destroyed or aborted before exit",
         );
         require(

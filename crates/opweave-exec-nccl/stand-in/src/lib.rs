@@ -31,6 +31,7 @@
 pub mod cuda;
 pub mod nccl;
 
+mod comm;
 mod device;
 mod kernel;
 mod wire;

@@ -1,24 +1,17 @@
-//! The functions of `nccl.h` that the transport uses, and the life of a communicator.
+//! The functions of `nccl.h` that the transport uses.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::thread;
 
+use crate::comm::{COMMS, Comm, SUCCESS, WARNING, remove, with};
 use crate::device::{Mark, current, device};
-use crate::kernel::{self, Call, Function, Lane};
-use crate::wire::{Failure, PEER_GONE, Wire};
+use crate::kernel::{self, Call, Function};
+use crate::wire::PEER_GONE;
 use crate::{Fault, broken, note, require};
-
-const SUCCESS: u32 = 0;
-const IN_PROGRESS: u32 = 7;
-/// How often a call is reported as in progress, however quick it is.
-const SLOW_POLLS: u32 = 2;
-
-static COMMS: Mutex<BTreeMap<usize, Arc<Mutex<Comm>>>> = Mutex::new(BTreeMap::new());
-static WARNING: Mutex<&CStr> = Mutex::new(c"");
 
 thread_local! {
     static GROUP: RefCell<Option<Group>> = const { RefCell::new(None) };
@@ -38,128 +31,12 @@ pub struct Config {
     pub blocking: c_int,
 }
 
-struct Comm {
-    me: usize,
-    members: usize,
-    gpu: usize,
-    wire: Arc<Wire>,
-    connected: BTreeSet<Lane>,
-    pending: Option<Pending>,
-    /// The end of its last kernel.
-    kernel: Option<Mark>,
-    /// Whether the caller has been told of an error.
-    failed: bool,
-    finalized: bool,
-}
-
-/// A call that is in progress.
-struct Pending {
-    polls: u32,
-    thread: JoinHandle<()>,
-    /// What to queue afterwards, and on which stream.
-    launch: Option<(usize, Vec<Call>)>,
-}
-
 #[derive(Default)]
 struct Group {
     /// The communicator and the stream of `calls`.
     target: Option<(usize, usize)>,
     calls: Vec<Call>,
     aborted: Vec<Comm>,
-}
-
-pub(crate) fn is_tidy() -> bool {
-    COMMS.lock().unwrap().is_empty()
-}
-
-fn with<T>(handle: usize, body: impl FnOnce(&mut Comm) -> T) -> T {
-    let comm = COMMS.lock().unwrap().get(&handle).cloned();
-    let comm = comm
-        .unwrap_or_else(|| broken("a communicator is not used after it is destroyed or aborted"));
-    let mut comm = comm
-        .try_lock()
-        .unwrap_or_else(|_| broken("one thread at a time uses a communicator"));
-    body(&mut comm)
-}
-
-fn remove(handle: usize) -> Comm {
-    with(handle, |_| ());
-    let comm = COMMS
-        .lock()
-        .unwrap()
-        .remove(&handle)
-        .and_then(Arc::into_inner);
-    comm.unwrap_or_else(|| broken("one thread at a time uses a communicator"))
-        .into_inner()
-        .unwrap()
-}
-
-impl Comm {
-    fn require_ready(&self) {
-        require(
-            self.pending.is_none(),
-            "a communicator is not used while a call is in progress",
-        );
-        require(
-            !self.failed,
-            "after an error, a communicator is only aborted",
-        );
-    }
-
-    fn start(
-        &mut self,
-        launch: Option<(usize, Vec<Call>)>,
-        work: impl FnOnce(&Wire) -> Result<(), Failure> + Send + 'static,
-    ) -> u32 {
-        let wire = Arc::clone(&self.wire);
-        let thread =
-            thread::spawn(move || work(&wire).unwrap_or_else(|failure| fail(&wire, failure)));
-        self.pending = Some(Pending {
-            polls: 0,
-            thread,
-            launch,
-        });
-        IN_PROGRESS
-    }
-
-    fn poll(&mut self) -> u32 {
-        let is_done = self.pending.as_mut().is_none_or(|pending| {
-            pending.polls += 1;
-            pending.polls > SLOW_POLLS && pending.thread.is_finished()
-        });
-        if let Some(&(code, warning)) = self.wire.failure.get() {
-            *WARNING.lock().unwrap() = Box::leak(CString::new(warning).unwrap().into());
-            self.failed = true;
-            return code;
-        }
-        if !is_done {
-            return IN_PROGRESS;
-        }
-        if let Some((stream, calls)) = self.pending.take().and_then(|pending| pending.launch) {
-            let (wire, me, members) = (Arc::clone(&self.wire), self.me, self.members);
-            let uses: Vec<_> = calls
-                .iter()
-                .flat_map(|call| call.uses(me, members))
-                .collect();
-            let mut device = device();
-            device.reserve(stream, false);
-            device.queue(stream, &uses, move |regions| {
-                if kernel::run(&wire, &calls, regions, me, members).is_err() {
-                    fail(&wire, PEER_GONE);
-                    wire.wait_for_abort();
-                }
-            });
-            self.kernel = Some(device.mark(stream));
-        }
-        SUCCESS
-    }
-}
-
-fn fail(wire: &Wire, failure: Failure) {
-    if Fault::Silence.is_on() {
-        wire.wait_for_abort();
-    }
-    wire.failure.get_or_init(|| failure);
 }
 
 #[unsafe(no_mangle)]
