@@ -91,6 +91,8 @@ fn suite(name: &str, servers: &Path) -> Result<()> {
         .arg("cargo")
         .args(tests.split(' '))
         .env("TEST_TRAIN", train)
+        // These tests mostly wait for their server, so more run at once than there may be cores.
+        .env("RUST_TEST_THREADS", "4")
         .run();
     if !script("down").exists() {
         return outcome;
