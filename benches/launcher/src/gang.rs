@@ -63,6 +63,8 @@ impl Tool {
                 )
             }
         };
+        let no_settings = scratch.join("torchxconfig");
+        fs::write(&no_settings, "")?;
         command
             .args(words.split(' '))
             .args(program)
@@ -71,7 +73,7 @@ impl Tool {
         command
             .env("OPWEAVE_STATE_DIR", scratch)
             .env("TMPDIR", scratch)
-            .env("TORCHXCONFIG", "");
+            .env("TORCHXCONFIG", no_settings);
         Ok(command)
     }
 }

@@ -45,7 +45,7 @@ pub enum Error {
     },
     /// The host does not have that many.
     #[error(
-        "the job needs {wanted} GPUs, and this host has {present}\nhint: GPUs are those in CUDA_VISIBLE_DEVICES, or else those that `nvidia-smi -L` lists"
+        "too few GPUs: the job needs {wanted}, and this host has {present}\nhint: GPUs are those in CUDA_VISIBLE_DEVICES, or else those that `nvidia-smi -L` lists"
     )]
     #[non_exhaustive]
     TooFew {

@@ -95,7 +95,7 @@ impl Config {
             config = config.then_file(&read(&path)?)?;
         }
         let theirs: Vec<PathBuf> = match env::var_os("TORCHXCONFIG") {
-            // TorchX takes the empty name to mean no file.
+            // A way to read none at all.
             Some(path) if path.is_empty() => Vec::new(),
             Some(path) => vec![path.into()],
             None => {

@@ -137,10 +137,8 @@ impl Job {
     /// Returns once there is a request to cancel that is more urgent than `known`.
     pub(crate) async fn stop_requested(&self, known: Option<Duration>) {
         let mut here = self.stop.subscribe();
-        while !self
-            .stop_request()
-            .is_some_and(|asked| known.is_none_or(|known| asked < known))
-        {
+        let is_old = |asked| known.is_some_and(|known| asked >= known);
+        while self.stop_request().is_none_or(is_old) {
             let _ = timeout(FOLDER_INTERVAL, here.changed()).await;
         }
     }

@@ -33,6 +33,7 @@ mod blocking;
 mod choice;
 pub mod conformance;
 mod error;
+mod first_launch;
 mod handle;
 mod hook;
 mod job;

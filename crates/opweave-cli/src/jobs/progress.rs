@@ -1,7 +1,7 @@
 //! The line on stderr that says why a job is not running yet.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -67,6 +67,14 @@ impl ProgressLine {
         }
     }
 
+    /// For a job's output, which may begin while the line is still there.
+    pub(super) fn above<W: Write>(&self, out: W) -> impl Write + use<W> {
+        Above {
+            line: self.clone(),
+            out,
+        }
+    }
+
     pub(super) fn clear(&self) {
         std::mem::take(&mut *self.shown())
             .spinner
@@ -106,5 +114,24 @@ impl ProgressLine {
 
     fn shown(&self) -> MutexGuard<'_, Shown> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct Above<W> {
+    line: ProgressLine,
+    out: W,
+}
+
+impl<W: Write> Write for Above<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let spinner = self.line.shown().spinner.clone();
+        match spinner {
+            Some(spinner) => spinner.suspend(|| self.out.write(bytes)),
+            None => self.out.write(bytes),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
     }
 }

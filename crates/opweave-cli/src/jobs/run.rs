@@ -85,7 +85,7 @@ pub(super) async fn follow(
     grace: Option<Duration>,
     line: &ProgressLine,
 ) -> Result<Status> {
-    let mut following = pin!(job.follow(io::stdout(), io::stderr()));
+    let mut following = pin!(job.follow(line.above(io::stdout()), line.above(io::stderr())));
     let mut tracking = pin!(line.track(job));
     let mut stops = FuturesUnordered::new();
     let mut graces = [

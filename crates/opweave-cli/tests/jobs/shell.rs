@@ -72,10 +72,7 @@ impl Shell {
 
     pub(crate) fn detach(&self, flags: &str, script: &str) -> String {
         let ran = self.run(format!("--detach {flags}").trim_end(), script);
-        assert_eq!(
-            (ran.code, ran.stderr.as_str(), ran.stdout.lines().count()),
-            (0, "", 1)
-        );
+        assert_eq!((ran.code, ran.stdout.lines().count()), (0, 1), "{ran:?}");
         ran.stdout.trim_end().to_owned()
     }
 

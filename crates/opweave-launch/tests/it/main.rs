@@ -2,6 +2,7 @@
 
 mod batcher;
 mod choosing;
+mod detaching;
 mod failover;
 mod scripted;
 mod supervising;

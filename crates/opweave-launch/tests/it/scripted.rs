@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use opweave_job::{JobSpec, Reason, Role};
 use opweave_launch::backend::{
-    Attach, Attempt, Failure, Launch, Locator, Outcome, Placement, Progress, Run, async_trait,
+    Attach, Attempt, Exit, Failure, Launch, Locator, Outcome, Placement, Progress, Run, async_trait,
 };
 use opweave_launch::{
     Error, ErrorKind, Launcher, Launchers, Listing, LogChunk, LogQuery, LogStream, Notice,
@@ -42,6 +42,14 @@ pub(crate) struct Scripted {
     world: Arc<Mutex<World>>,
     pub(crate) name: &'static str,
     pub(crate) dir: Arc<TempDir>,
+}
+
+pub(crate) const RUNNING: Result<Progress> = Ok(Progress::Running);
+
+pub(crate) fn rank_1_failing() -> Result<Progress> {
+    Ok(Progress::Failing(
+        Failure::of_replica(1, Exit::Code(3), b"").expect("3 is a failure"),
+    ))
 }
 
 pub(crate) fn seconds(count: u64) -> Duration {
