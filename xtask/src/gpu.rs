@@ -6,10 +6,12 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use crate::shell::{Run, cargo, command};
+use crate::python;
+use crate::shell::{Run, cargo, command, root};
 use crate::workspace::Workspace;
 
 const BINARY: &str = "opweave-gpu-test";
+const SCRIPT: &str = "gpu_pipeline.py";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -19,6 +21,10 @@ pub(crate) struct Args {
     /// Run the tests on this machine too
     #[arg(long)]
     run: bool,
+    /// Also build the Python wheel, and add the test of a pipeline on CUDA tensors. To run here,
+    /// it needs a `python3` that has torch
+    #[arg(long)]
+    python: bool,
 }
 
 /// A line of Cargo's output.
@@ -36,10 +42,38 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let binary = build_binary(&out)?;
     let size = fs::metadata(&binary)?.len() as f64 / f64::from(1 << 20);
     eprintln!("built {} ({size:.1} MiB)", binary.display());
+    if args.python {
+        build_package(&workspace, &out)?;
+    }
     if args.run {
-        return command(&binary).run();
+        command(&binary).run()?;
+        if args.python {
+            command("python3").arg(out.join(SCRIPT)).run()?;
+        }
+        return Ok(());
     }
     eprintln!("Copy it to a machine with a GPU, and run it there without arguments.");
+    if args.python {
+        eprintln!("Copy the whole folder, and also run `python3 {SCRIPT}` there.");
+    }
+    Ok(())
+}
+
+/// Unpacks the wheel beside the script, where Python finds it with nothing installed.
+fn build_package(workspace: &Workspace, out: &Path) -> Result<()> {
+    let python = python::environment(workspace, "maturin", &["maturin>=1.9,<2"])?;
+    let wheels = workspace.target_directory.join("python/gpu-wheel");
+    let build = "-m maturin build --locked --no-default-features --features extension,nccl --out";
+    command(&python).args(build.split(' ')).arg(&wheels).run()?;
+    let install = "-m pip install --quiet --upgrade --no-index --no-deps opweave --find-links";
+    command(&python)
+        .args(install.split(' '))
+        .arg(&wheels)
+        .arg("--target")
+        .arg(out)
+        .run()?;
+    let script = root().join("crates/opweave-python/tests").join(SCRIPT);
+    fs::copy(script, out.join(SCRIPT))?;
     Ok(())
 }
 

@@ -30,7 +30,9 @@ fn lint_python(workspace: &Workspace) -> Result<()> {
     };
     tool("ruff check").run()?;
     tool("ruff format --check").run()?;
-    tool("mypy").args(files(&["*.py", "*.pyi", ":!*/tests/*"])?).run()
+    tool("mypy")
+        .args(files(&["*.py", "*.pyi", ":!*/tests/*"])?)
+        .run()
 }
 
 /// An ignored test anywhere else would never run.

@@ -1,6 +1,7 @@
 """Ten steps of distilgpt2 as a pipeline. Rank 0 also trains the whole model, and compares."""
 
 import copy
+import math
 import os
 
 import torch
@@ -20,7 +21,7 @@ def loss(output, target):
 
 def batch(step):
     """Rows and length change, and one row is padded."""
-    rows, length = 2 + step % 2, 6 + step % 3
+    rows, length = 2 + step % 2, 16 + step % 3
     ids = tokens[step:][: rows * (length + 1)].view(rows, -1)
     mask = torch.ones(rows, length, dtype=torch.long)
     mask[0, -1] = 0
@@ -28,17 +29,16 @@ def batch(step):
 
 
 def compare(what, ours, theirs):
-    """The difference is absolute, unless the values themselves are above 1."""
-    for left, right in zip(
-        ours.flatten().split(1 << 18), theirs.flatten().split(1 << 18), strict=True
-    ):
-        worst[what] = max(
-            worst[what], ((left - right).abs_() / right.abs().clamp_(min=1)).max().item()
-        )
-    assert not ours.sum().isnan()
+    difference = ours.sub_(theirs).abs_().max().item()
+    assert math.isfinite(difference)
+    absolute[what] = max(absolute.get(what, 0.0), difference)
+    # Gradients reach 10 or so, and float32 rounds them accordingly: one process differs from
+    # itself by more than 1e-5 if it takes the batch in two parts.
+    scale = max(1.0, -theirs.min().item(), theirs.max().item()) if what == "gradients" else 1.0
+    worst[what] = max(worst[what], difference / scale)
 
 
-tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(TEXT).input_ids)
+tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(TEXT * 2).input_ids)
 model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
 total = sum(parameter.numel() for parameter in model.parameters())
 whole = copy.deepcopy(model) if os.environ["RANK"] == "0" else None
@@ -47,6 +47,7 @@ split = SPLITS[int(os.environ["WORLD_SIZE"])]
 pipe = Pipeline(model, split, loss, microbatches=2, count=lambda y: (y >= 0).sum())
 optimizers = [torch.optim.SGD(one.parameters(), lr=1e-3) for one in (pipe, whole) if one]
 worst = {"loss": 0.0, "gradients": 0.0, "weights": 0.0}
+absolute = {}
 for step in range(10):
     x, y, mask = batch(step)
     ours = pipe.step(x, y, attention_mask=mask)
@@ -68,6 +69,6 @@ state = pipe.state_dict()
 if whole:
     assert list(state) == list(whole.state_dict())
     for name, value in whole.state_dict().items():
-        compare("weights", state[name], value)
-    print(f"differs by {worst}")
+        compare("weights", state[name].clone(), value)
+    print(f"differs by {worst}, in absolute terms by {absolute}")
     assert all(value <= 1e-5 for value in worst.values())

@@ -62,6 +62,8 @@ if "RANK" in os.environ:
     train("1f1b", ["3"])
     train("zero-bubble-v", ["2", "3", "4"])
 else:
+    # The job's keeper has to find the package too, which may just lie beside this script.
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     role = opweave.Role([sys.executable, __file__, DEVICE], replicas=2, env=NCCL)
     status = opweave.run(opweave.JobSpec(role, name="gpu-pipeline", on="local", timeout="4m"))
     print(status)

@@ -29,7 +29,7 @@ fn the_wheel_passes_its_tests() {
         .arg(&wheel));
 
     // Side by side, since each half mostly keeps to one core.
-    let halves = ["installed or distilgpt2", "not (installed or distilgpt2)"].map(|half| {
+    let halves = ["distilgpt2", "not distilgpt2"].map(|half| {
         python("pytest -q -p no:cacheprovider --durations=3 -k")
             .arg(half)
             .env("PYTHONPATH", &site)
