@@ -41,6 +41,12 @@ pub(crate) fn reword(message: &str) -> (String, Option<String>) {
             return (format!("{kind} key {key}"), None);
         }
     }
+    // YAML's parser names only the type that it wanted.
+    if let Some(rust) = message.strip_prefix("invalid ")
+        && plain_type(rust) != rust
+    {
+        return (format!("expected {}", plain_type(rust)), None);
+    }
     let message = match message.rsplit_once(", expected ") {
         Some((found, expected)) => format!("{found}, expected {}", plain_type(expected)),
         None => message.to_owned(),

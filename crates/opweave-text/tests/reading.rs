@@ -98,6 +98,7 @@ fn other_faults_are_told_in_the_files_terms() {
         "a.json:1:13: missing key `replicas`"
     );
     assert!(complaint("a.toml", "replicas = -1").ends_with("expected a whole number, 0 or more"));
+    assert!(complaint("a.yaml", "replicas: two").ends_with("expected a whole number, 0 or more"));
     assert_eq!(complaint("a.json", " \n"), "a.json: the file is empty");
     assert_eq!(
         complaint("a.toml", b"\nname = \"caf\xe9\""),
