@@ -212,3 +212,25 @@ async fn call_all(calls: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
     let answers = futures::stream::iter(calls).buffer_unordered(CALLS_AT_ONCE);
     answers.collect::<Vec<_>>().await.into_iter().collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_first_releases_locator_reads_back_whole() {
+        let stored = json!({
+            "kubeconfig": "/etc/clusters/east.yaml",
+            "context": "east",
+            "namespace": "research",
+            "server": "east.example.com:6443",
+            "name": "train-7f3k2-2",
+            "world_size": 4,
+            "older": ["train-7f3k2"],
+        });
+        let site: Site = Locator::new(&stored).parse().unwrap();
+        assert_eq!(json!(site), stored);
+    }
+}

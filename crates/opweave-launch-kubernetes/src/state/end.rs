@@ -81,7 +81,8 @@ pub(super) fn at_deadline(pod: &Pod) -> Option<Fault> {
 
 impl Fault {
     pub(crate) fn preempted(rank: u32, why: &str) -> Failure {
-        let message = format!("rank {rank} was evicted: {}", quote("", why));
+        let why = quote("", why.trim_start_matches("Evicted: "));
+        let message = format!("rank {rank} was evicted: {why}");
         Failure::new(Reason::Preempted, message).rank(rank)
     }
 
