@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, _engine_run_backward, get_gradient_edge
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -74,7 +74,17 @@ class Backward:
 
     def _run_whole(self) -> Gradients:
         if self._outputs:
-            torch.autograd.backward(self._outputs, self._gradients)
+            # What `torch.autograd.backward` calls, less checks that the engine makes again.
+            # They show in the time of a small stage.
+            _engine_run_backward(
+                tuple(self._outputs),
+                tuple(self._gradients),
+                False,
+                False,
+                (),
+                allow_unreachable=True,
+                accumulate_grad=True,
+            )
         self._outputs = []
         return [leaf.grad for leaf in self._leaves]
 
