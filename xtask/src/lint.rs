@@ -22,7 +22,7 @@ pub(crate) fn run() -> Result<()> {
 }
 
 fn lint_python(workspace: &Workspace) -> Result<()> {
-    let python = python::environment(workspace, "lint", &["ruff", "mypy"])?;
+    let python = python::environment(workspace, "lint", &["ruff==0.17.*", "mypy==2.5.*"])?;
     let tool = |words: &str| {
         let mut tool = command(&python);
         tool.arg("-m").args(words.split(' '));

@@ -1,5 +1,7 @@
 //! Building, reading and writing graphs.
 
+#![allow(clippy::unwrap_used)]
+
 use opweave_graph::{
     Collective, CollectiveKind, Graph, GraphBuilder, MAX_TASKS, ReduceOp, Task, Transport,
 };

@@ -1,5 +1,7 @@
 //! The planner and the checker, through their public API.
 
+#![allow(clippy::unwrap_used)]
+
 mod arbitrary;
 mod checking;
 mod files;

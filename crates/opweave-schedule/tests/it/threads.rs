@@ -45,11 +45,13 @@ fn one_by_one(graph: &Graph) -> Values {
     values
 }
 
+type Wire<S> = (S, Mutex<Receiver<u64>>);
+
 struct Wires {
     /// From one actor to another: a send returns only once it has been received.
-    nccl: HashMap<(ActorId, ActorId), (SyncSender<u64>, Mutex<Receiver<u64>>)>,
+    nccl: HashMap<(ActorId, ActorId), Wire<SyncSender<u64>>>,
     /// For one value and one reader.
-    host: HashMap<(TaskId, ActorId), (Sender<u64>, Mutex<Receiver<u64>>)>,
+    host: HashMap<(TaskId, ActorId), Wire<Sender<u64>>>,
     sums: Vec<(Mutex<u64>, Barrier)>,
 }
 
