@@ -1,0 +1,1 @@
+//! Selecting queues, and reading job, queue and graph files.

@@ -1,0 +1,1 @@
+//! Planning, named schedules and pictures.
