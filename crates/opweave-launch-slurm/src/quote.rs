@@ -49,20 +49,10 @@ mod tests {
     use std::process::Command;
 
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: match ProptestConfig::default().rng_seed {
-                RngSeed::Random => RngSeed::Fixed(1),
-                chosen => chosen,
-            },
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
         fn bash_reads_back_every_word(
             texts in prop::collection::vec("[\\x01-\\x7f]{0,12}|['\"$\\\\\r\n\\x01\\x7f é~*0-7]{0,8}|[^\\x00]{0,4}", 1..8)

@@ -2,7 +2,6 @@ use std::time::Duration;
 
 use opweave_job::{JobId, JobSpec, Reason, Size, State, Status, parse_duration};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 #[test]
 fn sizes_in_every_spelling() {
@@ -127,8 +126,6 @@ fn a_status_has_the_documented_keys_and_codes() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
     #[test]
     fn any_name_gives_a_valid_id(name in ".{0,80}|[-a1 ]{0,80}") {
         let id = JobId::generate("local", None, &name).unwrap();

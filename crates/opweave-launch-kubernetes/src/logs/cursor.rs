@@ -123,7 +123,6 @@ impl Decoder<'_> {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -139,8 +138,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), ..ProptestConfig::default() })]
-
         #[test]
         fn any_cuts_give_each_byte_once(
             lines in vec((prop_oneof![Just(0i64), 1..4000i64], any::<bool>(), vec(any::<u8>(), 0..50)), 0..30),

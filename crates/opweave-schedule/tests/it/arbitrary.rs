@@ -3,17 +3,10 @@
 use opweave_graph::{Collective, CollectiveKind, Graph, GraphBuilder, Task, Transport};
 use proptest::prelude::*;
 use proptest::sample::Index;
-use proptest::test_runner::RngSeed;
 
-/// Seeded, unless `PROPTEST_RNG_SEED` says otherwise. Runs one case in `slowness` of the usual number.
+/// Runs one case in `slowness` of 1024.
 pub(crate) fn config(slowness: u32) -> ProptestConfig {
-    let mut config = ProptestConfig::default();
-    if config.rng_seed == RngSeed::Random {
-        config.rng_seed = RngSeed::Fixed(1);
-    }
-    config.cases = (config.cases * 4).div_ceil(slowness);
-    config.failure_persistence = None;
-    config
+    ProptestConfig::with_cases(1024 / slowness)
 }
 
 #[derive(Clone, Debug)]

@@ -1,20 +1,10 @@
-//! Laws that hold for all queues. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` widen the search.
+//! Laws that hold for all queues.
 
 use opweave_select::{
     Direction, Environment, InstanceType, JobQueue, Need, Order, Select, choose, name_matches,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
-
-fn config() -> ProptestConfig {
-    let mut config = ProptestConfig::default();
-    if config.rng_seed == RngSeed::Random {
-        config.rng_seed = RngSeed::Fixed(1);
-    }
-    config.failure_persistence = None;
-    config
-}
 
 /// Mostly small, so that ties and exact fits are common, and now and then huge.
 fn amount(most: u64) -> impl Strategy<Value = u64> {
@@ -103,8 +93,6 @@ fn pattern() -> impl Strategy<Value = String> {
 }
 
 proptest! {
-    #![proptest_config(config())]
-
     #[test]
     fn matching_agrees_with_a_plain_matcher(pattern in pattern(), name in text(&['a', 'b', '*'])) {
         prop_assert_eq!(name_matches(&pattern)(&name), glob(pattern.as_bytes(), name.as_bytes()));

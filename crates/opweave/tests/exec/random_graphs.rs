@@ -1,6 +1,4 @@
 //! Random graphs, planned and really executed, give what a plain sequential evaluation gives.
-//!
-//! `PROPTEST_CASES` sets how many, and `PROPTEST_RNG_SEED` which.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -8,7 +6,6 @@ use opweave::exec::{Actor, BoxError, Context, DType, ErrorKind, Job, Outputs, Te
 use opweave::graph::{Collective, CollectiveKind, Graph, Task, TaskId, Transport};
 use opweave::schedule::Plan;
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -21,30 +18,9 @@ const SPOILT: u64 = 2;
 /// Divides among any number of members that a graph here has.
 const ROWS: usize = 60;
 
-fn config() -> Config {
-    let config = Config::default();
-    let rng_seed = if config.rng_seed == RngSeed::Random {
-        RngSeed::Fixed(1)
-    } else {
-        config.rng_seed
-    };
-    let cases = if std::env::var_os("PROPTEST_CASES").is_some() {
-        config.cases
-    } else {
-        120
-    };
-    // A seed has no simpler neighbours to shrink to.
-    Config {
-        cases,
-        rng_seed,
-        failure_persistence: None,
-        max_shrink_iters: 0,
-        ..config
-    }
-}
-
 proptest! {
-    #![proptest_config(config())]
+    // A seed has no simpler neighbours to shrink to.
+    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..ProptestConfig::with_cases(120) })]
 
     #[test]
     fn in_step(seed: u64, transport in 0..3usize) {
