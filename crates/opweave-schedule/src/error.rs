@@ -1,6 +1,7 @@
 //! Why there is no plan.
 
-/// Why a graph or a schedule gives no plan.
+/// Why a graph or a schedule gives no plan. The wording may improve between releases; match on
+/// [`kind`](Self::kind).
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {

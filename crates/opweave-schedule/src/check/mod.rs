@@ -1,6 +1,7 @@
 //! The checker. It shares no logic with the planner, so that a fault in one shows in the other.
 
 mod hang;
+mod memory;
 mod play;
 mod rules;
 
@@ -21,7 +22,7 @@ pub fn check(schedule: Schedule) -> Result<Plan, Error> {
     rules::check_ops(&schedule, &readers)?;
     let makespan = play::play(&schedule, &readers, |_, _| ())
         .map_err(|stuck| hang::explain(&schedule, &stuck))?;
-    let peak_memory = rules::check_memory(&schedule)?;
+    let peak_memory = memory::check(&schedule)?;
     Ok(Plan(Arc::new(Checked {
         schedule,
         makespan,

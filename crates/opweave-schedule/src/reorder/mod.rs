@@ -8,7 +8,9 @@ mod construct;
 mod dispatch;
 mod fit;
 mod ledger;
+mod no_fit;
 mod pack;
+mod run;
 
 use opweave_graph::Graph;
 

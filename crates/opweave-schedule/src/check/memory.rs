@@ -1,0 +1,30 @@
+//! Whether each actor keeps the memory limit.
+
+use crate::{Error, ErrorKind, Op, Schedule};
+
+/// Returns each actor's peak.
+pub(super) fn check(schedule: &Schedule) -> Result<Vec<f64>, Error> {
+    let graph = schedule.graph();
+    let limit = graph.memory_limit().unwrap_or(f64::INFINITY);
+    let peak = |actor| {
+        let (mut held, mut peak) = (0.0_f64, 0.0_f64);
+        for op in schedule.ops(actor) {
+            let Op::Compute { task } = *op else { continue };
+            held += graph.task(task).memory();
+            peak = peak.max(held);
+            if exceeds(held, limit) {
+                let (actor, task) = (graph.actor_name(actor), graph.task(task).name());
+                let message =
+                    format!("{actor} holds {held} after {task}, over the memory limit of {limit}");
+                return Err(Error::new(ErrorKind::Memory, message));
+            }
+        }
+        Ok(peak)
+    };
+    graph.actors().map(peak).collect()
+}
+
+/// Whole numbers add exactly. Fractions are forgiven their rounding, so that 0.1 + 0.2 fits 0.3.
+fn exceeds(held: f64, limit: f64) -> bool {
+    held > limit && (held.fract() == 0.0 || held > limit * (1.0 + 1e-9))
+}
