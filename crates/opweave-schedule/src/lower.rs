@@ -120,7 +120,13 @@ impl Lowered {
 fn memory_limit(graph: &Graph) -> f64 {
     graph.memory_limit().map_or(f64::INFINITY, |limit| {
         let whole = graph.tasks().all(|task| task.memory().fract() == 0.0);
-        if whole { limit } else { limit * (1.0 + 1e-10) }
+        // The checker does not forgive a sum that is whole, even if its parts are not.
+        let below_next_whole = (limit.floor() + 1.0).next_down().max(limit);
+        if whole {
+            limit
+        } else {
+            below_next_whole.min(limit * (1.0 + 1e-10))
+        }
     })
 }
 

@@ -58,16 +58,23 @@ pub fn reorder_with_effort(graph: &Graph, effort: f64) -> Result<Reordered, Erro
         Err(_) => order::sort(graph, &lowered, &vec![NONE; lowered.tasks.len()])?,
     };
     let entries: Vec<_> = steps.iter().map(|&step| Entry::Step(step)).collect();
-    let search = Search {
+    let mut search = Search {
         lowered: &lowered,
         problem: Problem::of(&lowered, &entries, None),
         steps,
         effort,
     };
     let mut random = Random::new();
-    let fitting = fit::fit(&search.problem, FITTING * effort.max(1.0), &mut random)
-        .map_err(|no_fit| no_fit.explain(graph, &lowered))?;
-    let (placement, lower_bound) = search.run(&fitting, &mut random);
+    let fitting = match fit::fit(&search.problem, FITTING * effort.max(1.0), &mut random) {
+        Ok(fitting) => fitting,
+        Err(no_fit) => {
+            // The listed order may fit by the checker's wider allowance for rounding.
+            let listed = crate::plan(graph).map_err(|_| no_fit.explain(graph, &lowered))?;
+            search.problem.limit = f64::INFINITY;
+            return Ok(Reordered::new(listed, lower_bound(&search.problem)));
+        }
+    };
+    let (placement, bound) = search.run(&fitting, &mut random);
 
     let found = check(placement.into_schedule(graph, &lowered));
     let plan = match (crate::plan(graph), found) {
@@ -77,16 +84,7 @@ pub fn reorder_with_effort(graph: &Graph, effort: f64) -> Result<Reordered, Erro
         (Ok(listed), Err(error)) if error.kind() == ErrorKind::Memory => listed,
         (_, found) => found?,
     };
-    // The bound adds the costs in another order than the checker, so it may differ by rounding.
-    let is_tight = plan.makespan() <= place::goal(lower_bound);
-    Ok(Reordered {
-        lower_bound: if is_tight {
-            plan.makespan()
-        } else {
-            lower_bound
-        },
-        plan,
-    })
+    Ok(Reordered::new(plan, bound))
 }
 
 /// What [`reorder`] found.
@@ -97,6 +95,16 @@ pub struct Reordered {
 }
 
 impl Reordered {
+    fn new(plan: Plan, bound: f64) -> Self {
+        // The bound adds the costs in another order than the checker, so it may differ by rounding.
+        let makespan = plan.makespan();
+        let is_tight = makespan <= place::goal(bound) && bound <= place::goal(makespan);
+        Self {
+            plan,
+            lower_bound: if is_tight { makespan } else { bound },
+        }
+    }
+
     /// The plan. Its graph is the one given, with the tasks listed as before.
     pub fn plan(&self) -> &Plan {
         &self.plan

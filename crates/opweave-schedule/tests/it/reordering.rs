@@ -151,3 +151,30 @@ fn an_effort_that_is_no_amount_is_refused() {
         );
     }
 }
+
+#[test]
+fn a_listed_order_that_only_just_fits_is_kept() {
+    let mut graph = Graph::builder();
+    graph.task(task("a0").memory(1.0 + 5e-10)).memory_limit(1.0);
+    let found = reorder(&graph.build().unwrap()).unwrap();
+    assert_eq!((found.plan().makespan(), found.lower_bound()), (1.0, 1.0));
+}
+
+#[test]
+fn halves_that_add_up_to_one_too_many_are_not_chosen() {
+    // Taking both halves first would be faster, and only one part in 10¹¹ over the limit.
+    let half = 5e10 + 0.5;
+    let mut graph = Graph::builder();
+    graph.memory_limit(1e11).tasks([
+        task("a0").memory(half),
+        task("a1").memory(half),
+        task("b0").input("a0"),
+        task("c0").input("a1").cost(2.0),
+        task("a2").input("b0").memory(-half),
+        task("a3").input("c0").memory(-half),
+    ]);
+    assert_eq!(
+        reorder(&graph.build().unwrap()).unwrap().plan().makespan(),
+        7.0
+    );
+}
