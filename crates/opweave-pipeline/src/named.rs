@@ -55,7 +55,7 @@ impl Named {
     }
 
     /// The number of stages on each rank, where the schedule allows only one.
-    pub fn fixed_chunks(self) -> Option<usize> {
+    pub(crate) fn fixed_chunks(self) -> Option<usize> {
         match self {
             Self::GPipe | Self::OneForwardOneBackward | Self::ZeroBubble => Some(1),
             Self::ZeroBubbleV | Self::DualPipeV => Some(2),
@@ -66,7 +66,7 @@ impl Named {
 
 impl fmt::Display for Named {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
+        f.pad(self.name())
     }
 }
 
@@ -86,7 +86,8 @@ impl FromStr for Named {
             None => format!("the schedules are {}", names.join(", ")),
         };
         Err(Error::new(format_args!(
-            "unknown schedule `{name}`\nhint: {hint}"
+            "unknown schedule `{}`\nhint: {hint}",
+            name.escape_debug()
         )))
     }
 }

@@ -3,7 +3,7 @@
 use opweave_graph::{Graph, MAX_TASKS, Transport};
 
 use crate::order::{self, Size};
-use crate::{Action, Error, Named, Stage, stages};
+use crate::{Error, Named, Stage, stages};
 
 /// A named schedule for some ranks and microbatches. Nothing is checked until it is used.
 #[derive(Clone, Debug)]
@@ -69,19 +69,17 @@ impl Pipeline {
         self
     }
 
-    /// Each rank's actions, in the order that it computes them.
-    pub fn actions(&self) -> Result<Vec<Vec<Action>>, Error> {
-        self.check_size()?;
-        let of_rank = |rank| order::of_rank(self.schedule, self.size, rank);
-        Ok((0..self.size.ranks).map(of_rank).collect())
-    }
-
-    /// The schedule as a graph, with tasks named as [`Action`]s and actors `rank0`, `rank1`, ….
+    /// The schedule as a graph, with tasks named as [`Action`](crate::Action)s and actors `rank0`, `rank1`, ….
     ///
     /// F takes the value of the stage before. B and I take the value of their own F, and then the
     /// gradient from the stage after. W takes the value of its I.
+    ///
+    /// # Errors
+    ///
+    /// A size that the schedule cannot have or that is past the limit, the wrong number of
+    /// [`Stage`]s, or a cost or an amount of memory that is negative or not finite.
     pub fn graph(&self) -> Result<Graph, Error> {
-        let rows = self.actions()?;
+        self.check_size()?;
         let (given, count) = (self.stages.len(), self.size.ranks * self.size.chunks);
         if given != 1 && given != count {
             return Err(Error::new(format_args!(
@@ -98,6 +96,9 @@ impl Pipeline {
                 "stage {stage} holds a negative amount of memory"
             )));
         }
+        let of_rank = |rank| order::of_rank(self.schedule, self.size, rank);
+        let rows: Vec<_> = (0..self.size.ranks).map(of_rank).collect();
+        check_task_count(rows.iter().map(Vec::len).sum())?;
         let mut builder = stages::builder(&rows, |stage| self.stages[stage % given]);
         builder.transport(self.transport).latency(self.latency);
         if let Some(limit) = self.memory_limit {
@@ -135,15 +136,20 @@ impl Pipeline {
                  hint: interleaved-1f1b, looped-bfs and interleaved-zero-bubble take any number"
             )));
         }
-        // The least there can be: the graph counts exactly, once the size is safe to build.
-        let tasks = [ranks, microbatches, chunks]
-            .into_iter()
-            .fold(2, usize::saturating_mul);
-        if tasks > MAX_TASKS {
-            return Err(Error::new(format_args!(
-                "the pipeline would have more than the limit of {MAX_TASKS} tasks"
-            )));
-        }
-        Ok(())
+        // The least there can be, since each has a forward and a backward pass.
+        check_task_count(
+            [ranks, microbatches, chunks]
+                .into_iter()
+                .fold(2, usize::saturating_mul),
+        )
     }
+}
+
+fn check_task_count(tasks: usize) -> Result<(), Error> {
+    if tasks > MAX_TASKS {
+        return Err(Error::new(format_args!(
+            "the pipeline would have more than the limit of {MAX_TASKS} tasks"
+        )));
+    }
+    Ok(())
 }

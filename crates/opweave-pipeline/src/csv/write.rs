@@ -90,6 +90,16 @@ fn check_shape(graph: &Graph, actions: &[Action], rows: &[Vec<Action>]) -> Resul
             ));
         }
     }
+    // Within a rank the graph may leave its edges out, and so allow an order that cannot train.
+    for row in rows {
+        let mut later: HashSet<_> = row.iter().collect();
+        for action in row {
+            later.remove(action);
+            if let Some(input) = flow.inputs(*action).find(|input| later.contains(input)) {
+                return Err(format!("{action} runs before {input}"));
+            }
+        }
+    }
     Ok(())
 }
 

@@ -112,6 +112,7 @@ fn only_a_pipeline_can_be_written() {
     assert!(refusal(&[("=cmd", "A", &[])]).contains("task `=cmd` is not named by stage"));
     assert!(refusal(&[("0F0", "A", &[])]).contains("no backward pass"));
     assert!(refusal(&[("0F1", "A", &[]), ("0B1", "A", &[])]).contains("no microbatch 0"));
+    assert!(refusal(&[("0B0", "A", &[]), ("0F0", "A", &[])]).contains("0B0 runs before 0F0"));
     let unlinked: [(_, _, &[&str]); 4] = [
         ("0F0", "A", &[]),
         ("1F0", "B", &[]),

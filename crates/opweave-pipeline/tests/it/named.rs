@@ -1,5 +1,5 @@
 use opweave_graph::Transport;
-use opweave_pipeline::{Action, Named, Pass, Pipeline, Stage};
+use opweave_pipeline::{Named, Pass, Pipeline, Stage};
 use opweave_schedule::{Plan, plan};
 
 fn peak(plan: &Plan) -> usize {
@@ -11,9 +11,11 @@ fn peak(plan: &Plan) -> usize {
 }
 
 fn chunk_counts(schedule: Named) -> Vec<usize> {
-    schedule
-        .fixed_chunks()
-        .map_or(vec![1, 2, 3], |fixed| vec![fixed])
+    match schedule {
+        Named::Interleaved1F1B | Named::LoopedBfs | Named::InterleavedZeroBubble => vec![1, 2, 3],
+        Named::ZeroBubbleV | Named::DualPipeV => vec![2],
+        _ => vec![1],
+    }
 }
 
 #[test]
@@ -78,17 +80,22 @@ fn bubbles_and_peaks_are_the_published_ones() {
 
 #[test]
 fn one_forward_one_backward_takes_turns() {
-    let rows = Pipeline::new("1F1B".parse().unwrap(), 2, 3)
-        .actions()
+    let graph = Pipeline::new("1F1B".parse().unwrap(), 2, 3)
+        .graph()
         .unwrap();
-    let names = |row: &[Action]| {
-        row.iter()
-            .map(Action::to_string)
-            .collect::<Vec<_>>()
-            .join(" ")
-    };
-    assert_eq!(names(&rows[0]), "0F0 0F1 0B0 0F2 0B1 0B2");
-    assert_eq!(names(&rows[1]), "1F0 1B0 1F1 1B1 1F2 1B2");
+    let names: Vec<_> = graph.tasks().map(|task| task.name()).collect();
+    assert_eq!(names[..6].join(" "), "0F0 0F1 0B0 0F2 0B1 0B2");
+    assert_eq!(names[6..].join(" "), "1F0 1B0 1F1 1B1 1F2 1B2");
+}
+
+/// A V's pattern is as long as the ranks are many, even where nearly all of it is dropped.
+#[test]
+fn a_deep_v_with_one_microbatch_is_whole() {
+    for schedule in [Named::ZeroBubbleV, Named::DualPipeV] {
+        let graph = Pipeline::new(schedule, 20_000, 1).graph().unwrap();
+        let work: f64 = graph.tasks().map(|task| task.cost()).sum();
+        assert_eq!(work, 3.0 * 40_000.0);
+    }
 }
 
 #[test]
@@ -135,6 +142,10 @@ fn nonsense_is_refused_by_name() {
         ),
         (gpipe(usize::MAX, usize::MAX), "limit of 2000000 tasks"),
         (
+            Pipeline::new(Named::ZeroBubble, 1, 700_000),
+            "the pipeline would have more than",
+        ),
+        (
             gpipe(4, 4).stages([Stage::default(); 3]),
             "given for 3 stages, but the pipeline has 4",
         ),
@@ -155,5 +166,10 @@ fn nonsense_is_refused_by_name() {
     assert_eq!(
         error.to_string(),
         "unknown schedule `gpip`\nhint: did you mean `gpipe`?"
+    );
+    let error = "\x1b[2J".parse::<Named>().unwrap_err().to_string();
+    assert!(
+        error.starts_with(r"unknown schedule `\u{1b}[2J`"),
+        "{error}"
     );
 }
