@@ -112,7 +112,10 @@ pub(crate) fn clip(text: &str, columns: usize) -> String {
         used += c.width().unwrap_or(0);
         used < columns
     };
-    text.chars().take_while(fits).chain(['…']).collect()
+    let mut start: String = text.chars().take_while(fits).collect();
+    // Some characters are wider together than apart, such as a symbol and its emoji selector.
+    while start.width() >= columns && start.pop().is_some() {}
+    start + "…"
 }
 
 /// A name without its leading number. In a pipeline that is the stage, which the row implies.

@@ -3,6 +3,9 @@
 use opweave_graph::{ActorId, TaskId};
 use opweave_schedule::{Op, Span, Timing};
 
+/// Later than any plan ends, and early enough that no sum of times overflows.
+const LATEST: f64 = 1e30;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Lane {
     pub(crate) actor: ActorId,
@@ -41,7 +44,7 @@ impl Lane {
         // Anybody can make a `Timing`, so it may hold spans that cannot be drawn.
         let drawable = |span: &&Span| {
             (0.0..=span.end).contains(&span.start)
-                && span.end.is_finite()
+                && span.end <= LATEST
                 && span.op.task().index() < graph.task_count()
                 && span
                     .op

@@ -1,7 +1,7 @@
 //! Draws a plan, or a recorded run, as text, as SVG, or as a trace for Perfetto.
 //!
 //! The text and the SVG keep a bounded size however large the graph is; the trace holds every
-//! operation.
+//! operation. How the drawings look may improve between releases.
 //!
 //! ```
 //! use opweave_graph::{Graph, Task};
@@ -44,15 +44,16 @@ impl Timeline {
         Self::new(plan.timing(), "")
     }
 
-    /// A recorded run, whose times are in microseconds.
+    /// A recorded run, whose times are in microseconds. A span that makes no sense, such as one
+    /// that ends before it starts, is left out.
     pub fn of_run(timing: Timing) -> Self {
         Self::new(timing, " µs")
     }
 
-    /// Also shows a makespan that no order can beat.
+    /// Also shows a makespan that no order can beat, unless `bound` is negative or not finite.
     #[must_use]
     pub fn with_lower_bound(mut self, bound: f64) -> Self {
-        self.lower_bound = Some(bound);
+        self.lower_bound = Some(bound).filter(|bound| (0.0..f64::INFINITY).contains(bound));
         self
     }
 

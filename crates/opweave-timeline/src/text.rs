@@ -50,15 +50,16 @@ impl Timeline {
         let mut text =
             self.headline() + "\n\n" + &row("", &self.axis(columns, scale), "idle", "memory");
         let naming = self.naming(&lanes, scale, typical);
-        let mut transfers = false;
         for ((lane, name), peak) in lanes.iter().zip(&names).zip(&peaks) {
             let drawing = match by_name {
                 true => self.tasks(lane, columns, scale, naming),
                 false => shades(lane, columns, scale),
             };
-            transfers |= drawing.contains(TRANSFER);
             text += &row(name, &drawing, &self.idle(lane.busy), peak);
         }
+        let transfers = lanes.iter().flat_map(|lane| &lane.spans).any(|span| {
+            !lane::is_compute(span) && (span.end * scale).round() > (span.start * scale).round()
+        });
         let legend = match by_name {
             true => transfers.then(|| format!("{IDLE} idle, {TRANSFER} in a transfer")),
             false => Some(format!("{} from idle to busy", String::from_iter(SHADES))),
@@ -70,6 +71,7 @@ impl Timeline {
         if !notes.is_empty() {
             text += &format!("\n{}\n", notes.join("\n"));
         }
+        text.retain(|c| !turns_text(c));
         text
     }
 
@@ -139,6 +141,11 @@ impl Timeline {
         }
         drawing + &pad("", columns - drawn, IDLE)
     }
+}
+
+/// Unicode's controls of direction take no room, but one in a name could mirror the rest of its row.
+fn turns_text(c: char) -> bool {
+    matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Exactly `columns` wide: as much of the name as can be read, then a rule.

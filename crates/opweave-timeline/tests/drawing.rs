@@ -98,6 +98,22 @@ fn names_stay_text() {
 }
 
 #[test]
+fn a_name_cannot_disturb_the_terminal() {
+    let hearts = "❤\u{fe0f}".repeat(30);
+    let text = timeline(
+        [Task::new("a~\u{202e}", "A"), Task::new(&hearts, &hearts)],
+        0.0,
+    )
+    .to_text(60);
+    assert!(
+        !text.contains('\u{202e}') && !text.contains("in a transfer"),
+        "{text}"
+    );
+    let widths: Vec<_> = text.lines().skip(2).map(UnicodeWidthStr::width).collect();
+    assert!(widths == [widths[0]; 3] && widths[0] <= 60, "{text}");
+}
+
+#[test]
 fn the_trace_has_every_operation_wait_and_arrow() {
     let events = events(&small());
     let slices = events
@@ -164,13 +180,15 @@ fn a_recording_shows_only_what_was_recorded() {
             .to_text(80)
             .starts_with("makespan 0 µs")
     );
-    for (task, end) in [(1, 40.0), (1, f64::NAN), (7, 50.0)] {
+    for (task, end) in [(1, 40.0), (1, f64::NAN), (1, f64::MAX), (7, 50.0)] {
         let op = Op::Compute {
             task: TaskId::from_index(task),
         };
         timing.push(ActorId::from_index(1), Span::new(op, 0.0, 10.0, end));
     }
-    let text = Timeline::of_run(timing).to_text(80);
+    let text = Timeline::of_run(timing)
+        .with_lower_bound(f64::NAN)
+        .to_text(80);
     assert!(
         text.starts_with("makespan 40 µs, 25.0% idle") && !text.contains("\nA "),
         "{text}"
