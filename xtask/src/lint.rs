@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::shell::{Run, cargo, command, root};
 use crate::workspace::{Workspace, files};
-use crate::{layers, python, test};
+use crate::{fuzz, layers, python, test};
 
 pub(crate) fn run() -> Result<()> {
     let workspace = Workspace::load()?;
@@ -15,6 +15,7 @@ pub(crate) fn run() -> Result<()> {
     cargo("fmt --all --check").run()?;
     cargo("fmt --manifest-path fuzz/Cargo.toml --check").run()?;
     cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings").run()?;
+    fuzz::lint(&workspace)?;
     cargo("doc --locked --workspace --lib --examples --all-features --no-deps")
         .env("RUSTDOCFLAGS", "-D warnings")
         .run()?;

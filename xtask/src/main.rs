@@ -3,10 +3,12 @@
 #![allow(clippy::print_stderr)]
 
 mod bench;
+mod fuzz;
 mod gpu;
 mod instance_types;
 mod layers;
 mod lint;
+mod proptest;
 mod python;
 mod shell;
 mod test;
@@ -27,6 +29,10 @@ enum Task {
     Test(test::Args),
     /// Run rustfmt, clippy, rustdoc, ruff and mypy, and check how the crates depend on each other
     Lint,
+    /// Run the property tests at length, with fresh seeds
+    Proptest(proptest::Args),
+    /// Fuzz the parsers, the selectors, the planner and the wire protocol
+    Fuzz(fuzz::Args),
     /// Check the planner against a folder of cases with known answers
     Corpus { dir: PathBuf },
     /// Measure opweave beside its peers
@@ -44,6 +50,8 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(args) => test::run(&args),
         Task::Lint => lint::run(),
+        Task::Proptest(args) => proptest::run(&args),
+        Task::Fuzz(args) => fuzz::run(&args),
         Task::Corpus { dir } => corpus(dir),
         Task::Bench(args) => bench::run(&args),
         Task::Gpu(args) => gpu::run(&args),

@@ -23,6 +23,8 @@
 //! ```
 
 mod environment;
+#[cfg(fuzzing)]
+mod fuzzing;
 mod gang;
 mod guard;
 mod host;
@@ -46,6 +48,9 @@ use crate::environment::Layout;
 use crate::gang::Gang;
 use crate::join::Outer;
 use crate::run::{Orphan, Started};
+
+#[cfg(fuzzing)]
+pub use crate::fuzzing::fuzz;
 
 const BACKEND: &str = "local";
 

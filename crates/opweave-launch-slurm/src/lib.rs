@@ -19,6 +19,8 @@ mod allocation;
 mod cluster;
 mod commands;
 mod folder;
+#[cfg(fuzzing)]
+mod fuzzing;
 mod launcher;
 mod logs;
 mod options;
@@ -32,6 +34,8 @@ mod search;
 mod submit;
 mod verdict;
 
+#[cfg(fuzzing)]
+pub use fuzzing::fuzz;
 pub use launcher::SlurmLauncher;
 
 const BACKEND: &str = "slurm";

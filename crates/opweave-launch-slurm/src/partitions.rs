@@ -95,7 +95,7 @@ pub(crate) async fn time_limit(commands: &Commands, partition: &str) -> Result<O
 }
 
 /// From `[[DAYS-]HOURS:]MINUTES:SECONDS`.
-fn parse_time(text: &str) -> Option<Duration> {
+pub(crate) fn parse_time(text: &str) -> Option<Duration> {
     let parts = text.trim().rsplit([':', '-']).zip([1, 60, 3_600, 86_400]);
     let seconds = parts.map(|(part, unit)| Some(u64::from(part.parse::<u32>().ok()?) * unit));
     seconds.sum::<Option<u64>>().map(Duration::from_secs)
@@ -174,7 +174,7 @@ fn gpus(gres: &str) -> u64 {
     counts.fold(0, u64::saturating_add)
 }
 
-fn queues(listing: &str, count_gpus: bool) -> Vec<JobQueue> {
+pub(crate) fn queues(listing: &str, count_gpus: bool) -> Vec<JobQueue> {
     let mut partitions = BTreeMap::<_, Vec<Row<'_>>>::new();
     for row in listing.lines().filter_map(Row::parse) {
         partitions.entry(row.partition).or_default().push(row);
@@ -220,7 +220,7 @@ fn environment(name: &str, rows: &[Row<'_>], count_gpus: bool) -> Environment {
     environment
 }
 
-fn add_backlog(queues: &mut [JobQueue], waiting: &str) {
+pub(crate) fn add_backlog(queues: &mut [JobQueue], waiting: &str) {
     for line in waiting.lines() {
         let fields: Vec<&str> = line.splitn(3, '|').collect();
         let [partitions, cpus, reason] = fields[..] else {

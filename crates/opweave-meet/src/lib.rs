@@ -24,6 +24,8 @@ mod door;
 mod error;
 mod fork;
 mod frame;
+#[cfg(fuzzing)]
+mod fuzzing;
 mod handshake;
 mod join;
 mod line;
@@ -33,17 +35,7 @@ mod settings;
 
 pub use error::{Error, ErrorKind};
 pub use fork::Birthplace;
+#[cfg(fuzzing)]
+pub use fuzzing::fuzz;
 pub use meeting::Meeting;
 pub use settings::Settings;
-
-/// Feeds `bytes` to every decoder that a peer can reach.
-#[cfg(fuzzing)]
-pub fn fuzz(bytes: &[u8]) {
-    let _ = handshake::Hello::read(&mut &*bytes, None);
-    let _ = handshake::read_reply(&mut &*bytes);
-    let _ = join::decode_roster(bytes, [127, 0, 0, 1].into());
-    let mut rest = bytes;
-    while let Ok(frame) = frame::Frame::read(&mut rest) {
-        assert!(frame.body.len() <= bytes.len());
-    }
-}

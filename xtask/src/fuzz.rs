@@ -1,0 +1,115 @@
+//! `cargo xtask fuzz`.
+//!
+//! Target `NAME` starts from `fuzz/seeds/NAME/` and `fuzz/seeds/NAME.dict`, where those exist. What
+//! it learns is kept in `fuzz/corpus/NAME/` for the next run, and what fails in `fuzz/artifacts/NAME/`.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+
+use crate::shell::{Run, cargo, command, root};
+use crate::workspace::{Workspace, files};
+
+const CARGO_FUZZ: &str = "cargo-fuzz@0.13.2";
+
+/// Inputs are this small, so one that takes this many seconds is a finding.
+const LIMITS: [&str; 2] = ["-max_len=4096", "-timeout=20"];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The targets to run, from fuzz/fuzz_targets; by default all
+    #[arg(value_name = "TARGET")]
+    targets: Vec<String>,
+    /// How long to run each
+    #[arg(long, value_name = "N", default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..))]
+    seconds: u32,
+    /// Run the target on this input alone, such as a file in fuzz/artifacts
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "targets",
+        conflicts_with = "seconds"
+    )]
+    input: Option<PathBuf>,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let known = targets()?;
+    if let Some(name) = args.targets.iter().find(|name| !known.contains(name)) {
+        bail!(
+            "there is no target `{name}`; there are {}",
+            known.join(", ")
+        );
+    }
+    let folder = Workspace::load()?.target_directory.join("fuzz");
+    let cargo_fuzz = folder.join("bin/cargo-fuzz");
+    if !cargo_fuzz.exists() {
+        cargo("install --locked --debug --root")
+            .arg(&folder)
+            .arg(CARGO_FUZZ)
+            .run()?;
+    }
+    let mut failed = Vec::new();
+    for name in if args.targets.is_empty() {
+        &known
+    } else {
+        &args.targets
+    } {
+        let mut fuzzer = command(&cargo_fuzz);
+        // Sanitizers need a nightly Rust. Debug assertions and overflow checks are on.
+        fuzzer
+            .args(["run", name, "--sanitizer", "none", "--target-dir"])
+            .arg(&folder);
+        match &args.input {
+            Some(input) => fuzzer.arg(std::path::absolute(input)?),
+            None => fuzzer.args(search(name, args.seconds)?),
+        };
+        if fuzzer.run().is_err() {
+            failed.push(name.as_str());
+        }
+    }
+    ensure!(
+        failed.is_empty(),
+        "{} failed\nhint: `cargo xtask fuzz TARGET --input FILE` repeats a finding",
+        failed.join(", ")
+    );
+    Ok(())
+}
+
+/// Type-checks the targets, and the hooks that the crates have for them under `cfg(fuzzing)`.
+pub(crate) fn lint(workspace: &Workspace) -> Result<()> {
+    cargo("clippy --locked --manifest-path fuzz/Cargo.toml --no-default-features --target-dir")
+        .arg(workspace.target_directory.join("fuzz"))
+        .args(["--", "-D", "warnings"])
+        .env("RUSTFLAGS", "--cfg fuzzing")
+        .run()
+}
+
+fn targets() -> Result<Vec<String>> {
+    let name = |file: &String| {
+        Some(
+            file.strip_prefix("fuzz/fuzz_targets/")?
+                .strip_suffix(".rs")?
+                .to_owned(),
+        )
+    };
+    Ok(files(&["fuzz/fuzz_targets"])?
+        .iter()
+        .filter_map(name)
+        .collect())
+}
+
+/// The arguments for a search. libFuzzer adds to the first folder, and only reads the others.
+fn search(name: &str, seconds: u32) -> Result<Vec<String>> {
+    let (corpus, seeds) = (format!("fuzz/corpus/{name}"), format!("fuzz/seeds/{name}"));
+    fs::create_dir_all(root().join(&corpus))?;
+    let present = |path: String| root().join(&path).exists().then_some(path);
+    let dictionary = present(format!("{seeds}.dict"));
+    let mut words = vec![corpus];
+    words.extend(present(seeds));
+    words.extend(["--".to_owned(), format!("-max_total_time={seconds}")]);
+    words.extend(LIMITS.map(str::to_owned));
+    words.extend(dictionary.map(|path| format!("-dict={path}")));
+    Ok(words)
+}
