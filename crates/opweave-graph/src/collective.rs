@@ -8,7 +8,7 @@ use crate::{CollectiveId, Name, TaskId, Transport};
 
 /// What a collective does with its members' values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum CollectiveKind {
@@ -42,7 +42,7 @@ impl fmt::Display for CollectiveKind {
 
 /// How a reduction combines values, element by element.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum ReduceOp {
@@ -82,7 +82,7 @@ impl fmt::Display for ReduceOp {
 
 /// Tasks on distinct actors that run as one step, each task's value replaced by the result.
 #[derive(Clone, Debug, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(
     deny_unknown_fields,
     expecting = "a collective, with `kind` and `tasks`"
@@ -92,7 +92,7 @@ pub struct Collective {
     pub(crate) kind: CollectiveKind,
     /// The members, each on an actor of its own.
     #[serde(deserialize_with = "crate::limits::names")]
-    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub(crate) tasks: Vec<Name>,
     /// How values are reduced; by default summed.
     #[serde(default)]

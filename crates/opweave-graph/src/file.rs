@@ -14,28 +14,10 @@ impl Graph {
     ///
     /// # Errors
     ///
-    /// Names the file, the first thing that is wrong and, where it can be told, the line.
+    /// Names the file, the line and the first thing that is wrong.
     pub fn read(source: &Source) -> Result<Self, Error> {
         read::<IgnoredAny>(source).map(|(graph, _)| graph)
     }
-}
-
-/// The JSON schema of the graph file.
-#[cfg(feature = "schema")]
-pub fn json_schema() -> String {
-    schema::<serde_json::Value>("opweave graph", &[])
-}
-
-/// The schema of a file whose `schedule` is an `S`.
-#[cfg(feature = "schema")]
-pub fn schema<S: schemars::JsonSchema>(title: &str, also_required: &[&str]) -> String {
-    let mut schema = schemars::schema_for!(File<S>);
-    schema.insert("title".to_owned(), title.into());
-    schema.insert(
-        "required".to_owned(),
-        [&["tasks"], also_required].concat().into(),
-    );
-    format!("{:#}\n", schema.as_value())
 }
 
 /// Reads a graph, and its `schedule` as an `S`.
@@ -64,32 +46,38 @@ pub fn read<S: DeserializeOwned>(source: &Source) -> Result<(Graph, Option<S>), 
 
 /// Tasks, the actors that compute them, and the values that flow between them.
 #[derive(Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a graph, with `tasks`")]
 struct File<S> {
     /// The version of the format.
-    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = VERSION)))]
+    #[cfg_attr(test, schemars(range(min = 1, max = VERSION)))]
     version: Option<u32>,
+    /// Where an editor finds this file's schema.
+    #[serde(rename = "$schema")]
+    _schema: Option<String>,
     /// The transport of the tasks and collectives that name none; by default `host`.
     transport: Option<Transport>,
     /// How long a transfer takes.
     #[serde(default)]
+    #[cfg_attr(test, schemars(range(min = 0)))]
     latency: f64,
     /// The most memory that an actor may hold after any task.
+    #[cfg_attr(test, schemars(range(min = 0)))]
     memory_limit: Option<f64>,
     /// The actors in rank order; by default as first listed.
     #[serde(default, deserialize_with = "crate::limits::names")]
-    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     actors: Vec<Name>,
     /// The tasks. An actor computes its own in this order.
     #[serde(deserialize_with = "crate::limits::tasks")]
+    #[cfg_attr(test, schemars(length(min = 1)))]
     tasks: Vec<Task>,
     /// Sets of tasks that run as one step.
     #[serde(default, deserialize_with = "crate::limits::collectives")]
     collectives: Vec<Collective>,
     /// The tasks whose values an execution returns.
     #[serde(default, deserialize_with = "crate::limits::names")]
-    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     outputs: Vec<Name>,
     /// In a plan: when the last actor ends. It is always worked out afresh.
     #[serde(rename = "makespan")]
@@ -99,4 +87,11 @@ struct File<S> {
     _lower_bound: Option<f64>,
     /// In a plan: each actor's operations, in order.
     schedule: Option<S>,
+}
+
+#[test]
+fn the_published_schema_is_current() {
+    type AnyTable = serde_json::Map<String, serde_json::Value>;
+    let schema = opweave_schemas::of::<File<AnyTable>>("opweave graph");
+    opweave_schemas::assert_published("graph.json", schema);
 }

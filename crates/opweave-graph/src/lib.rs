@@ -35,13 +35,11 @@ mod task;
 pub use builder::GraphBuilder;
 pub use collective::{Collective, CollectiveKind, CollectiveRef, ReduceOp};
 pub use error::Error;
-#[cfg(feature = "schema")]
-pub use file::json_schema;
 pub use graph::Graph;
 pub use ids::{ActorId, CollectiveId, TaskId};
 pub use task::{Task, TaskRef, Transport};
 
-/// The most tasks that a graph may hold.
+/// The most tasks that a graph may hold. A later release may allow more.
 pub const MAX_TASKS: usize = 2_000_000;
 
 /// A name before it is resolved. A short one needs no allocation.

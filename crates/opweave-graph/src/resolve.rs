@@ -12,7 +12,8 @@ use crate::{
 pub(crate) fn resolve(parts: &GraphBuilder) -> Result<Data, Error> {
     let edge_count = check_size(&parts.tasks)?;
     let setting = |key, value| {
-        amount(value).map_err(|why| Error::at(key, format!("`{key}` is {value:?}, but {why}")))
+        amount(value)
+            .map_err(|why| Error::new(format!("`{key}` is {value:?}, but {why}")).under(key))
     };
     let mut data = Data {
         transport: parts.transport,
@@ -29,20 +30,23 @@ pub(crate) fn resolve(parts: &GraphBuilder) -> Result<Data, Error> {
         groups: Vec::with_capacity(parts.collectives.len()),
         outputs: Vec::new(),
     };
-    for actor in parts.actors.iter().flatten() {
-        add_actor(&mut data, actor)?;
-    }
-    for task in &parts.tasks {
-        add_task(&mut data, task, parts.actors.is_some())?;
+    for (index, actor) in parts.actors.iter().flatten().enumerate() {
+        add_actor(&mut data, actor).map_err(|error| error.in_item("actors", index))?;
     }
     for (index, task) in parts.tasks.iter().enumerate() {
-        add_edges(&mut data, index, task)?;
+        add_task(&mut data, task, parts.actors.is_some())
+            .map_err(|error| error.in_item("tasks", index))?;
     }
-    for collective in &parts.collectives {
-        add_collective(&mut data, collective)?;
+    for (index, task) in parts.tasks.iter().enumerate() {
+        add_edges(&mut data, index, task).map_err(|error| error.in_item("tasks", index))?;
     }
-    for output in &parts.outputs {
-        let id = find_task(&data, output, || "`outputs` names".to_owned())?;
+    for (index, collective) in parts.collectives.iter().enumerate() {
+        add_collective(&mut data, collective)
+            .map_err(|error| error.in_item("collectives", index))?;
+    }
+    for (index, output) in parts.outputs.iter().enumerate() {
+        let id = find_task(&data, output, || "`outputs` names".to_owned())
+            .map_err(|error| error.in_item("outputs", index))?;
         data.outputs.push(id);
     }
     Ok(data)
@@ -51,7 +55,7 @@ pub(crate) fn resolve(parts: &GraphBuilder) -> Result<Data, Error> {
 /// Returns the number of edges.
 fn check_size(tasks: &[Task]) -> Result<usize, Error> {
     if tasks.is_empty() {
-        return Err(Error::at("tasks", "the graph has no tasks"));
+        return Err(Error::new("the graph has no tasks").under("tasks"));
     }
     let edges = tasks.iter().map(Task::edge_count).sum();
     let (mut task_count, mut edge_count) = (Count::TASKS, Count::EDGES);
@@ -65,14 +69,14 @@ fn check_size(tasks: &[Task]) -> Result<usize, Error> {
 /// Names end up in terminals, pictures and CSV cells, none of which can show a control character.
 fn check_name(what: &str, name: &str) -> Result<(), Error> {
     if name.is_empty() {
-        return Err(Error::at("\"\"", format!("{what} has an empty name")));
+        return Err(Error::new(format!("{what} has an empty name")));
     }
     if name.len() > MAX_NAME_BYTES {
         let start: String = name.chars().take(20).collect();
         let message = format!(
             "the name of {what} is longer than the limit of {MAX_NAME_BYTES} bytes: {start:?}…"
         );
-        return Err(Error::at(name, message));
+        return Err(Error::new(message));
     }
     if name.chars().any(char::is_control) {
         return Err(Error::new(format!(
@@ -103,10 +107,10 @@ fn amount(value: f64) -> Result<f64, &'static str> {
 
 pub(crate) fn cost(task: &str, value: f64) -> Result<f64, Error> {
     amount(value).map_err(|why| {
-        Error::at_task(
-            task,
-            format!("the `cost` of task `{task}` is {value:?}, but {why}"),
-        )
+        Error::new(format!(
+            "the `cost` of task `{task}` is {value:?}, but {why}"
+        ))
+        .under("cost")
     })
 }
 
@@ -115,7 +119,7 @@ fn add_actor(data: &mut Data, name: &str) -> Result<ActorId, Error> {
     let index = data
         .actor_names
         .insert(name)
-        .ok_or_else(|| Error::at(name, format!("`actors` lists `{name}` twice")))?;
+        .ok_or_else(|| Error::new(format!("`actors` lists `{name}` twice")))?;
     data.bind_order.push(Vec::new());
     Ok(ActorId::from_index(index))
 }
@@ -127,29 +131,29 @@ fn add_task(data: &mut Data, task: &Task, actors_are_listed: bool) -> Result<(),
         memory,
         ..
     } = task;
-    check_name("a task", name)?;
+    check_name("a task", name).map_err(|error| error.under("name"))?;
     let index = data
         .task_names
         .insert(name)
-        .ok_or_else(|| Error::named_twice(name))?;
+        .ok_or_else(|| Error::new(format!("two tasks are named `{name}`")).under("name"))?;
     let actor = match data.actor_names.find(actor) {
         Some(index) => ActorId::from_index(index),
         None if actors_are_listed => {
-            check_name("an actor", actor)?;
+            check_name("an actor", actor).map_err(|error| error.under("actor"))?;
             let message =
                 format!("task `{name}` is on actor `{actor}`, which `actors` does not list");
-            return Err(Error::unknown(actor, message, data.actor_names.iter()));
+            return Err(Error::unknown(actor, message, data.actor_names.iter()).under("actor"));
         }
-        None => add_actor(data, actor)?,
+        None => add_actor(data, actor).map_err(|error| error.under("actor"))?,
     };
     data.bind_order[actor.index()].push(TaskId::from_index(index));
     data.rows.push(Row {
         cost: cost(name, task.cost)?,
         memory: signed_amount(*memory).map_err(|why| {
-            Error::at_task(
-                name,
-                format!("the `memory` of task `{name}` is {memory:?}, but {why}"),
-            )
+            Error::new(format!(
+                "the `memory` of task `{name}` is {memory:?}, but {why}"
+            ))
+            .under("memory")
         })?,
         actor,
         inputs_at: 0,
@@ -175,21 +179,21 @@ fn find_task(data: &Data, name: &str, who: impl FnOnce() -> String) -> Result<Ta
 fn add_edges(data: &mut Data, index: usize, task: &Task) -> Result<(), Error> {
     let name = &task.name;
     data.rows[index].inputs_at = data.edges.len() as u32;
-    for input in &task.inputs {
-        let id = find_task(data, input, || format!("task `{name}` takes input"))?;
+    for (at, input) in task.inputs.iter().enumerate() {
+        let id = find_task(data, input, || format!("task `{name}` takes input"))
+            .map_err(|error| error.in_item("inputs", at))?;
         data.edges.push(id);
     }
     data.rows[index].after_at = data.edges.len() as u32;
-    for earlier in &task.after {
-        let id = find_task(data, earlier, || format!("task `{name}` runs after"))?;
+    for (at, earlier) in task.after.iter().enumerate() {
+        let id = find_task(data, earlier, || format!("task `{name}` runs after"))
+            .map_err(|error| error.in_item("after", at))?;
         if data.rows[id.index()].actor != data.rows[index].actor {
-            return Err(Error::at_task(
-                name,
-                format!(
-                    "task `{name}` runs after `{earlier}`, which is on another actor\n\
-                     hint: `after` orders the tasks of one actor; use `inputs` between actors"
-                ),
-            ));
+            let message = format!(
+                "task `{name}` runs after `{earlier}`, which is on another actor\n\
+                 hint: `after` orders the tasks of one actor; use `inputs` between actors"
+            );
+            return Err(Error::new(message).in_item("after", at));
         }
         data.edges.push(id);
     }
@@ -200,11 +204,12 @@ fn add_edges(data: &mut Data, index: usize, task: &Task) -> Result<(), Error> {
 fn add_collective(data: &mut Data, collective: &Collective) -> Result<(), Error> {
     let id = CollectiveId::from_index(data.groups.len());
     let what = format!("collective {} ({})", id.index() + 1, collective.kind);
-    let refuse = |message: String| Err(Error::at("collectives", message));
+    let refuse = |message: String| Err(Error::new(message));
 
     let mut tasks = Vec::with_capacity(collective.tasks.len());
-    for name in &collective.tasks {
-        let task = find_task(data, name, || format!("{what} lists"))?;
+    for (at, name) in collective.tasks.iter().enumerate() {
+        let task = find_task(data, name, || format!("{what} lists"))
+            .map_err(|error| error.in_item("tasks", at))?;
         match data.rows[task.index()].collective.replace(id) {
             None => tasks.push(task),
             Some(other) if other == id => return refuse(format!("{what} lists `{name}` twice")),
@@ -235,7 +240,8 @@ fn add_collective(data: &mut Data, collective: &Collective) -> Result<(), Error>
     }
 
     let root = match &collective.root {
-        Some(name) => find_task(data, name, || format!("{what} has the root"))?,
+        Some(name) => find_task(data, name, || format!("{what} has the root"))
+            .map_err(|error| error.under("root"))?,
         None => first,
     };
     if !tasks.contains(&root) {

@@ -9,7 +9,7 @@ use crate::{ActorId, CollectiveId, Name, TaskId};
 
 /// How a value reaches other actors.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Transport {
@@ -38,25 +38,26 @@ impl fmt::Display for Transport {
 
 /// One step of one actor, which turns its inputs into one value.
 #[derive(Clone, Debug, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a task, with `name` and `actor`")]
 pub struct Task {
     /// Names the task and its value. Unique in the graph.
-    #[cfg_attr(feature = "schema", schemars(with = "String"))]
+    #[cfg_attr(test, schemars(with = "String"))]
     pub(crate) name: Name,
     /// The actor that computes it.
-    #[cfg_attr(feature = "schema", schemars(with = "String"))]
+    #[cfg_attr(test, schemars(with = "String"))]
     pub(crate) actor: Name,
     /// The tasks whose values it takes, in order.
     #[serde(default, deserialize_with = "crate::limits::names")]
-    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub(crate) inputs: Vec<Name>,
     /// Tasks of the same actor that must run first, with no data passed.
     #[serde(default, deserialize_with = "crate::limits::names")]
-    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub(crate) after: Vec<Name>,
     /// How long it computes, in any one unit.
     #[serde(default = "unit_cost")]
+    #[cfg_attr(test, schemars(range(min = 0)))]
     pub(crate) cost: f64,
     /// What it adds to its actor's held memory or, if negative, frees.
     #[serde(default)]

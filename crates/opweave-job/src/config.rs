@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use crate::file::{MAX_FILE_BYTES, VERSION};
 use crate::units::optional_duration;
-use crate::{Error, JobSpec, Settings, scalar, torchx};
+use crate::{Error, JobSpec, Settings, torchx};
 
 const KEYS: &[&str] = &[
     "version",
@@ -29,41 +29,33 @@ pub struct Config {
 
 /// Defaults for the keys of the same names in a job file.
 #[derive(Clone, Debug, Default, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct Layer {
     /// The version of the file's format.
     #[serde(rename = "version")]
+    #[cfg_attr(test, schemars(range(min = 1, max = VERSION)))]
     _version: Option<u32>,
     /// The backend.
     pub(crate) on: Option<String>,
     /// A queue's name or pattern, for this file's backend if it names one.
-    #[serde(deserialize_with = "scalar::optional")]
     queue: Option<String>,
     /// Whole-job restarts after the first attempt.
     retries: Option<u32>,
     /// How long an attempt may run.
     #[serde(with = "optional_duration")]
-    #[cfg_attr(
-        feature = "schema",
-        schemars(with = "Option<crate::units::DurationSchema>")
-    )]
+    #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
     timeout: Option<Duration>,
     /// How long an attempt may wait in one queue.
     #[serde(with = "optional_duration")]
-    #[cfg_attr(
-        feature = "schema",
-        schemars(with = "Option<crate::units::DurationSchema>")
-    )]
+    #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
     pending_timeout: Option<Duration>,
     /// The time from SIGTERM to SIGKILL.
     #[serde(with = "optional_duration")]
-    #[cfg_attr(
-        feature = "schema",
-        schemars(with = "Option<crate::units::DurationSchema>")
-    )]
+    #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
     grace: Option<Duration>,
     #[serde(flatten)]
+    #[cfg_attr(test, schemars(skip))]
     pub(crate) settings: Settings,
     #[serde(skip)]
     pub(crate) from_torchx: bool,
@@ -116,7 +108,7 @@ impl Config {
     /// `role`.
     pub fn then_file(mut self, source: &Source) -> Result<Self, Error> {
         source.check_version(VERSION)?;
-        let mut layer: Layer = scalar::parse(source)?;
+        let mut layer: Layer = source.parse_unquoted()?;
         layer
             .settings
             .read_from(source, layer.on.as_deref(), KEYS)?;
@@ -135,10 +127,7 @@ impl Config {
         for layer in &self.layers {
             if let (None, Some(on)) = (&job.on, &layer.on) {
                 job.on = Some(on.clone());
-                layer
-                    .settings
-                    .origin_of(on)
-                    .inspect(|&source| job.settings.note_origin_of(on, source.clone()));
+                job.settings.on.clone_from(&layer.settings.on);
             }
             job.retries = job.retries.or(layer.retries);
             job.timeout = job.timeout.or(layer.timeout);
@@ -158,20 +147,15 @@ impl Config {
     }
 
     /// Refuses a table that belongs to none of `backends`.
+    #[doc(hidden)]
     pub fn check_backends(&self, backends: &[&str]) -> Result<(), Error> {
         let mut own = self.layers.iter().filter(|layer| !layer.from_torchx);
         own.try_for_each(|layer| layer.settings.check_backends(backends))
     }
 }
 
-/// The schema of `opweave.toml`.
-#[cfg(feature = "schema")]
-impl schemars::JsonSchema for Config {
-    fn schema_name() -> std::borrow::Cow<'static, str> {
-        "Config".into()
-    }
-
-    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        Layer::json_schema(generator)
-    }
+#[test]
+fn the_published_schema_is_current() {
+    let schema = opweave_schemas::of_file_with_backends::<Layer>("opweave settings");
+    opweave_schemas::assert_published("settings.json", schema);
 }

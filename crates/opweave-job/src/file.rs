@@ -1,13 +1,14 @@
 //! Reading the job file.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::path::Path;
 
 use opweave_text::Source;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use crate::{Error, JobSpec, Role, scalar, validate};
+use crate::{Error, JobSpec, Role, validate};
 
 /// The newest format of job and settings files.
 pub(crate) const VERSION: u32 = 1;
@@ -40,59 +41,65 @@ impl JobSpec {
     /// As [`JobSpec::read`], for a file that is already in memory.
     pub fn from_source(source: &Source) -> Result<Self, Error> {
         source.check_version(VERSION)?;
-        let mut job: Self = scalar::parse(source)?;
-        job.version = None;
+        let mut job: Self = source.parse_unquoted()?;
+        (job.version, job.schema) = (None, None);
         job.settings.read_from(source, job.on.as_deref(), KEYS)?;
         validate::check_values(&job)
-            .map_err(|fault| place(source, &fault.within, &fault.word, fault.message))?;
+            .map_err(|fault| source.error_at(&fault.place, fault.message))?;
         Ok(job)
     }
 }
 
-/// A fault on the first line that holds `word`, from the first that holds `within` on. Other tables
-/// may have a key of the same name.
-pub(crate) fn place(
-    source: &Source,
-    within: &str,
-    word: &str,
-    message: impl fmt::Display,
-) -> Error {
-    let start = source.error_at(within, "").line();
-    let skipped = start.map_or(0, |start| start - 1);
-    let rest: String = source.text().split_inclusive('\n').skip(skipped).collect();
-    let line_in = |source: &Source| source.error_at(word, "").line();
-    let after = Source::from_bytes("", rest).ok().as_ref().and_then(line_in);
-    match after
-        .map(|line| line + skipped)
-        .or_else(|| line_in(source))
-        .or(start)
-    {
-        Some(line) => source.error(message).on_line(line).into(),
-        None => source.error(message).into(),
+/// The hint for a role's key that stands at the top level.
+pub(crate) fn misplaced(key: &str) -> Option<String> {
+    let home = match key {
+        "replicas" | "image" | "command" | "workdir" | "env" | "secret_env" | "resources"
+        | "mounts" => "a job file's `[[role]]`",
+        "cpus" | "memory" | "gpus" | "instance_type" | "devices" => "a role's `resources`",
+        _ => return None,
+    };
+    Some(format!("`{key}` belongs in {home}"))
+}
+
+pub(crate) fn roles<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Role>, D::Error> {
+    input.deserialize_any(List(
+        "`role` is a list of roles: write `[[role]]` in TOML, and `- ` before each in YAML",
+        PhantomData,
+    ))
+}
+
+pub(crate) fn command<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    input.deserialize_any(List(
+        "`command` is a list such as [\"python\", \"train.py\"], since there is no shell to split it",
+        PhantomData,
+    ))
+}
+
+/// Reads a list, with a plain word for the common slip of giving text or a table in its place.
+struct List<T>(&'static str, PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+    type Value = Vec<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Vec<T>, A::Error> {
+        Vec::deserialize(SeqAccessDeserializer::new(items))
+    }
+
+    fn visit_str<E: de::Error>(self, _: &str) -> Result<Vec<T>, E> {
+        Err(E::custom(self.0))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, _: A) -> Result<Vec<T>, A::Error> {
+        Err(de::Error::custom(self.0))
     }
 }
 
-/// Reads `role`, with a plain word for the common slip of giving one role without its list.
-pub(crate) fn roles<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Role>, D::Error> {
-    struct Roles;
-
-    impl<'de> Visitor<'de> for Roles {
-        type Value = Vec<Role>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("`role` to be a list of roles")
-        }
-
-        fn visit_seq<A: SeqAccess<'de>>(self, roles: A) -> Result<Vec<Role>, A::Error> {
-            Vec::deserialize(SeqAccessDeserializer::new(roles))
-        }
-
-        fn visit_map<A: MapAccess<'de>>(self, _: A) -> Result<Vec<Role>, A::Error> {
-            Err(de::Error::custom(
-                "`role` is a list of roles: write `[[role]]` in TOML, and `- ` before each in YAML",
-            ))
-        }
-    }
-
-    input.deserialize_any(Roles)
+#[test]
+fn the_published_schema_is_current() {
+    let schema = opweave_schemas::of_file_with_backends::<JobSpec>("opweave job");
+    opweave_schemas::assert_published("job.json", schema);
 }

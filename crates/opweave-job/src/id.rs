@@ -125,7 +125,8 @@ impl FromStr for JobId {
                 });
         parsed.ok_or_else(|| {
             Error::new(format_args!(
-                "`{text}` is not a job id such as local://train-7f3k2"
+                "{} is not a job id such as local://train-7f3k2",
+                opweave_text::quoted(text)
             ))
         })
     }

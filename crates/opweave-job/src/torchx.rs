@@ -5,12 +5,14 @@
 //! dialect, and a value read differently would send a job to the wrong place.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use opweave_text::Source;
+use opweave_text::{Source, quoted};
 use serde_json::Value;
 
 use crate::Error;
 use crate::config::Layer;
+use crate::origin::Origin;
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -89,14 +91,18 @@ pub(crate) fn read(source: &Source) -> Result<Layer, Error> {
     let ini = Ini::parse(source)?;
     let mut layer = Layer::default();
     layer.from_torchx = true;
-    layer.on = ini
-        .value("cli:run", "scheduler")?
-        .map(|(scheduler, _)| match scheduler.as_str() {
-            "local_cwd" => "local".to_owned(),
-            "local_docker" => "docker".to_owned(),
-            "aws_batch" => "aws-batch".to_owned(),
-            other => other.to_owned(),
-        });
+    let file = Arc::new(source.clone());
+    let origin = |line| Origin::Line(Arc::clone(&file), line);
+    if let Some((scheduler, line)) = ini.value("cli:run", "scheduler")? {
+        let backend = match scheduler.as_str() {
+            "local_cwd" => "local",
+            "local_docker" => "docker",
+            "aws_batch" => "aws-batch",
+            other => other,
+        };
+        layer.on = Some(backend.to_owned());
+        layer.settings.on = Some((backend.to_owned(), origin(line)));
+    }
     for &(section, key, backend, ours, kind) in KEYS {
         let Some((text, line)) = ini.value(section, key)? else {
             continue;
@@ -106,9 +112,10 @@ pub(crate) fn read(source: &Source) -> Result<Layer, Error> {
                 .error(format_args!("`{key}` in [{section}] must be {expected}"))
                 .on_line(line)
         })?;
-        layer.settings.insert(backend, ours, value);
+        layer
+            .settings
+            .insert(backend, ours, value, Some(origin(line)));
     }
-    layer.settings.read_from(source, layer.on.as_deref(), &[])?;
     Ok(layer)
 }
 
@@ -161,7 +168,7 @@ impl<'a> Ini<'a> {
                 .and_then(|rest| rest.rsplit_once(']'))
             {
                 if sections.contains_key(name) && name != "DEFAULT" {
-                    return Err(bad(format!("section [{name}] stands twice")));
+                    return Err(bad(format!("section {} stands twice", quoted(name))));
                 }
                 sections.entry(name).or_default();
                 (section, open) = (Some(name), None);
@@ -178,7 +185,7 @@ impl<'a> Ini<'a> {
                     .insert(key, entry)
                     .is_some()
                 {
-                    return Err(bad(format!("`{key}` stands twice in [{name}]")));
+                    return Err(bad(format!("{} stands twice in its section", quoted(key))));
                 }
                 open = Some((key, indent));
             }
@@ -241,7 +248,7 @@ impl<'a> Ini<'a> {
             let (name, after) = reference.ok_or("write `%%` for a `%`")?;
             let (value, _) = self
                 .raw(section, name)
-                .ok_or_else(|| format!("there is no key `{name}` to refer to"))?;
+                .ok_or_else(|| format!("there is no key {} to refer to", quoted(name)))?;
             self.expand(section, value, depth + 1, text, budget)?;
             rest = after;
         }

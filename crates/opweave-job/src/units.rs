@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use opweave_text::quoted;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::Error;
@@ -46,7 +47,7 @@ impl FromStr for Size {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let bad = |why: &str| Error::new(format_args!("`{text}` is not a size: {why}"));
+        let bad = |why: &str| Error::new(format_args!("{} is not a size: {why}", quoted(text)));
         let trimmed = text.trim();
         let number_ends = trimmed.find(|c: char| !c.is_ascii_digit() && c != '.');
         let (number, unit) = trimmed.split_at(number_ends.unwrap_or(trimmed.len()));
@@ -106,34 +107,42 @@ impl Serialize for Size {
 
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        crate::scalar::one(input)?
-            .parse()
-            .map_err(de::Error::custom)
+        let Written(text) = Written::deserialize(input)?;
+        text.parse().map_err(de::Error::custom)
     }
 }
 
-#[cfg(feature = "schema")]
-impl schemars::JsonSchema for Size {
-    fn schema_name() -> std::borrow::Cow<'static, str> {
-        "Size".into()
-    }
+/// An amount as it is written: text, or a number that has left out its unit.
+struct Written(String);
 
-    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        schemars::json_schema!({
-            "type": "string",
-            "pattern": r"^\s*[0-9.]+\s*([KkMmGgTtPp][Ii]?[Bb]?|[Bb])\s*$",
-        })
+impl<'de> Deserialize<'de> for Written {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(Self(String::new()))
     }
 }
 
-/// A time such as `90s`, `10m` or `1h 30m`, or a number of seconds.
-#[cfg(feature = "schema")]
-#[derive(schemars::JsonSchema)]
-#[schemars(untagged, rename = "Duration")]
-#[expect(dead_code, reason = "only describes the file")]
-pub(crate) enum DurationSchema {
-    Text(String),
-    Seconds(u64),
+impl de::Visitor<'_> for Written {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an amount with its unit")
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Self, E> {
+        Ok(Self(text.to_owned()))
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<Self, E> {
+        Ok(Self(number.to_string()))
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<Self, E> {
+        Ok(Self(number.to_string()))
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<Self, E> {
+        Ok(Self(number.to_string()))
+    }
 }
 
 /// Longer than any job, and short enough to add to a clock without overflow.
@@ -141,7 +150,7 @@ const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// Parses a time such as `90s`, `10m`, `1h 30m` or `2days`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, Error> {
-    let bad = |why: &str| Error::new(format_args!("`{text}` is not a time: {why}"));
+    let bad = |why: &str| Error::new(format_args!("{} is not a time: {why}", quoted(text)));
     let trimmed = text.trim();
     // humantime reads `10M` as ten months.
     let mut units = trimmed.split(|c: char| !c.is_alphabetic());
@@ -164,7 +173,9 @@ pub(crate) fn is_in_range(duration: Duration) -> bool {
 }
 
 pub(crate) mod optional_duration {
-    use super::{Deserializer, Duration, Serialize, Serializer, de, parse_duration};
+    use super::{
+        Deserialize, Deserializer, Duration, Serialize, Serializer, Written, de, parse_duration,
+    };
 
     pub(crate) fn serialize<S: Serializer>(
         duration: &Option<Duration>,
@@ -177,8 +188,8 @@ pub(crate) mod optional_duration {
     pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
         input: D,
     ) -> Result<Option<Duration>, D::Error> {
-        let text = crate::scalar::optional(input)?;
-        let parsed = text.map(|text| parse_duration(&text));
+        let text = Option::deserialize(input)?;
+        let parsed = text.map(|Written(text)| parse_duration(&text));
         parsed.transpose().map_err(de::Error::custom)
     }
 }

@@ -4,13 +4,16 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::time::Duration;
 
-use crate::{Error, JobSpec, Role, units};
+use opweave_text::{Place, closest, quoted};
 
-/// The most replicas that a job may have, over all its roles.
+use crate::origin::Origin;
+use crate::{Error, JobSpec, Mount, Resources, Role, units};
+
+/// The most replicas that a job may have, over all its roles. A later release may allow more.
 pub const MAX_REPLICAS: u32 = 100_000;
 
 /// The most roles that a job may have.
-pub const MAX_ROLES: usize = 1_000;
+const MAX_ROLES: usize = 1_000;
 
 const MAX_NAME_BYTES: usize = 1_024;
 
@@ -37,20 +40,21 @@ const RESERVED: &[&str] = &[
 
 impl JobSpec {
     /// Refuses an `on`, or a table, that names none of `backends`.
+    #[doc(hidden)]
     pub fn check_backends(&self, backends: &[&str]) -> Result<(), Error> {
         self.settings.check_backends(backends)?;
         let Some(unknown) = self.on.as_deref().filter(|on| !backends.contains(on)) else {
             return Ok(());
         };
-        let hint = match opweave_text::closest(unknown, backends.iter().copied()) {
+        let hint = match closest(unknown, backends.iter().copied()) {
             Some(meant) => format!("did you mean `{meant}`?"),
             None => format!("the backends are {}", backends.join(", ")),
         };
-        let message = format!("unknown backend `{unknown}`\nhint: {hint}");
-        Err(match self.settings.origin_of(unknown) {
-            Some(source) => source.error_at(unknown, message).into(),
-            None => Error::new(message),
-        })
+        let message = format!("unknown backend {}\nhint: {hint}", quoted(unknown));
+        // A flag may have replaced the file's.
+        let written = self.settings.on.as_ref().filter(|(on, _)| on == unknown);
+        let origin = written.map(|(_, origin)| origin);
+        Err(Origin::error(origin, &Place::of("on"), message))
     }
 
     /// Refuses a job that no backend could run, naming the field.
@@ -69,23 +73,25 @@ impl JobSpec {
     }
 }
 
-/// What is wrong, and a word that stands on the faulty line of a file.
+/// What is wrong, and where it would stand in a file.
 pub(crate) struct Fault {
-    pub(crate) word: String,
-    /// The name of the role that the line belongs to, if any.
-    pub(crate) within: String,
+    pub(crate) place: Place,
     pub(crate) message: String,
 }
 
-fn require(holds: bool, word: &str, message: impl Display) -> Result<(), Fault> {
+impl Fault {
+    fn within(mut self, outer: Place) -> Self {
+        self.place = outer.join(self.place);
+        self
+    }
+}
+
+fn require(holds: bool, key: &str, message: impl Display) -> Result<(), Fault> {
     if holds {
         return Ok(());
     }
-    Err(Fault {
-        word: word.to_owned(),
-        within: String::new(),
-        message: message.to_string(),
-    })
+    let (place, message) = (Place::of(key), message.to_string());
+    Err(Fault { place, message })
 }
 
 /// Checks what the job says, but not what it leaves out.
@@ -116,25 +122,28 @@ pub(crate) fn check_values(job: &JobSpec) -> Result<(), Fault> {
         "role",
         format_args!("the job has more roles than the limit of {MAX_ROLES}"),
     )?;
-    require(
-        job.world_size() <= MAX_REPLICAS,
-        "replicas",
-        format_args!("the job has more `replicas` than the limit of {MAX_REPLICAS}"),
-    )?;
-    let mut names = BTreeSet::new();
-    for role in &job.roles {
-        check_name("name", &role.name)?;
+    let (mut names, mut replicas) = (BTreeSet::new(), 0u32);
+    for (index, role) in job.roles.iter().enumerate() {
         let name = &role.name;
-        require(
-            names.insert(name),
-            name,
-            format_args!("two roles are called `{name}`; give each its own `name`"),
-        )?;
-        check_role(role).map_err(|fault| Fault {
-            message: format!("role `{name}`: {}", fault.message),
-            within: name.clone(),
-            ..fault
-        })?;
+        replicas = replicas.saturating_add(role.replicas);
+        let mut check = || {
+            require(
+                replicas <= MAX_REPLICAS,
+                "replicas",
+                format_args!("the job has more `replicas` than the limit of {MAX_REPLICAS}"),
+            )?;
+            check_name("name", name)?;
+            require(
+                names.insert(name),
+                "name",
+                format_args!("two roles are called `{name}`; give each its own `name`"),
+            )?;
+            check_role(role).map_err(|fault| Fault {
+                message: format!("role `{name}`: {}", fault.message),
+                ..fault
+            })
+        };
+        check().map_err(|fault| fault.within(Place::of("role").item(index)))?;
     }
     Ok(())
 }
@@ -186,38 +195,52 @@ fn check_role(role: &Role) -> Result<(), Fault> {
     role.workdir
         .iter()
         .try_for_each(|folder| check_path("workdir", folder))?;
-
-    for name in role.env.keys().chain(&role.secret_env) {
-        // Only the name is quoted: what follows an `=` may be a secret.
-        let shown = name.split('=').next().unwrap_or_default().escape_debug();
-        let valid = !name.is_empty() && !name.contains(|c: char| c == '=' || c.is_control());
-        require(
-            valid,
-            name,
-            format_args!(
-                "the name of variable `{shown}` is empty, or holds `=` or a control character"
-            ),
-        )?;
-        require(
-            !RESERVED.contains(&name.as_str()),
-            name,
-            format_args!("`{name}` is set by opweave, and cannot be in `env` or `secret_env`"),
-        )?;
+    check_variables(role)?;
+    check_resources(&role.resources).map_err(|fault| fault.within(Place::of("resources")))?;
+    let mut targets = BTreeSet::new();
+    for (index, mount) in role.mounts.iter().enumerate() {
+        check_mount(mount, &mut targets)
+            .map_err(|fault| fault.within(Place::of("mounts").item(index)))?;
     }
+    Ok(())
+}
+
+fn check_variables(role: &Role) -> Result<(), Fault> {
     for (name, value) in &role.env {
-        require(
-            !value.contains('\0'),
-            name,
-            format_args!("`{name}` in `env` holds a NUL"),
-        )?;
-        require(
-            !role.secret_env.contains(name),
-            name,
-            format_args!("`{name}` is in both `env` and `secret_env`"),
-        )?;
+        let fault = variable_fault(name).or_else(|| {
+            (value.contains('\0')).then(|| format!("{} in `env` holds a NUL", quoted(name)))
+        });
+        if let Some(message) = fault {
+            let place = Place::of("env").key(name);
+            return Err(Fault { place, message });
+        }
     }
+    for (index, name) in role.secret_env.iter().enumerate() {
+        let fault = variable_fault(name).or_else(|| {
+            (role.env.contains_key(name))
+                .then(|| format!("{} is in both `env` and `secret_env`", quoted(name)))
+        });
+        if let Some(message) = fault {
+            let place = Place::of("secret_env").item(index);
+            return Err(Fault { place, message });
+        }
+    }
+    Ok(())
+}
 
-    let resources = &role.resources;
+fn variable_fault(name: &str) -> Option<String> {
+    if name.is_empty() || name.contains(|c: char| c == '=' || c.is_control()) {
+        // What follows an `=` may be a secret.
+        let shown = quoted(name.split('=').next().unwrap_or_default());
+        return Some(format!(
+            "the name of variable {shown} is empty, or holds `=` or a control character"
+        ));
+    }
+    (RESERVED.contains(&name))
+        .then(|| format!("`{name}` is set by opweave, and cannot be in `env` or `secret_env`"))
+}
+
+fn check_resources(resources: &Resources) -> Result<(), Fault> {
     require(
         resources
             .cpus
@@ -237,25 +260,26 @@ fn check_role(role: &Role) -> Result<(), Fault> {
     resources
         .devices
         .keys()
-        .try_for_each(|name| check_name("devices", name))?;
+        .try_for_each(|name| check_name("devices", name))
+}
 
-    let mut targets = BTreeSet::new();
-    for mount in &role.mounts {
-        let target = &mount.target;
-        check_path("source", &mount.source)?;
-        check_path("target", target)?;
-        require(
-            target.starts_with('/'),
-            target,
-            format_args!("the mount `target` `{target}` is not an absolute path"),
-        )?;
-        require(
-            targets.insert(target.trim_end_matches('/')),
-            target,
-            format_args!("two `mounts` have the target `{target}`"),
-        )?;
-    }
-    Ok(())
+fn check_mount<'a>(mount: &'a Mount, targets: &mut BTreeSet<&'a str>) -> Result<(), Fault> {
+    let target = &mount.target;
+    check_path("source", &mount.source)?;
+    check_path("target", target)?;
+    require(
+        target.starts_with('/'),
+        "target",
+        format_args!(
+            "the mount `target` {} is not an absolute path",
+            quoted(target)
+        ),
+    )?;
+    require(
+        targets.insert(target.trim_end_matches('/')),
+        "target",
+        format_args!("two `mounts` have the target {}", quoted(target)),
+    )
 }
 
 fn check_path(key: &str, path: &str) -> Result<(), Fault> {

@@ -1,12 +1,11 @@
 //! The plan file: a graph file with `makespan` and `schedule`.
 
-use std::fmt;
+use std::collections::BTreeMap;
 
 use compact_str::CompactString;
 use opweave_graph::json::Json;
 use opweave_graph::{ActorId, Graph, TaskId};
-use opweave_text::Source;
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use opweave_text::{Place, Source, closest, quoted};
 
 use crate::{Error, Op, Plan, Reordered, Schedule};
 
@@ -68,49 +67,34 @@ impl Schedule {
     /// Always [`BadInput`](crate::ErrorKind::BadInput): whether the schedule works is for
     /// [`check`](crate::check) to say.
     pub fn read(source: &Source) -> Result<Self, Error> {
-        let (graph, lists) = opweave_graph::file::read::<OpLists>(source)?;
-        let Some(OpLists(lists)) = lists else {
+        let (graph, lists) = opweave_graph::file::read::<BTreeMap<String, Vec<NamedOp>>>(source)?;
+        let Some(lists) = lists else {
             let error = source.error("this is a graph, not a plan: it has no `schedule`");
             return Err(error
                 .with_hint("`opweave plan --json` turns a graph into a plan")
                 .into());
         };
-        let names = Resolver {
-            graph: &graph,
-            source,
-        };
+        let names = Resolver { graph: &graph };
         let mut schedule = Self::new(&graph);
-        let mut seen = vec![false; graph.actor_count()];
         for (name, ops) in lists {
-            let actor = names.actor(&name)?;
-            if std::mem::replace(&mut seen[actor.index()], true) {
-                return Err(source
-                    .error_at("schedule", format!("`schedule` lists `{name}` twice"))
-                    .into());
-            }
-            let resolved = ops.iter().map(|op| names.op(op));
+            let place = || Place::of("schedule").key(&name);
+            let actor = (names.actor(&name)).map_err(|fault| source.error_at(&place(), fault))?;
+            let resolved = ops.iter().enumerate().map(|(index, op)| {
+                (names.op(op)).map_err(|fault| source.error_at(&place().item(index), fault))
+            });
             *schedule.ops_mut(actor) = resolved.collect::<Result<_, _>>()?;
         }
         Ok(schedule)
     }
 }
 
-/// The JSON schema of the plan file.
-#[cfg(feature = "schema")]
-pub fn json_schema() -> String {
-    opweave_graph::file::schema::<std::collections::BTreeMap<String, Vec<Operation>>>(
-        "opweave plan",
-        &["schedule"],
-    )
-}
-
+/// Turns names into ids. Its errors are messages.
 struct Resolver<'a> {
     graph: &'a Graph,
-    source: &'a Source,
 }
 
 impl Resolver<'_> {
-    fn op(&self, op: &NamedOp) -> Result<Op, Error> {
+    fn op(&self, op: &NamedOp) -> Result<Op, String> {
         let task = self.task(&op.task)?;
         Ok(match op.verb {
             Verb::Compute => Op::Compute { task },
@@ -125,60 +109,64 @@ impl Resolver<'_> {
         })
     }
 
-    fn task(&self, name: &str) -> Result<TaskId, Error> {
+    fn task(&self, name: &str) -> Result<TaskId, String> {
         let known = self.graph.tasks().map(|task| task.name());
         self.graph
             .find_task(name)
-            .ok_or_else(|| self.unknown("task", name, known))
+            .ok_or_else(|| unknown("task", name, known))
     }
 
-    fn actor(&self, name: &str) -> Result<ActorId, Error> {
+    fn actor(&self, name: &str) -> Result<ActorId, String> {
         let known = self
             .graph
             .actors()
             .map(|actor| self.graph.actor_name(actor));
         self.graph
             .find_actor(name)
-            .ok_or_else(|| self.unknown("actor", name, known))
+            .ok_or_else(|| unknown("actor", name, known))
     }
+}
 
-    fn unknown<'a>(&self, what: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Error {
-        let message = format!(
-            "`schedule` names `{}`, but no {what} has that name",
-            name.escape_debug()
-        );
-        let error = self.source.error_at(name, message);
-        match opweave_text::closest(name, known) {
-            Some(meant) => error.with_hint(format!("did you mean `{meant}`?")).into(),
-            None => error.into(),
-        }
+fn unknown<'a>(what: &str, name: &str, known: impl Iterator<Item = &'a str>) -> String {
+    let message = format!(
+        "`schedule` names {}, but no {what} has that name",
+        quoted(name)
+    );
+    match closest(name, known) {
+        Some(meant) => format!("{message}\nhint: did you mean `{meant}`?"),
+        None => message,
     }
 }
 
 /// One operation of one actor.
 // A tagged enum would make serde buffer every operation, and lose the line of an error.
 #[derive(serde::Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "an operation, with `op`")]
+#[cfg_attr(test, schemars(extend("oneOf" = [
+    { "properties": { "op": { "const": "compute" } }, "required": ["task"], "maxProperties": 2 },
+    { "properties": { "op": { "const": "write" } }, "required": ["value", "to"], "maxProperties": 3 },
+    { "properties": { "op": { "const": "read" } }, "required": ["value", "from"], "maxProperties": 3 },
+])))]
 struct Operation {
     /// What the actor does.
     op: Verb,
     /// For `compute`: the task.
-    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     task: Option<CompactString>,
     /// For `write` and `read`: the task whose value is moved.
-    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     value: Option<CompactString>,
     /// For `write`: the actor that reads the value.
-    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     to: Option<CompactString>,
     /// For `read`: the actor that computes the value.
-    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     from: Option<CompactString>,
 }
 
 #[derive(Clone, Copy, serde::Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 enum Verb {
     Compute,
@@ -215,26 +203,16 @@ impl TryFrom<Operation> for NamedOp {
     }
 }
 
-/// Each actor's operations. A map would drop one list in silence when an actor is given twice.
-struct OpLists(Vec<(String, Vec<NamedOp>)>);
-
-impl<'de> Deserialize<'de> for OpLists {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::new()))
+#[test]
+fn the_published_schema_is_current() {
+    /// A graph, and the order in which each actor computes, writes and reads.
+    #[derive(schemars::JsonSchema)]
+    #[schemars(extend("allOf" = [{ "$ref": "graph.json" }]))]
+    struct PlanFile {
+        /// Each actor's operations, in order.
+        #[schemars(rename = "schedule")]
+        _schedule: BTreeMap<String, Vec<Operation>>,
     }
-}
-
-impl<'de> Visitor<'de> for OpLists {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a list of operations for each actor")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(entry) = map.next_entry()? {
-            self.0.push(entry);
-        }
-        Ok(self)
-    }
+    let schema = opweave_schemas::of::<PlanFile>("opweave plan");
+    opweave_schemas::assert_published("plan.json", schema);
 }

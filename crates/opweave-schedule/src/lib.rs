@@ -40,8 +40,6 @@ mod timing;
 
 pub use check::check;
 pub use error::{Error, ErrorKind};
-#[cfg(feature = "schema")]
-pub use file::json_schema;
 pub use plan::{Plan, plan};
 pub use reorder::{Reordered, reorder, reorder_with_effort};
 pub use schedule::{Op, Schedule};

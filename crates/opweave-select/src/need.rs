@@ -48,26 +48,31 @@ impl Need {
     }
 
     /// Sets each replica's CPUs, to the nearest thousandth.
+    #[must_use]
     pub fn with_cpus(self, cpus: f64) -> Self {
         self.with(Resource::MilliCpus, (cpus * 1000.0).round() as u64)
     }
 
     /// Sets each replica's memory.
+    #[must_use]
     pub fn with_memory_mib(self, memory_mib: u64) -> Self {
         self.with(Resource::MemoryMib, memory_mib)
     }
 
     /// Sets each replica's GPUs.
+    #[must_use]
     pub fn with_gpus(self, gpus: u64) -> Self {
         self.with(Resource::Gpus, gpus)
     }
 
     /// Sets how many of a device, such as `neuron` or `efa`, each replica needs.
+    #[must_use]
     pub fn with_device(self, name: impl Into<String>, count: u64) -> Self {
         self.with(Resource::Device(name.into()), count)
     }
 
     /// Allows only hosts of this instance type.
+    #[must_use]
     pub fn with_instance_type(mut self, name: impl Into<String>) -> Self {
         let name = name.into();
         for role in &mut self.roles {
@@ -78,6 +83,7 @@ impl Need {
 
     /// A job made of both sets of replicas. Where each replica takes a whole instance, one
     /// instance type has to suit them all.
+    #[must_use]
     pub fn and(mut self, other: Need) -> Self {
         self.roles.extend(other.roles);
         self

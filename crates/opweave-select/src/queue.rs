@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(deny_unknown_fields))]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(all(test, feature = "serde"), derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct JobQueue {
     /// What patterns are matched against.
@@ -15,7 +15,7 @@ pub struct JobQueue {
     #[cfg_attr(feature = "serde", serde(default))]
     pub region: Option<String>,
     /// Whether it takes new jobs.
-    #[cfg_attr(feature = "serde", serde(default = "yes"))]
+    #[cfg_attr(feature = "serde", serde(default = "crate::file::yes"))]
     pub enabled: bool,
     /// Why it does not, where there is more to say than "disabled".
     #[cfg_attr(
@@ -33,7 +33,10 @@ pub struct JobQueue {
     #[cfg_attr(feature = "serde", serde(default))]
     pub waiting_vcpus: u64,
     /// Why the first waiting job cannot be placed, which holds up every job behind it.
-    #[cfg_attr(feature = "serde", serde(default))]
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, deserialize_with = "crate::file::reason")
+    )]
     pub blocked: Option<String>,
     /// The pools of hosts that serve the queue, in the order in which they are tried.
     #[cfg_attr(feature = "serde", serde(default))]
@@ -44,13 +47,13 @@ pub struct JobQueue {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(deny_unknown_fields))]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(all(test, feature = "serde"), derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Environment {
     /// Queues of one region that list the same name share these hosts.
     pub name: String,
     /// Whether it takes new jobs.
-    #[cfg_attr(feature = "serde", serde(default = "yes"))]
+    #[cfg_attr(feature = "serde", serde(default = "crate::file::yes"))]
     pub enabled: bool,
     /// Why it does not, where there is more to say than "disabled".
     #[cfg_attr(
@@ -59,7 +62,7 @@ pub struct Environment {
     )]
     pub disabled_reason: Option<String>,
     /// Whether it runs jobs of more than one replica.
-    #[cfg_attr(feature = "serde", serde(default = "yes"))]
+    #[cfg_attr(feature = "serde", serde(default = "crate::file::yes"))]
     pub multi_node: bool,
     /// Whether replicas share hosts. If not, each takes a whole instance.
     #[cfg_attr(
@@ -88,7 +91,7 @@ pub struct Environment {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(deny_unknown_fields))]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(all(test, feature = "serde"), derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct InstanceType {
     /// Such as `p4d.24xlarge`.
@@ -116,11 +119,6 @@ pub struct InstanceType {
     pub hosts: Option<u64>,
 }
 
-#[cfg(feature = "serde")]
-fn yes() -> bool {
-    true
-}
-
 impl JobQueue {
     /// An enabled, empty queue with no environments yet.
     pub fn new(name: impl Into<String>) -> Self {
@@ -138,36 +136,42 @@ impl JobQueue {
     }
 
     /// Sets the region.
+    #[must_use]
     pub fn with_region(mut self, region: impl Into<String>) -> Self {
         self.region = Some(region.into());
         self
     }
 
     /// Sets the priority.
+    #[must_use]
     pub fn with_priority(mut self, priority: i64) -> Self {
         self.priority = priority;
         self
     }
 
     /// Sets the backlog.
+    #[must_use]
     pub fn with_waiting(mut self, jobs: u64, vcpus: u64) -> Self {
         (self.waiting_jobs, self.waiting_vcpus) = (jobs, vcpus);
         self
     }
 
     /// Says why the first waiting job cannot be placed.
+    #[must_use]
     pub fn with_blocked(mut self, reason: impl Into<String>) -> Self {
         self.blocked = Some(reason.into());
         self
     }
 
     /// Adds an environment, after those that it has.
+    #[must_use]
     pub fn with_environment(mut self, environment: Environment) -> Self {
         self.environments.push(environment);
         self
     }
 
     /// Marks it as taking no jobs. `reason` is a clause, such as "it is being drained".
+    #[must_use]
     pub fn disabled(mut self, reason: impl Into<String>) -> Self {
         (self.enabled, self.disabled_reason) = (false, Some(reason.into()));
         self
@@ -204,30 +208,35 @@ impl Environment {
     }
 
     /// Sets the vCPUs in use.
+    #[must_use]
     pub fn with_used_vcpus(mut self, used_vcpus: u64) -> Self {
         self.used_vcpus = used_vcpus;
         self
     }
 
     /// Sets whether it runs jobs of more than one replica.
+    #[must_use]
     pub fn with_multi_node(mut self, multi_node: bool) -> Self {
         self.multi_node = multi_node;
         self
     }
 
     /// Sets whether replicas share hosts.
+    #[must_use]
     pub fn with_shared(mut self, shared: bool) -> Self {
         self.shared = shared;
         self
     }
 
     /// Adds a kind of host.
+    #[must_use]
     pub fn with_instance_type(mut self, instance_type: InstanceType) -> Self {
         self.instance_types.push(instance_type);
         self
     }
 
     /// Marks it as taking no jobs. `reason` is a clause, such as "its nodes are down".
+    #[must_use]
     pub fn disabled(mut self, reason: impl Into<String>) -> Self {
         (self.enabled, self.disabled_reason) = (false, Some(reason.into()));
         self
@@ -259,18 +268,21 @@ impl InstanceType {
     }
 
     /// Sets the GPUs of one host.
+    #[must_use]
     pub fn with_gpus(mut self, gpus: u64) -> Self {
         self.gpus = gpus;
         self
     }
 
     /// Sets how many of a device one host has.
+    #[must_use]
     pub fn with_device(mut self, name: impl Into<String>, count: u64) -> Self {
         self.devices.insert(name.into(), count);
         self
     }
 
     /// Sets how many such hosts a shared environment has.
+    #[must_use]
     pub fn with_hosts(mut self, hosts: u64) -> Self {
         self.hosts = Some(hosts);
         self

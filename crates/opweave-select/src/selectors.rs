@@ -46,21 +46,27 @@ pub fn is_pattern(text: &str) -> bool {
 /// account of what each one dropped.
 pub trait Select: Sized + sealed::Sealed {
     /// See [`get_matching`].
+    #[must_use]
     fn get_matching(self, pattern: &str) -> Self;
 
     /// See [`filter_resource`].
+    #[must_use]
     fn filter_resource(self, need: &Need) -> Self;
 
     /// See [`order_by`].
+    #[must_use]
     fn order_by(self, order: Order, direction: Direction) -> Self;
 
     /// Keeps the queues that pass `test`. The account gives `reason` for the others.
+    #[must_use]
     fn keep_if(self, reason: &str, test: impl FnMut(&JobQueue) -> bool) -> Self;
 
     /// Applies a selector of your own, which the account calls `stage`.
+    #[must_use]
     fn then(self, stage: &str, selector: impl FnOnce(Vec<JobQueue>) -> Vec<JobQueue>) -> Self;
 
     /// Keeps an account from here on.
+    #[must_use]
     fn explain(self) -> Selection;
 }
 

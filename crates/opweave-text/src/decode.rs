@@ -4,22 +4,32 @@ use crate::Error;
 
 pub(crate) fn decode(name: &str, mut bytes: Vec<u8>) -> Result<String, Error> {
     let text = match bytes.as_slice() {
+        [b'P', b'K', 3, 4, ..] => {
+            let error = Error::new(name, "this is a workbook or an archive, not text");
+            return Err(error.with_hint("save a sheet as CSV"));
+        }
         [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => Err(1),
         [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
         // Without a mark, UTF-16 shows by the zero half of an ASCII first character.
         [1..=255, 0, ..] => utf16(&bytes, u16::from_le_bytes),
         [0, 1..=255, ..] => utf16(&bytes, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, ..] => utf8(bytes.split_off(3)),
+        [0xEF, 0xBB, 0xBF, ..] => {
+            bytes.drain(..3);
+            utf8(bytes)
+        }
         _ => utf8(bytes),
     };
-    let text = text.map_err(|line| {
+    let mut text = text.map_err(|line| {
         Error::new(name, "this is not UTF-8 or UTF-16 text")
             .on_line(line)
             .with_hint("save the file as UTF-8")
     })?;
     if text.contains('\r') {
-        return Ok(text.replace("\r\n", "\n").replace('\r', "\n"));
+        text = text.replace("\r\n", "\n");
+    }
+    if text.contains('\r') {
+        text = text.replace('\r', "\n");
     }
     Ok(text)
 }

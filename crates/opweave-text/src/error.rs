@@ -10,22 +10,20 @@ pub struct Error {
     line: Option<usize>,
     column: Option<usize>,
     message: String,
-    hint: Option<String>,
 }
 
 impl Error {
-    /// A fault of `file` as a whole.
-    pub fn new(file: impl Into<String>, message: impl fmt::Display) -> Self {
+    pub(crate) fn new(file: impl Into<String>, message: impl fmt::Display) -> Self {
         Self {
             file: file.into(),
             line: None,
             column: None,
-            message: message.to_string(),
-            hint: None,
+            message: printable(&message.to_string()),
         }
     }
 
     /// Places the fault on a line, counted from 1.
+    #[doc(hidden)]
     #[must_use]
     pub fn on_line(mut self, line: usize) -> Self {
         self.line = Some(line);
@@ -33,9 +31,10 @@ impl Error {
     }
 
     /// Says what to do about it.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_hint(mut self, hint: impl fmt::Display) -> Self {
-        self.hint = Some(hint.to_string());
+        self.message = format!("{}\nhint: {hint}", self.message);
         self
     }
 
@@ -44,7 +43,7 @@ impl Error {
         self.line
     }
 
-    /// The fault alone, without its place or hint.
+    /// The fault and any hint, without the file and line.
     pub fn message(&self) -> &str {
         &self.message
     }
@@ -61,12 +60,18 @@ impl fmt::Display for Error {
         for number in self.line.iter().chain(&self.column) {
             write!(f, ":{number}")?;
         }
-        write!(f, ": {}", self.message)?;
-        match &self.hint {
-            Some(hint) => write!(f, "\nhint: {hint}"),
-            None => Ok(()),
-        }
+        write!(f, ": {}", self.message)
     }
 }
 
 impl std::error::Error for Error {}
+
+/// A parser may repeat any amount of a file, and what is in it could steer a terminal.
+fn printable(message: &str) -> String {
+    const MAX_CHARS: usize = 4096;
+    let is_hidden = |c: char| c.is_control() && c != '\n';
+    let shown = message.chars().take(MAX_CHARS);
+    shown
+        .map(|c| if is_hidden(c) { '\u{fffd}' } else { c })
+        .collect()
+}

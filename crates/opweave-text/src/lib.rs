@@ -19,14 +19,30 @@
 //! );
 //! # Ok::<(), opweave_text::Error>(())
 //! ```
+//!
+//! Items that these pages do not show serve opweave's own crates, and may change in any release.
 
 mod decode;
 mod error;
-mod format;
+mod notation;
+mod place;
+mod reword;
 mod source;
 mod suggest;
+mod values;
 
 pub use error::Error;
-pub use format::Format;
-pub use source::{MAX_BYTES, Source};
-pub use suggest::closest;
+#[doc(hidden)]
+pub use place::Place;
+pub use source::Source;
+#[doc(hidden)]
+pub use suggest::{closest, quoted};
+#[doc(hidden)]
+pub use values::from_table;
+
+/// How deep lists and tables may nest.
+const MAX_DEPTH: usize = 64;
+
+fn too_deep() -> String {
+    format!("lists and tables nest deeper than the limit of {MAX_DEPTH}")
+}

@@ -3,18 +3,22 @@
 use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::{self, Read};
+use std::marker::PhantomData;
 use std::path::Path;
 
-use serde::Deserialize;
+use serde::de::{Deserialize, DeserializeSeed};
+use serde_path_to_error::Track;
 
-use crate::decode::{decode, last_line};
-use crate::suggest::reword;
-use crate::{Error, Format};
+use crate::decode::decode;
+use crate::notation::{Complaint, Notation, Unquoted};
+use crate::place::Tracked;
+use crate::values::Rules;
+use crate::{Error, Place, reword};
 
 /// The size of the largest file that is read.
-pub const MAX_BYTES: usize = 256 << 20;
+const MAX_BYTES: usize = 256 << 20;
 
-/// A file's text: UTF-8, without a byte order mark, and with `\n` line ends.
+/// A file's name and text, from UTF-8 or UTF-16 with any line ends.
 #[derive(Clone)]
 pub struct Source {
     name: String,
@@ -28,6 +32,7 @@ impl Source {
     }
 
     /// As [`Source::read`], for a kind of file that has a lower limit on its size.
+    #[doc(hidden)]
     pub fn read_at_most(path: impl AsRef<Path>, limit: usize) -> Result<Self, Error> {
         let path = path.as_ref();
         let limit = limit.min(MAX_BYTES);
@@ -43,7 +48,7 @@ impl Source {
         }
     }
 
-    /// Decodes `bytes`. Errors call the file `name`, whose ending also tells its [`Format`].
+    /// Decodes `bytes`. Errors call the file `name`, whose ending also tells its notation.
     pub fn from_bytes(name: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Result<Self, Error> {
         let (name, bytes) = (name.into(), bytes.into());
         if bytes.len() > MAX_BYTES {
@@ -58,26 +63,22 @@ impl Source {
         &self.name
     }
 
-    /// The decoded text.
+    /// The text, without a byte order mark, and with `\n` line ends.
     pub fn text(&self) -> &str {
         &self.text
     }
 
-    /// The notation, by the name's ending or else by the text.
-    pub fn format(&self) -> Format {
-        Format::of(&self.name, &self.text)
+    /// Parses the text as JSON, TOML or YAML: by the name's ending, or else by how the text starts.
+    ///
+    /// That is how to read a queue file, as a `Vec` of `JobQueue`.
+    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Error> {
+        self.parse_with(Unquoted::IsRefused)
     }
 
-    /// Parses the text. `T` may borrow from it.
-    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Error> {
-        self.format().parse(&self.text).map_err(|(message, place)| {
-            if self.text.trim().is_empty() {
-                return self.error("the file is empty");
-            }
-            let (message, hint) = reword(&message);
-            hint.into_iter()
-                .fold(self.error(message).at(place), Error::with_hint)
-        })
+    /// As [`Source::parse`], but a whole number or a boolean may stand for its text.
+    #[doc(hidden)]
+    pub fn parse_unquoted<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Error> {
+        self.parse_with(Unquoted::IsText)
     }
 
     /// Refuses a file whose top-level `version` is not from 1 to `newest`.
@@ -85,48 +86,68 @@ impl Source {
     /// A newer file may have keys that this release does not know, so its version is the better
     /// error. This takes a pass of its own over the text, and leaves any other fault to
     /// [`Source::parse`].
+    #[doc(hidden)]
     pub fn check_version(&self, newest: u32) -> Result<(), Error> {
-        #[derive(Deserialize)]
+        #[derive(serde::Deserialize)]
         struct Versioned {
             version: u64,
         }
-        let Ok(Versioned { version }) = self.format().parse(&self.text) else {
+        let Ok(Versioned { version }) = self.run(Unquoted::IsRefused, PhantomData) else {
             return Ok(());
         };
+        let place = Place::of("version");
         if version == 0 {
-            return Err(self.error_at("version", "there is no version 0; the first is 1"));
+            return Err(self.error_at(&place, "there is no version 0; the first is 1"));
         }
         if version > u64::from(newest) {
             let message = format!("version {version} is newer than this opweave reads ({newest})");
-            return Err(self
-                .error_at("version", message)
-                .with_hint("upgrade opweave"));
+            return Err(self.error_at(&place, message).with_hint("upgrade opweave"));
         }
         Ok(())
     }
 
     /// A fault of the file as a whole.
+    #[doc(hidden)]
     pub fn error(&self, message: impl Display) -> Error {
         Error::new(&self.name, message)
     }
 
-    /// A fault found after parsing, placed where `needle` first stands as a whole word.
-    pub fn error_at(&self, needle: &str, message: impl Display) -> Error {
-        let in_word = |c: char| c.is_alphanumeric() || matches!(c, '_' | '-');
-        let found = self
-            .text
-            .match_indices(needle)
-            .map(|(at, _)| at)
-            .find(|&at| {
-                let (before, after) = (&self.text[..at], &self.text[at + needle.len()..]);
-                !before.ends_with(in_word) && !after.starts_with(in_word)
-            });
-        match found.filter(|_| !needle.is_empty()) {
-            Some(at) => self
-                .error(message)
-                .on_line(last_line(&self.text.as_bytes()[..at])),
-            None => self.error(message),
+    /// A fault found after parsing, on the line of the value at `place`.
+    #[doc(hidden)]
+    pub fn error_at(&self, place: &Place, message: impl Display) -> Error {
+        let line = place.line(self.notation(), &self.text);
+        line.into_iter().fold(self.error(message), Error::on_line)
+    }
+
+    fn notation(&self) -> Notation {
+        Notation::of(&self.name, &self.text)
+    }
+
+    fn parse_with<'a, T: Deserialize<'a>>(&'a self, unquoted: Unquoted) -> Result<T, Error> {
+        // Only in TOML is nothing at all a table.
+        if self.notation() != Notation::Toml && self.text.trim().is_empty() {
+            return Err(self.error("the file is empty"));
         }
+        self.run(unquoted, PhantomData).map_err(|complaint| {
+            // Keeping track of keys is slow, so it gets a pass of its own.
+            let place = reword::is_about_a_value(&complaint.message).then(|| {
+                let mut track = Track::new();
+                let _ = self.run(unquoted, Tracked(PhantomData::<T>, &mut track));
+                Place::from_track(track)
+            });
+            let message = reword::restate(&complaint.message, place.as_ref(), &[]);
+            self.error(message).at(complaint.at)
+        })
+    }
+
+    fn run<'a, S: DeserializeSeed<'a>>(
+        &'a self,
+        unquoted: Unquoted,
+        seed: S,
+    ) -> Result<S::Value, Complaint> {
+        let notation = self.notation();
+        let seed = Rules::new(Some(notation), unquoted).on(seed);
+        notation.parse(&self.text, unquoted, seed)
     }
 }
 
@@ -149,7 +170,8 @@ fn read_file(path: &Path, limit: usize) -> io::Result<Option<Vec<u8>>> {
 }
 
 fn read_stream(stream: impl Read, expected: usize, limit: usize) -> io::Result<Option<Vec<u8>>> {
-    let mut bytes = Vec::with_capacity(expected);
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(expected)?;
     let mut stream = stream.take(limit as u64);
     stream.read_to_end(&mut bytes)?;
     // Asking for one more byte apart keeps the buffer from doubling past the limit.

@@ -103,10 +103,6 @@ impl Args {
 
     fn read(&self, file: &Path) -> Result<Vec<JobQueue>> {
         let source = Source::read(file).map_err(Failure::usage)?;
-        // YAML would read nothing at all as an empty list.
-        if source.text().trim().is_empty() {
-            return Err(Failure::usage(source.error("the file is empty")));
-        }
         let mut queues: Vec<JobQueue> = source.parse().map_err(Failure::usage)?;
         if !self.regions.is_empty() {
             queues.retain(|queue| queue.region.iter().any(|r| self.regions.contains(r)));

@@ -100,7 +100,7 @@ fn no_fit_is_a_no_and_bad_input_is_bad_usage() {
         );
     }
     let user = User::new();
-    user.write("q.json", &QUEUES.replace("used_vcpus", "used_cpus"));
+    user.write("q.json", QUEUES.replace("used_vcpus", "used_cpus"));
     user.run(&[], "opweave queues --from q.json")
         .fails(2, "did you mean `used_vcpus`?");
     user.run(&[], ": >q.yaml; opweave queues --from q.yaml")

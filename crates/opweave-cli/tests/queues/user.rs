@@ -17,7 +17,7 @@ impl User {
         Self(TempDir::new().unwrap())
     }
 
-    pub(crate) fn write(&self, name: &str, text: &str) -> &Self {
+    pub(crate) fn write(&self, name: &str, text: impl AsRef<[u8]>) -> &Self {
         std::fs::write(self.0.path().join(name), text).unwrap();
         self
     }

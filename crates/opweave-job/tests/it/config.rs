@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use opweave_job::{Config, JobSpec};
@@ -81,8 +82,47 @@ fn a_fault_in_a_backends_table_is_placed_in_the_file_that_it_came_from() {
     );
     let wrong_type = fault("[docker]\nnice = 1\n[slurm]\nnice = 'very'");
     assert!(
-        wrong_type.starts_with("user.toml:4: in [slurm]: `nice`: invalid type"),
+        wrong_type.starts_with("user.toml:4: in [slurm]: `nice` must be a whole number"),
         "{wrong_type}"
+    );
+}
+
+#[test]
+fn text_in_a_backends_table_needs_no_quotes() {
+    let slurm = |name, text| {
+        let job = JobSpec::from_source(&source(name, text)).unwrap();
+        let queue = job.settings.queue("slurm").map(str::to_owned);
+        let table = job.settings.get::<Slurm>("slurm");
+        table.map(|table| [table.account, table.qos, queue].map(Option::unwrap))
+    };
+    let toml = "[slurm]\naccount = 12345\nqos = true\nqueue = 7";
+    assert_eq!(slurm("a.toml", toml).unwrap(), ["12345", "true", "7"]);
+    let yaml = "slurm: {account: 0012, qos: 2024_01, queue: 7}";
+    assert_eq!(slurm("a.yaml", yaml).unwrap(), ["0012", "2024_01", "7"]);
+    assert_eq!(
+        slurm("a.yaml", "slurm:\n  account: 1.10")
+            .unwrap_err()
+            .to_string(),
+        "a.yaml:2: in [slurm]: `account` must be text\n\
+         hint: put it in quotes, so that it stays as written"
+    );
+}
+
+#[test]
+fn a_fault_deep_in_a_table_has_its_own_line() {
+    let text = "on = 'slurm' # nice\n[slurm.a]\nnice = 1\n[slurm.b]\nqos = 'nice'\nnice = -1";
+    let (job, _) = layered(text, "", "");
+    let error = job.settings.get::<BTreeMap<String, Slurm>>("slurm");
+    assert_eq!(
+        error.unwrap_err().to_string(),
+        "job.toml:6: in [slurm]: `nice` must be a whole number, 0 or more, not -1"
+    );
+    let (job, _) = torchx("[slurm]\npriority = 1\n[aws_batch]\npriority = 2").unwrap();
+    assert_eq!(
+        job.settings
+            .error_at("aws-batch", "priority", "too low")
+            .to_string(),
+        ".torchxconfig:4: in [aws-batch]: too low"
     );
 }
 
@@ -179,7 +219,7 @@ fn a_bad_torchxconfig_is_refused_with_its_line() {
             "[aws_batch]\nqueue = a\nqueue = b",
             ":3: `queue` stands twice",
         ),
-        ("[slurm]\n[slurm]", ":2: section [slurm] stands twice"),
+        ("[slurm]\n[slurm]", ":2: section `slurm` stands twice"),
         (
             "[aws_batch]\npriority = high",
             ":2: `priority` in [aws_batch] must be a whole number",

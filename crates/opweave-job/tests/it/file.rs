@@ -14,7 +14,7 @@ fn fault(name: &str, text: &str) -> String {
 
 #[test]
 fn every_key_is_read_alike_in_each_notation() {
-    let mut role = Role::new(["python", "train.py", "--lr", "3e-4"])
+    let role = Role::new(["python", "train.py", "--lr", "3e-4"])
         .named("trainer")
         .replicas(4)
         .image("registry.example.com/trainer:1.4")
@@ -26,8 +26,8 @@ fn every_key_is_read_alike_in_each_notation() {
         .cpus(96.0)
         .memory(Size::from_mib(1_024_000))
         .gpus(8)
+        .device("efa", 4)
         .mount(Mount::new("datasets", "/data").read_only());
-    role.resources.devices.insert("efa".into(), 4);
     let mut expected = JobSpec::new(role)
         .named("train")
         .on("aws-batch")
@@ -86,6 +86,17 @@ fn unquoted_yaml_values_reach_the_worker_as_written() {
             [value; 3]
         );
     }
+}
+
+#[test]
+fn numbers_may_be_written_as_other_tools_write_them() {
+    let text = r#"{"$schema": "job.json", "version": 1.0, "name": 7, "grace": 0.5,
+                   "role": [{"command": ["sleep", 1], "replicas": 2.0, "workdir": 2024}]}"#;
+    let role = Role::new(["sleep", "1"]).replicas(2).workdir("2024");
+    let expected = JobSpec::new(role)
+        .named("7")
+        .grace(Duration::from_millis(500));
+    assert_eq!(JobSpec::from_source(&source("a.json", text)), Ok(expected));
 }
 
 #[test]
@@ -151,11 +162,23 @@ fn a_fault_is_named_with_its_line() {
         ),
         (
             format!("{role}name = 'a'\n{role}name = 'a'"),
-            "a.toml:3: two roles are called `a`",
+            "a.toml:6: two roles are called `a`",
         ),
         (
             format!("{role}env = {{ LR = 1.10 }}"),
-            "a.toml:3:14: put this number in quotes",
+            "a.toml:3:14: `LR` must be text\nhint: put it in quotes",
+        ),
+        (
+            format!("{role}env = {{ DAY = 2024-01-31 }}"),
+            "a.toml:3:15: `DAY` must be text\nhint: put it in quotes",
+        ),
+        (
+            format!("gpus = 1\n{role}"),
+            "a.toml:1: unknown key `gpus`\nhint: `gpus` belongs in a role's `resources`",
+        ),
+        (
+            format!("# RANK\nname = 'RANK'\n{role}secret_env = [\n'A',\n'RANK']"),
+            "a.toml:7: role `worker`: `RANK` is set by opweave",
         ),
         (
             format!("{role}env = {{ RANK = '0' }}"),
@@ -201,7 +224,7 @@ fn a_fault_is_named_with_its_line() {
         "a.json",
         r#"{"role": [{"command": ["true"], "env": {"A": "1", "A": "2"}}]}"#,
     );
-    assert!(told.contains("`A` is set twice"), "{told}");
+    assert!(told.contains("`A` is given twice"), "{told}");
 }
 
 #[test]

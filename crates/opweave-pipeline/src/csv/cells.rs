@@ -2,10 +2,15 @@
 
 use std::fmt;
 
-use opweave_text::Source;
+use opweave_graph::MAX_TASKS;
+use opweave_text::{Source, quoted};
 
+use super::fields::Fields;
 use crate::action::split;
 use crate::{Action, Pass};
+
+/// The most sends, receives and other cells that are not computes.
+const MAX_OTHER_CELLS: usize = 8_000_000;
 
 /// What a cell asks of its rank. A transfer carries its own stage, and `Forward` or `Backward`
 /// for its direction.
@@ -51,53 +56,39 @@ pub(super) struct Row {
 
 /// Empty cells are idle slots or a spreadsheet's padding, and empty rows are no rank's.
 pub(super) fn rows(source: &Source) -> Result<Vec<Row>, opweave_text::Error> {
-    let text = source.text();
-    let mut reader = csv::ReaderBuilder::new()
-        .has_headers(false)
-        .flexible(true)
-        .delimiter(delimiter(text))
-        .from_reader(text.as_bytes());
-    let (mut rows, mut line, mut counted) = (Vec::new(), 1, 0);
-    for record in reader.records() {
-        let record = record.map_err(|error| source.error(error))?;
-        // The reader places a record before the blank lines that it skips.
-        let start = record.position().map_or(counted, |at| at.byte() as usize);
-        let blank = text.as_bytes()[start..]
-            .iter()
-            .take_while(|&&byte| byte == b'\n')
-            .count();
-        line += text.as_bytes()[counted..start + blank]
-            .iter()
-            .filter(|&&byte| byte == b'\n')
-            .count();
-        counted = start + blank;
-        if record.get(0).is_some_and(|first| first.starts_with("sep=")) {
+    let (mut rows, mut cells) = (Vec::<Row>::new(), Vec::new());
+    let (mut last_row, mut computes, mut others) = (None, 0, 0);
+    for field in Fields::new(source.text()) {
+        // Excel's way to name the separator.
+        if rows.is_empty() && field.text.starts_with("sep=") {
             continue;
         }
-        let mut cells = Vec::new();
-        for (column, text) in record.iter().map(str::trim).enumerate() {
-            if !text.is_empty() && push(&text.to_ascii_uppercase(), &mut cells).is_none() {
-                return Err(unknown(source, column, text).on_line(line));
+        if push(&field.text.to_ascii_uppercase(), &mut cells).is_none() {
+            return Err(unknown(source, field.column, &field.text).on_line(field.line));
+        }
+        match cells.first() {
+            Some(Cell::Compute(_)) => computes += cells.len(),
+            _ => others += cells.len(),
+        }
+        for (count, limit, what) in [
+            (computes, MAX_TASKS, "tasks"),
+            (others, MAX_OTHER_CELLS, "cells besides its tasks"),
+        ] {
+            if count > limit {
+                let message = format!("the schedule has more {what} than the limit of {limit}");
+                return Err(source.error(message).on_line(field.line));
             }
         }
-        if !cells.is_empty() {
-            rows.push(Row { line, cells });
+        match rows.last_mut() {
+            Some(row) if last_row == Some(field.row) => row.cells.append(&mut cells),
+            _ => rows.push(Row {
+                line: field.line,
+                cells: std::mem::take(&mut cells),
+            }),
         }
+        last_row = Some(field.row);
     }
     Ok(rows)
-}
-
-/// The first separator outside an overlapped pair. Spreadsheets also save with `;` or tabs.
-fn delimiter(text: &str) -> u8 {
-    let mut in_pair = false;
-    for byte in text.bytes() {
-        match byte {
-            b'(' | b')' => in_pair = byte == b'(',
-            b',' | b';' | b'\t' if !in_pair => return byte,
-            _ => {}
-        }
-    }
-    b','
 }
 
 /// `None` if `text` is no action.
@@ -136,11 +127,6 @@ fn unknown(source: &Source, column: usize, text: &str) -> opweave_text::Error {
             "a cell is a stage, a kind and a microbatch, such as 0F1 or 2SEND_B0; there is no header"
         }
     };
-    let shown: String = text.chars().take(40).collect();
-    let message = format!(
-        "cell {} is not an action: `{}`",
-        column + 1,
-        shown.escape_debug()
-    );
+    let message = format!("cell {} is not an action: {}", column + 1, quoted(text));
     source.error(message).with_hint(hint)
 }

@@ -5,6 +5,7 @@
 
 mod cells;
 mod complete;
+mod fields;
 mod read;
 mod write;
 

@@ -91,6 +91,12 @@ fn a_bad_file_gets_its_line_and_cause() {
             "1B1,1SEND_F1,",
             "stdin:2: 1SEND_F1 has no stage or microbatch",
         ),
+        (
+            ONLY,
+            "1B1",
+            "\"1B1\n\"\n\nx",
+            "stdin:5: cell 1 is not an action: `x`",
+        ),
         ("0UNSHARD", "", "", "nothing to compute"),
     ] {
         let error = read(&text.replace(from, to)).unwrap_err().to_string();

@@ -108,7 +108,7 @@ fn a_bad_plan_file_is_bad_input() {
         (
             r#""B": ["#,
             r#""A": ["#,
-            "plan.json:11: `schedule` lists `A` twice",
+            "plan.json:16:7: `A` is given twice",
         ),
         (
             r#""to": "B""#,

@@ -1,9 +1,6 @@
-//! Files as people save them, and what is said about wrong ones.
-
-#![allow(clippy::unwrap_used)]
-
-use opweave_text::{Format, Source, closest};
+use opweave_text::{Source, closest};
 use serde::Deserialize;
+use serde_json::json;
 
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -13,19 +10,14 @@ struct Job {
     replicas: u32,
 }
 
-const SAMPLES: [(&str, Format, &str); 3] = [
-    (
-        "json",
-        Format::Json,
-        "{\"name\": \"naïve 🧵\",\n\"replicas\": 2}\n",
-    ),
-    ("toml", Format::Toml, "name = \"naïve 🧵\"\nreplicas = 2\n"),
-    ("yml", Format::Yaml, "name: naïve 🧵\nreplicas: 2\n"),
+const SAMPLES: [(&str, &str); 3] = [
+    ("json", "{\"name\": \"naïve 🧵\",\n\"replicas\": 2}\n"),
+    ("toml", "name = \"naïve 🧵\"\nreplicas = 2\n"),
+    ("yml", "name: naïve 🧵\nreplicas: 2\n"),
 ];
 
 fn complaint(name: &str, text: impl Into<Vec<u8>>) -> String {
-    let job = Source::from_bytes(name, text).and_then(|source| source.parse::<Job>());
-    job.unwrap_err().to_string()
+    crate::parse::<Job>(name, text).unwrap_err()
 }
 
 fn encodings(text: &str) -> Vec<Vec<u8>> {
@@ -41,7 +33,7 @@ fn encodings(text: &str) -> Vec<Vec<u8>> {
 
 #[test]
 fn every_encoding_and_name_gives_the_clean_result() {
-    for (ending, format, text) in SAMPLES {
+    for (ending, text) in SAMPLES {
         for name in [
             format!("a.{ending}"),
             format!("A.{}", ending.to_uppercase()),
@@ -49,7 +41,7 @@ fn every_encoding_and_name_gives_the_clean_result() {
         ] {
             for bytes in encodings(text) {
                 let source = Source::from_bytes(&name, bytes).unwrap();
-                assert_eq!((source.text(), source.format()), (text, format));
+                assert_eq!(source.text(), text);
                 let job: Job = source.parse().unwrap();
                 assert_eq!((job.name.as_str(), job.replicas), ("naïve 🧵", 2));
             }
@@ -58,26 +50,23 @@ fn every_encoding_and_name_gives_the_clean_result() {
 }
 
 #[test]
-fn content_tells_the_format_without_an_ending() {
-    for (text, format) in [
-        (" [\n {\"a\": 1}]", Format::Json),
-        ("[]", Format::Json),
-        ("# a: b\n[[role]]\n", Format::Toml),
-        ("url = \"a:b\"", Format::Toml),
-        ("# a = b\nenv: A=B", Format::Yaml),
-        ("---\na: 1", Format::Yaml),
+fn content_tells_the_notation_without_an_ending() {
+    for (text, value) in [
+        (" [\n {\"a\": 1}]", json!([{"a": 1}])),
+        ("[]", json!([])),
+        ("# a: b\n[[role]]\n", json!({"role": [{}]})),
+        ("url = \"a:b\"", json!({"url": "a:b"})),
+        ("# a = b\nenv: A=B", json!({"env": "A=B"})),
+        ("---\na: 1", json!({"a": 1})),
     ] {
-        assert_eq!(
-            Source::from_bytes("stdin", text).unwrap().format(),
-            format,
-            "{text}"
-        );
+        let source = Source::from_bytes("stdin", text).unwrap();
+        assert_eq!(source.parse(), Ok(value), "{text}");
     }
 }
 
 #[test]
 fn a_misspelt_key_gets_its_line_and_a_hint() {
-    for (ending, _, text) in SAMPLES {
+    for (ending, text) in SAMPLES {
         let said = complaint(&format!("a.{ending}"), text.replace("replicas", "replcias"));
         assert!(said.starts_with(&format!("a.{ending}:2:")), "{said}");
         assert!(
@@ -97,8 +86,10 @@ fn other_faults_are_told_in_the_files_terms() {
         complaint("a.json", "{\"name\": \"a\"}"),
         "a.json:1:13: missing key `replicas`"
     );
-    assert!(complaint("a.toml", "replicas = -1").ends_with("expected a whole number, 0 or more"));
-    assert!(complaint("a.yaml", "replicas: two").ends_with("expected a whole number, 0 or more"));
+    assert_eq!(
+        complaint("a.xlsx", b"PK\x03\x04\x14\x00"),
+        "a.xlsx: this is a workbook or an archive, not text\nhint: save a sheet as CSV"
+    );
     assert_eq!(complaint("a.json", " \n"), "a.json: the file is empty");
     assert_eq!(
         complaint("a.toml", b"\nname = \"caf\xe9\""),
@@ -108,50 +99,12 @@ fn other_faults_are_told_in_the_files_terms() {
 
 #[test]
 fn a_newer_version_is_named_even_beside_unknown_keys() {
-    let source = Source::from_bytes("a.toml", "future = true\nversion = 2").unwrap();
+    let source = Source::from_bytes("a.toml", "future = true\nversion = 2.0").unwrap();
     assert_eq!(source.check_version(2), Ok(()));
     assert_eq!(
         source.check_version(1).unwrap_err().to_string(),
         "a.toml:2: version 2 is newer than this opweave reads (1)\nhint: upgrade opweave"
     );
-}
-
-#[test]
-fn deep_nesting_is_refused_without_overflowing_the_stack() {
-    let deep = "[".repeat(100_000);
-    for (name, start) in [
-        ("a.json", "{\"a\": "),
-        ("a.toml", "a = "),
-        ("a.yaml", "a: "),
-    ] {
-        let source = Source::from_bytes(name, format!("{start}{deep}")).unwrap();
-        assert!(source.parse::<serde_json::Value>().is_err());
-        assert_eq!(source.check_version(1), Ok(()));
-    }
-}
-
-#[test]
-fn size_is_limited_for_files_and_endless_streams() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, "12345").unwrap();
-    assert_eq!(Source::read_at_most(&file, 5).unwrap().text(), "12345");
-    let error = Source::read_at_most(&file, 4).unwrap_err();
-    assert_eq!(
-        error.message(),
-        "the file is larger than the limit of 4 bytes"
-    );
-    let error = Source::read_at_most("/dev/zero", 1 << 20).unwrap_err();
-    assert_eq!(
-        error.message(),
-        "the file is larger than the limit of 1 MiB"
-    );
-}
-
-#[test]
-fn later_errors_point_at_the_whole_word() {
-    let source = Source::from_bytes("a", "a10\nxa1\n\"a1\"").unwrap();
-    assert_eq!(source.error_at("a1", "bad").line(), Some(3));
-    assert_eq!(source.error_at("a2", "bad").line(), None);
 }
 
 #[test]

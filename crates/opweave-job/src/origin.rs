@@ -1,0 +1,27 @@
+//! The file that a setting came from, for errors that only show once a backend is known.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use opweave_text::{Place, Source};
+
+use crate::Error;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Origin {
+    /// A file in which the setting stands under its own keys.
+    File(Arc<Source>),
+    /// A line of a `.torchxconfig`, which has other keys.
+    Line(Arc<Source>, usize),
+}
+
+impl Origin {
+    /// A fault of the setting at `place`, with its file and line if it came from a file.
+    pub(crate) fn error(origin: Option<&Self>, place: &Place, message: impl Display) -> Error {
+        match origin {
+            Some(Self::File(source)) => source.error_at(place, message).into(),
+            Some(Self::Line(source, line)) => source.error(message).on_line(*line).into(),
+            None => Error::new(message),
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! A role: replicas that run one command, and what each of them needs.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Size;
+
+/// Replicas that run the same command with the same resources.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Role {
+    /// The worker's `ROLE_NAME`. By default, `worker`.
+    pub name: String,
+    /// How many copies run.
+    #[cfg_attr(test, schemars(range(min = 1, max = crate::MAX_REPLICAS)))]
+    pub replicas: u32,
+    /// The container image that holds the code.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// The program and its arguments, which reach it byte for byte. There is no shell.
+    #[serde(deserialize_with = "crate::file::command")]
+    pub command: Vec<String>,
+    /// The folder that the command starts in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
+    /// Environment variables, which reach the worker byte for byte.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
+    /// Names of variables to take from the caller's environment at launch.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secret_env: Vec<String>,
+    /// What one replica needs.
+    pub resources: Resources,
+    /// Storage that each replica sees.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
+}
+
+/// What one replica needs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Resources {
+    /// CPUs, which may be a fraction.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(extend("exclusiveMinimum" = 0)))]
+    pub cpus: Option<f64>,
+    /// Memory, with its unit, such as `16GiB`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Size>"))]
+    pub memory: Option<Size>,
+    /// Whole GPUs.
+    pub gpus: u32,
+    /// The kind of host, by the backend's name for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub instance_type: Option<String>,
+    /// Other devices and how many of each, such as `neuron` or `efa`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub devices: BTreeMap<String, u32>,
+}
+
+/// Storage that a replica sees.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Mount {
+    /// What to mount. Each backend gives this its own meaning.
+    pub source: String,
+    /// The absolute path at which the replica sees it.
+    pub target: String,
+    /// Whether the replica is kept from writing to it.
+    #[serde(default)]
+    pub read_only: bool,
+}
+
+impl Default for Role {
+    fn default() -> Self {
+        Self {
+            name: "worker".to_owned(),
+            replicas: 1,
+            image: None,
+            command: Vec::new(),
+            workdir: None,
+            env: BTreeMap::new(),
+            secret_env: Vec::new(),
+            resources: Resources::default(),
+            mounts: Vec::new(),
+        }
+    }
+}
+
+impl Role {
+    /// One replica of `command`: a program and its arguments.
+    pub fn new(command: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self {
+            command: command.into_iter().map(Into::into).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// Sets the name.
+    #[must_use]
+    pub fn named(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// Sets how many copies run.
+    #[must_use]
+    pub fn replicas(mut self, replicas: u32) -> Self {
+        self.replicas = replicas;
+        self
+    }
+
+    /// Sets the container image.
+    #[must_use]
+    pub fn image(mut self, image: impl Into<String>) -> Self {
+        self.image = Some(image.into());
+        self
+    }
+
+    /// Sets the folder that the command starts in.
+    #[must_use]
+    pub fn workdir(mut self, folder: impl Into<String>) -> Self {
+        self.workdir = Some(folder.into());
+        self
+    }
+
+    /// Sets one environment variable.
+    #[must_use]
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(name.into(), value.into());
+        self
+    }
+
+    /// Passes on one variable of the caller's environment, without recording its value.
+    #[must_use]
+    pub fn secret_env(mut self, name: impl Into<String>) -> Self {
+        self.secret_env.push(name.into());
+        self
+    }
+
+    /// Sets the CPUs of one replica.
+    #[must_use]
+    pub fn cpus(mut self, cpus: f64) -> Self {
+        self.resources.cpus = Some(cpus);
+        self
+    }
+
+    /// Sets the memory of one replica.
+    #[must_use]
+    pub fn memory(mut self, memory: Size) -> Self {
+        self.resources.memory = Some(memory);
+        self
+    }
+
+    /// Sets the GPUs of one replica.
+    #[must_use]
+    pub fn gpus(mut self, gpus: u32) -> Self {
+        self.resources.gpus = gpus;
+        self
+    }
+
+    /// Sets the kind of host, by the backend's name for it.
+    #[must_use]
+    pub fn instance_type(mut self, name: impl Into<String>) -> Self {
+        self.resources.instance_type = Some(name.into());
+        self
+    }
+
+    /// Sets how many of a device, such as `neuron` or `efa`, one replica needs.
+    #[must_use]
+    pub fn device(mut self, name: impl Into<String>, count: u32) -> Self {
+        self.resources.devices.insert(name.into(), count);
+        self
+    }
+
+    /// Adds a mount.
+    #[must_use]
+    pub fn mount(mut self, mount: Mount) -> Self {
+        self.mounts.push(mount);
+        self
+    }
+}
+
+impl Mount {
+    /// A mount of `source` at `target` that the replica may write to.
+    pub fn new(source: impl Into<String>, target: impl Into<String>) -> Self {
+        Self {
+            source: source.into(),
+            target: target.into(),
+            read_only: false,
+        }
+    }
+
+    /// Keeps the replica from writing to it.
+    #[must_use]
+    pub fn read_only(mut self) -> Self {
+        self.read_only = true;
+        self
+    }
+}

@@ -1,0 +1,108 @@
+//! The three notations: telling them apart, and running each one's parser.
+
+mod json;
+mod toml;
+mod yaml;
+
+use std::path::Path;
+
+use serde::de::DeserializeSeed;
+
+use crate::decode::last_line;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Notation {
+    Json,
+    Toml,
+    Yaml,
+}
+
+/// Whether a number or a boolean may stand where text is wanted. In YAML it always may.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Unquoted {
+    IsText,
+    IsRefused,
+}
+
+/// What a parser or a type has against a text.
+pub(crate) struct Complaint {
+    pub(crate) message: String,
+    /// The line and the column.
+    pub(crate) at: Option<(usize, usize)>,
+}
+
+impl Notation {
+    /// By the name's ending, in any case; failing that, by the first line that says anything.
+    pub(crate) fn of(name: &str, text: &str) -> Self {
+        let ending = Path::new(name).extension().unwrap_or_default();
+        match ending.to_ascii_lowercase().to_str() {
+            Some("json") => Self::Json,
+            Some("toml") => Self::Toml,
+            Some("yaml" | "yml") => Self::Yaml,
+            _ => Self::sniff(text),
+        }
+    }
+
+    fn sniff(text: &str) -> Self {
+        let mut rest = text.trim_start();
+        while rest.starts_with('#') {
+            rest = rest
+                .split_once('\n')
+                .map_or("", |(_, rest)| rest)
+                .trim_start();
+        }
+        if rest.starts_with(['{', '/']) {
+            return Self::Json;
+        }
+        if let Some(inside) = rest.strip_prefix('[') {
+            let is_list = inside.trim_start().starts_with(['{', ']', '/']);
+            return if is_list { Self::Json } else { Self::Toml };
+        }
+        match rest.chars().find(|c| matches!(c, '=' | ':' | '\n')) {
+            Some('=') => Self::Toml,
+            _ => Self::Yaml,
+        }
+    }
+
+    pub(crate) fn parse<'a, S: DeserializeSeed<'a>>(
+        self,
+        text: &'a str,
+        unquoted: Unquoted,
+        seed: S,
+    ) -> Result<S::Value, Complaint> {
+        match self {
+            Self::Json => json::parse(text, seed),
+            Self::Toml => toml::parse(text, seed),
+            Self::Yaml => yaml::parse(text, unquoted, seed),
+        }
+    }
+}
+
+/// Refuses a text over `mib` MiB, for a parser that needs far more time or memory than JSON's.
+fn check_size(notation: &str, text: &str, mib: usize) -> Result<(), Complaint> {
+    if text.len() <= mib << 20 {
+        return Ok(());
+    }
+    let message = format!(
+        "the file is larger than the limit of {mib} MiB for {notation}\nhint: write it as JSON"
+    );
+    Err(Complaint { message, at: None })
+}
+
+/// The line and column of the byte at `offset`.
+fn position(text: &str, offset: usize) -> (usize, usize) {
+    let before = &text[..text.floor_char_boundary(offset)];
+    let last = before.rsplit('\n').next().unwrap_or_default();
+    (last_line(before.as_bytes()), last.chars().count() + 1)
+}
+
+/// The hint for a syntax error at the start of `rest`, if a word processor has been at the file.
+fn typography(rest: &str) -> Option<&'static str> {
+    match rest.chars().next()? {
+        '“' | '”' | '„' | '‘' | '’' => Some("this is a curly quote; type a straight one"),
+        '\u{a0}' | '\u{200b}' | '\u{feff}' => {
+            Some("there is an invisible character here, such as a no-break space")
+        }
+        _ => None,
+    }
+}
