@@ -226,4 +226,11 @@ fn a_kubeconfig_that_does_not_work_is_explained_and_never_quoted() {
     fails(Some(&with_user("{token: s3cret}")), 1, "refuses the login");
     let login = "{exec: {command: sh, args: [-c, 'echo s3cret; echo log in first >&2; false'], interactiveMode: Never}}";
     fails(Some(&with_user(login)), 1, "log in first");
+    let login =
+        "{exec: {command: echo, args: ['status: {token: [s3cret'], interactiveMode: Never}}";
+    fails(
+        Some(&with_user(login)),
+        1,
+        "something other than credentials",
+    );
 }

@@ -1,4 +1,4 @@
-//! Who holds which GPU: one JSON file, changed only under a lock.
+//! Who holds which GPU. It is changed only under a lock.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
@@ -7,9 +7,11 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize};
-
 use crate::Error;
+use crate::file::{self, Entry, Hold};
+
+/// How long [`Ledger::take`] leaves GPUs reserved if its process dies half-way.
+const RESERVATION: Duration = Duration::from_secs(30);
 
 /// A view of the ledger that hands out the given GPUs. Making one touches nothing.
 #[derive(Clone, Debug)]
@@ -31,35 +33,6 @@ pub struct Allocation {
     token: u64,
     gpus: Vec<String>,
     alive: File,
-}
-
-/// One entry of the ledger.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Holder {
-    /// The name given to [`Ledger::reserve`].
-    pub owner: String,
-    /// The GPUs held.
-    pub gpus: Vec<String>,
-    /// Whether only its pin keeps it: the process that allocated the GPUs is gone.
-    pub orphaned: bool,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Entry {
-    token: u64,
-    owner: String,
-    gpus: Vec<String>,
-    hold: Hold,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum Hold {
-    /// Until this long after the epoch.
-    Reserved(Duration),
-    Allocated,
-    Pinned,
 }
 
 impl Ledger {
@@ -86,9 +59,13 @@ impl Ledger {
         }
     }
 
-    /// The GPUs that this view hands out.
-    pub fn gpus(&self) -> &[String] {
-        &self.gpus
+    /// [`Error::TooFew`] if this view could never hand out `count` GPUs.
+    pub fn check(&self, count: usize) -> Result<(), Error> {
+        let (wanted, present) = (count, self.gpus.len());
+        if wanted > present {
+            return Err(Error::TooFew { wanted, present });
+        }
+        Ok(())
     }
 
     /// Sets aside the first `count` free GPUs for `owner`, all or none, for `lifetime`.
@@ -98,12 +75,7 @@ impl Ledger {
         count: usize,
         lifetime: Duration,
     ) -> Result<Reservation, Error> {
-        if count > self.gpus.len() {
-            return Err(Error::TooFew {
-                wanted: count,
-                present: self.gpus.len(),
-            });
-        }
+        self.check(count)?;
         let token =
             getrandom::u64().map_err(|cause| self.io(io::Error::other(cause.to_string())))?;
         self.change(|entries| {
@@ -156,8 +128,13 @@ impl Ledger {
         })
     }
 
+    /// Reserves and allocates at once.
+    pub fn take(&self, owner: &str, count: usize) -> Result<Allocation, Error> {
+        self.allocate(self.reserve(owner, count, RESERVATION)?)
+    }
+
     /// Keeps an allocation until it is freed, even if this process dies. This is for work that
-    /// outlives its launcher, such as a container; [`Holder::orphaned`] shows when to check on it.
+    /// outlives its launcher, such as a container. Whoever waits should [reclaim](Ledger::reclaim).
     pub fn pin(&self, allocation: &Allocation) -> Result<(), Error> {
         self.change(|entries| {
             let entry = entries
@@ -179,18 +156,31 @@ impl Ledger {
         })
     }
 
+    /// Frees what is pinned for each owner of which `has_ended` says so. Nobody else may be left to.
+    pub async fn reclaim<F>(&self, has_ended: impl Fn(String) -> F) -> Result<(), Error>
+    where
+        F: Future<Output = bool>,
+    {
+        for owner in self.owners(|entry| entry.hold == Hold::Pinned)? {
+            if has_ended(owner.clone()).await {
+                self.free(&owner)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Who holds GPUs now.
-    pub fn holders(&self) -> Result<Vec<Holder>, Error> {
+    pub fn holders(&self) -> Result<Vec<String>, Error> {
+        self.owners(|_| true)
+    }
+
+    fn owners(&self, wanted: fn(&Entry) -> bool) -> Result<Vec<String>, Error> {
         if !self.folder.exists() {
             return Ok(Vec::new());
         }
         self.change(|entries| {
-            let holder = |entry: &Entry| Holder {
-                owner: entry.owner.clone(),
-                gpus: entry.gpus.clone(),
-                orphaned: entry.hold == Hold::Pinned && !self.is_alive(entry.token),
-            };
-            Ok(entries.iter().map(holder).collect())
+            let entries = entries.iter().filter(|entry| wanted(entry));
+            Ok(entries.map(|entry| entry.owner.clone()).collect())
         })
     }
 
@@ -200,8 +190,7 @@ impl Ledger {
         edit: impl FnOnce(&mut Vec<Entry>) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let lock = self.lock().map_err(|cause| self.io(cause))?;
-        let outcome = self
-            .read()
+        let outcome = file::read(&self.folder)
             .map_err(|cause| self.io(cause))
             .and_then(|before| {
                 let mut entries = before.clone();
@@ -232,20 +221,8 @@ impl Ledger {
         Ok(lock)
     }
 
-    fn read(&self) -> io::Result<Vec<Entry>> {
-        match fs::read(self.folder.join("ledger.json")) {
-            // A power cut can leave the file empty, and ends every job too.
-            Ok(bytes) if bytes.is_empty() => Ok(Vec::new()),
-            Ok(bytes) => Ok(serde_json::from_slice(&bytes)?),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            Err(cause) => Err(cause),
-        }
-    }
-
     fn write(&self, before: &[Entry], entries: &[Entry]) -> io::Result<()> {
-        let draft = self.folder.join("ledger.draft");
-        fs::write(&draft, serde_json::to_vec(entries)?)?;
-        fs::rename(draft, self.folder.join("ledger.json"))?;
+        file::write(&self.folder, entries)?;
         for gone in before
             .iter()
             .filter(|old| entries.iter().all(|entry| entry.token != old.token))

@@ -20,13 +20,14 @@
 //! ```
 
 mod detect;
+mod file;
 mod ledger;
 
 use std::io;
 use std::path::PathBuf;
 
 pub use detect::detect;
-pub use ledger::{Allocation, Holder, Ledger, Reservation};
+pub use ledger::{Allocation, Ledger, Reservation};
 
 /// Why GPUs cannot be had.
 #[derive(Debug, thiserror::Error)]

@@ -1,6 +1,9 @@
 //! The ledger, with ids that stand in for devices.
 
 use std::collections::BTreeSet;
+use std::future::ready;
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
 use std::thread;
 use std::time::Duration;
 
@@ -13,10 +16,6 @@ fn four_gpus() -> (TempDir, Ledger) {
     let dir = TempDir::new().expect("a temporary folder");
     let ledger = Ledger::new(dir.path(), ["0", "1", "2", "3"]);
     (dir, ledger)
-}
-
-fn take(ledger: &Ledger, owner: &str, count: usize) -> Result<Allocation, Error> {
-    ledger.allocate(ledger.reserve(owner, count, LONG)?)
 }
 
 #[test]
@@ -39,37 +38,32 @@ fn a_reservation_holds_gpus_until_it_expires() {
 #[test]
 fn freeing_twice_does_not_free_the_next_holders_gpus() {
     let (_dir, ledger) = four_gpus();
-    let first = take(&ledger, "first", 4).unwrap();
+    let first = ledger.take("first", 4).unwrap();
     ledger.free("first").unwrap();
-    let _second = take(&ledger, "second", 4).unwrap();
+    let _second = ledger.take("second", 4).unwrap();
     ledger.free("first").unwrap();
     drop(first);
-    assert!(matches!(take(&ledger, "third", 1), Err(Error::Busy { .. })));
+    assert!(matches!(ledger.take("third", 1), Err(Error::Busy { .. })));
 }
 
 #[test]
 fn a_holder_that_has_gone_gives_its_gpus_back_unless_they_are_pinned() {
     let (_dir, ledger) = four_gpus();
-    let container = take(&ledger, "container", 2).unwrap();
+    let container = ledger.take("container", 2).unwrap();
     ledger.pin(&container).unwrap();
-    assert!(!ledger.holders().unwrap()[0].orphaned);
-    drop((container, take(&ledger, "process", 2).unwrap()));
-    let holders = ledger.holders().unwrap();
-    assert_eq!(
-        holders
-            .iter()
-            .map(|holder| (holder.owner.as_str(), holder.orphaned))
-            .collect::<Vec<_>>(),
-        [("container", true)]
-    );
-    assert_eq!(take(&ledger, "next", 2).unwrap().gpus(), ["2", "3"]);
+
+    drop((container, ledger.take("process", 2).unwrap()));
+    assert_eq!(ledger.holders().unwrap(), ["container"]);
+    assert_eq!(ledger.take("next", 2).unwrap().gpus(), ["2", "3"]);
 }
 
 #[test]
 fn views_of_different_gpus_share_one_ledger() {
     let (dir, ledger) = four_gpus();
-    let _held = take(&Ledger::new(dir.path(), ["1", "1", "0"]), "narrow", 2).unwrap();
-    assert_eq!(take(&ledger, "wide", 2).unwrap().gpus(), ["2", "3"]);
+    let _held = Ledger::new(dir.path(), ["1", "1", "0"])
+        .take("narrow", 2)
+        .unwrap();
+    assert_eq!(ledger.take("wide", 2).unwrap().gpus(), ["2", "3"]);
 }
 
 #[test]
@@ -77,7 +71,7 @@ fn no_gpu_goes_to_two_of_many_who_ask_at_once() {
     let (_dir, ledger) = four_gpus();
     let won: Vec<Allocation> = thread::scope(|scope| {
         let askers: Vec<_> = (0..16)
-            .map(|_| scope.spawn(|| take(&ledger, "asker", 1).ok()))
+            .map(|_| scope.spawn(|| ledger.take("asker", 1).ok()))
             .collect();
         askers
             .into_iter()
@@ -86,4 +80,30 @@ fn no_gpu_goes_to_two_of_many_who_ask_at_once() {
     });
     let distinct: BTreeSet<_> = won.iter().flat_map(Allocation::gpus).collect();
     assert_eq!((won.len(), distinct.len()), (4, 4));
+}
+
+#[test]
+fn only_what_is_pinned_for_an_owner_that_has_ended_is_reclaimed() {
+    let (_dir, ledger) = four_gpus();
+    let _process = ledger.take("process", 1).unwrap();
+    for owner in ["ended", "running"] {
+        ledger.pin(&ledger.take(owner, 1).unwrap()).unwrap();
+    }
+    let reclaiming = pin!(ledger.reclaim(|owner| ready(owner != "running")));
+    let outcome = reclaiming.poll(&mut Context::from_waker(Waker::noop()));
+    assert!(matches!(outcome, Poll::Ready(Ok(()))));
+    assert_eq!(ledger.holders().unwrap(), ["process", "running"]);
+}
+
+#[test]
+fn a_ledger_that_cannot_be_read_hands_out_nothing_and_says_what_to_do() {
+    let (dir, ledger) = four_gpus();
+    ledger.take("first", 1).unwrap();
+    let host = std::fs::read_dir(dir.path().join("gpus")).unwrap().next();
+    let file = host.unwrap().unwrap().path().join("ledger.json");
+    for (text, hint) in [(r#"{"version": 2}"#, "upgrade"), ("{", "delete it")] {
+        std::fs::write(&file, text).unwrap();
+        let error = ledger.take("next", 1).unwrap_err().to_string();
+        assert!(error.contains(hint), "{error}");
+    }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use opweave_job::{JobSpec, Role};
+use opweave_launch::support::role_fault;
 use opweave_launch::{Error, Result};
 
 use crate::command;
@@ -42,7 +43,7 @@ pub(crate) fn check(job: &JobSpec, options: &Options) -> Result<()> {
         return Err(error.with_hint("name a role that may read those secrets"));
     }
     job.roles.iter().try_for_each(|role| {
-        let named = |fault| Error::invalid(format_args!("role `{}`: {fault}", role.name));
+        let named = |fault| role_fault(role, fault);
         fault_of(role).map(named).map_or(Ok(()), Err)
     })
 }

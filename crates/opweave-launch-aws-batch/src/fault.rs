@@ -45,7 +45,7 @@ impl Fault {
             SdkError::ServiceError(answer) => {
                 let status = answer.raw().status().as_u16();
                 let (code, message) = (answer.err().code(), answer.err().message());
-                let detail = message.or(code).map(str::to_owned);
+                let detail = message.or(code).map(without_request);
                 let cause = of_answer(status, code.unwrap_or_default());
                 (cause, detail.unwrap_or_else(|| format!("HTTP {status}")))
             }
@@ -64,6 +64,12 @@ impl Fault {
         use Cause::{Throttled, Unanswered, Unreachable};
         matches!(self.cause, Throttled | Unreachable | Unanswered)
     }
+}
+
+/// Of a signature that does not match, AWS quotes the signed headers, and so the session's token.
+fn without_request(message: &str) -> String {
+    let start = message.split("The Canonical String").next();
+    start.unwrap_or(message).trim_end().to_owned()
 }
 
 fn of_answer(status: u16, code: &str) -> Cause {
@@ -138,5 +144,31 @@ impl From<Fault> for Error {
             Cause::NotFound | Cause::Rejected => Self::other(fault),
             Cause::Throttled | Cause::Unreachable | Cause::Unanswered => Self::unavailable(fault),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aws_sdk_batch::error::ErrorMetadata;
+
+    use super::*;
+
+    #[test]
+    fn a_refused_signature_does_not_give_the_session_away() {
+        let message = "The signature does not match.\n\nThe Canonical String for this request should have been\n'POST\nx-amz-security-token:s3cret'";
+        let answer = ErrorMetadata::builder()
+            .code("InvalidSignatureException")
+            .message(message)
+            .build();
+        let raw = HttpResponse::new(403.try_into().unwrap(), "".into());
+        let fault = Fault::new(
+            "batch:ListJobs",
+            "us-east-1",
+            &SdkError::service_error(answer, raw),
+        );
+        assert_eq!(
+            fault.to_string(),
+            "AWS does not accept the credentials in us-east-1: The signature does not match."
+        );
     }
 }

@@ -12,7 +12,9 @@ use opweave_launch::{Error, ErrorKind, Result};
 use opweave_select::is_pattern;
 use tokio::time::{Instant, sleep};
 
-use crate::aws::{Answer, Api, Aws, PARALLEL_CALLS, Region, name_in, since};
+use crate::api::{Answer, Api, PARALLEL_CALLS, name_in};
+use crate::aws::{Aws, Region};
+use crate::clock::since;
 use crate::fault::Cause;
 use crate::options::{BACKEND, Options};
 use crate::request::{

@@ -7,7 +7,9 @@
 //! This has run against moto and against a strict stand-in, never against a live AWS account.
 
 mod accept;
+mod api;
 mod aws;
+mod clock;
 mod command;
 mod discovery;
 mod fault;

@@ -9,7 +9,7 @@ use opweave_launch::backend::Progress;
 use opweave_launch::{ErrorKind, LogChunk, LogQuery, LogStream, Result, Stream};
 use tokio::time::{Instant, sleep_until};
 
-use crate::aws::{now_millis, since};
+use crate::clock::{now_millis, since};
 use crate::fault::Cause;
 use crate::run::{BatchRun, Sighting};
 
@@ -26,7 +26,7 @@ pub(crate) fn stream(run: BatchRun, query: LogQuery) -> LogStream {
         whole_at: None,
         last_round: false,
     };
-    Box::pin(stream::try_unfold(reader, |mut reader| async move {
+    LogStream::new(stream::try_unfold(reader, |mut reader| async move {
         Ok(reader.next().await?.map(|chunk| (chunk, reader)))
     }))
 }

@@ -1,11 +1,12 @@
 //! The `[aws-batch]` table.
 
 use std::collections::BTreeMap;
-use std::str::FromStr;
+
 use std::time::Duration;
 
-use opweave_job::{Settings, Size, parse_duration};
+use opweave_job::{Settings, Size};
 use opweave_launch::Result;
+use opweave_launch::support::{duration, ulimit};
 use opweave_select::InstanceType;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
@@ -17,33 +18,56 @@ const MAX_SHARE_ID: usize = 255;
 /// Batch allows 50, and opweave sets up to five.
 const MAX_TAGS: usize = 45;
 
-/// `docs/aws-batch.md` describes each key.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
+    /// Where to look for queues. By default, the AWS configuration's region.
     region: Option<String>,
+    /// More regions to look in.
     regions: Vec<String>,
+    /// The profile to take credentials from.
     pub(crate) profile: Option<String>,
+    /// The job's share, on a fair-share queue.
     pub(crate) share_id: Option<String>,
+    /// From 0 to 9999, on a fair-share queue.
     pub(crate) priority: Option<i32>,
+    /// The worker's role.
     pub(crate) job_role_arn: Option<String>,
+    /// The role that pulls the image and reads `secrets`. Fargate needs one.
     pub(crate) execution_role_arn: Option<String>,
+    /// Gives the containers all of the host's devices and capabilities.
     pub(crate) privileged: bool,
+    /// Each as `NAME:SOFT:HARD`, with -1 for no limit.
     pub(crate) ulimits: Vec<Ulimit>,
+    /// The size of `/dev/shm`. By default, the job's memory.
     pub(crate) shared_memory: Option<Size>,
+    /// Variables, each with its ARN in Secrets Manager or Parameter Store.
     pub(crate) secrets: BTreeMap<String, String>,
+    /// Names for mount sources, each with its folder of the host or its EFS file system.
     pub(crate) volumes: BTreeMap<String, String>,
+    /// Whom the job is tagged with and listed for. By default, `$USER`.
     pub(crate) user: Option<String>,
+    /// More tags on the job.
     pub(crate) tags: BTreeMap<String, String>,
+    /// Whether the queue runs on Fargate, for when it may not be described.
     pub(crate) fargate: Option<bool>,
+    /// On Fargate, for a subnet without NAT.
     pub(crate) assign_public_ip: bool,
+    /// Adds to the built-in instance types, or corrects them.
     pub(crate) instance_types: Vec<InstanceType>,
+    /// How long the main node stays for the others. By default, 30m.
     straggler_timeout: Option<Time>,
+    /// How long one try of a call may take. By default, 30s.
     call_timeout: Option<Time>,
+    /// The first pause before a call is made again. By default, 100ms.
     retry_delay: Option<Time>,
+    /// Between looks at a job. By default, 2s.
     poll_interval: Option<Time>,
+    /// How long a new job or definition may take to show in look-ups. By default, 1m.
     lookup_timeout: Option<Time>,
+    /// Between reads of logs. By default, 125ms.
     log_interval: Option<Time>,
+    /// How long the last lines may take to arrive. By default, 5s.
     log_delay: Option<Time>,
 }
 
@@ -134,9 +158,7 @@ struct Time(Duration);
 
 impl<'de> Deserialize<'de> for Time {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let value = serde_json::Value::deserialize(deserializer)?;
-        let text = value.as_str().map_or_else(|| value.to_string(), Into::into);
-        match parse_duration(&text).map_err(D::Error::custom)? {
+        match duration(deserializer)? {
             Duration::ZERO => Err(D::Error::custom("the time must be more than 0")),
             time => Ok(Self(time)),
         }
@@ -156,19 +178,11 @@ impl TryFrom<String> for Ulimit {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let parts: Vec<_> = text.split(':').map(str::trim).collect();
-        if let [name, soft, hard] = parts[..]
-            && let (Ok(soft_limit), Ok(hard_limit)) = (i32::from_str(soft), i32::from_str(hard))
-            && !name.is_empty()
-        {
-            return Ok(Self {
-                name: name.to_owned(),
-                soft_limit,
-                hard_limit,
-            });
-        }
-        Err(format!(
-            "`{text}` is not name:soft:hard, such as memlock:-1:-1"
-        ))
+        let (name, soft_limit, hard_limit) = ulimit(&text)?;
+        Ok(Self {
+            name,
+            soft_limit,
+            hard_limit,
+        })
     }
 }

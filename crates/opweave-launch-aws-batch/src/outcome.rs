@@ -166,11 +166,7 @@ fn failure(rank: u32, node: &JobDetail) -> Failure {
     if quoted.contains("OutOfMemory") {
         return because(Reason::OutOfMemory, "ran out of memory", quoted);
     }
-    // A container reports a signal as 128 plus its number.
-    let exit = code.map(|code| match code {
-        129..=159 => Exit::Signal(code - 128),
-        _ => Exit::Code(code),
-    });
+    let exit = code.map(Exit::from_status);
     let started = node.started_at().is_some_and(|at| at > 0) && !quoted.starts_with("Cannot");
     match exit.and_then(|exit| Failure::of_replica(rank, exit, &[])) {
         _ if !started && (code.is_none() || of_container.is_some()) => {

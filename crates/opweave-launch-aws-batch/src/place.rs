@@ -9,7 +9,8 @@ use opweave_launch::{Error, ErrorKind, Result};
 use opweave_select::{InstanceType, JobQueue, Select, filter_resource};
 use serde::{Deserialize, Serialize};
 
-use crate::aws::{Answer, Api, Aws};
+use crate::api::{Answer, Api};
+use crate::aws::Aws;
 use crate::discovery::model::{self, Environments};
 use crate::fault::Cause;
 use crate::options::Options;
@@ -69,7 +70,10 @@ pub(crate) async fn place(aws: &Aws, job: &JobSpec, queue: Option<&JobQueue>) ->
         }
         check_platform(job, &options, name, &site)?;
         warnings.extend(doubtful_mounts(job, &options));
-        let placement = Placement::default().scope(&site.region).details(&site);
+        let mut placement = Placement::default().scope(&site.region).details(&site);
+        if options.regions().is_empty() {
+            placement = placement.setting("region", &site.region);
+        }
         return Ok(warnings.into_iter().fold(placement, Placement::warning));
     }
     let regions: Vec<_> = regions.iter().map(|r| r.api.region.as_str()).collect();

@@ -11,7 +11,8 @@ use opweave_launch::backend::{Failure, Locator, Outcome, Progress, Run, async_tr
 use opweave_launch::{Error, LogQuery, LogStream, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::aws::{Region, since};
+use crate::aws::Region;
+use crate::clock::since;
 use crate::logs;
 use crate::outcome::{self, STOP_REASON};
 use crate::request::REMOVED_TAG;
@@ -147,5 +148,20 @@ impl Run for BatchRun {
 
     fn attempt(&self) -> Option<u32> {
         Some(self.attempt.load(Ordering::Relaxed)).filter(|&attempt| attempt > 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_releases_locator_reads_back_whole() {
+        let stored = Locator::new(&serde_json::json!({
+            "region": "us-east-1",
+            "job_id": "876da822-4198-45f2-a252-6cea32512ea8",
+            "submitted": 1_798_182_001_000_i64,
+        }));
+        assert_eq!(Locator::new(&stored.parse::<Spot>().unwrap()), stored);
     }
 }

@@ -6,7 +6,9 @@ use opweave_launch::backend::Launch;
 use opweave_launch::{Error, ErrorKind, Result};
 use tokio::time::{Instant, sleep};
 
-use crate::aws::{Api, Aws, Region, now_millis, pages};
+use crate::api::{Api, pages};
+use crate::aws::{Aws, Region};
+use crate::clock::now_millis;
 use crate::fault::{Cause, Fault};
 use crate::find::jobs_named;
 use crate::options::Options;

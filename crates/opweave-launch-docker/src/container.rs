@@ -1,6 +1,7 @@
 //! The names and labels by which a job's containers are found again.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State};
 use opweave_job::JobId;
@@ -16,6 +17,7 @@ pub(crate) const USER: &str = "opweave.user";
 const NAME: &str = "opweave.name";
 const NUMBER: &str = "opweave.attempt-number";
 const REPLICAS: &str = "opweave.replicas";
+const GRACE: &str = "opweave.grace-ms";
 
 /// One replica's container, as the engine lists it.
 #[derive(Clone, Debug)]
@@ -26,6 +28,7 @@ pub(crate) struct Container {
     pub(crate) number: u32,
     pub(crate) replicas: u32,
     pub(crate) rank: u32,
+    pub(crate) grace: Option<Duration>,
     pub(crate) phase: Phase,
     pub(crate) created: i64,
 }
@@ -48,6 +51,10 @@ impl Container {
             number: labels.get(NUMBER)?.parse().ok()?,
             replicas: labels.get(REPLICAS)?.parse().ok()?,
             rank: labels.get(RANK)?.parse().ok()?,
+            grace: labels
+                .get(GRACE)
+                .and_then(|millis| millis.parse().ok())
+                .map(Duration::from_millis),
             phase: match summary.state? {
                 State::CREATED => Phase::Created,
                 State::EXITED | State::DEAD | State::REMOVING => Phase::Exited,
@@ -88,6 +95,7 @@ pub(crate) fn labels(attempt: &Attempt) -> HashMap<String, String> {
         (ATTEMPT, attempt.name().to_owned()),
         (NUMBER, attempt.number().to_string()),
         (REPLICAS, job.world_size().to_string()),
+        (GRACE, job.grace_or_default().as_millis().to_string()),
         (USER, user()),
     ];
     labels.map(|(key, value)| (key.to_owned(), value)).into()

@@ -94,8 +94,11 @@ impl Launcher for DockerLauncher {
     }
 
     async fn place(&self, job: &JobSpec, _queue: Option<&JobQueue>) -> Result<Placement> {
-        let info = info(&*self.engine(&job.settings).await?).await?;
-        let placement = Placement::default().queue(BACKEND);
+        let engine = self.engine(&job.settings).await?;
+        let info = info(&engine).await?;
+        let placement = Placement::default()
+            .queue(BACKEND)
+            .setting("host", &engine.host);
         Ok(match amount(info.mem_total) {
             0 => placement,
             memory_bytes => placement.details(&Details { memory_bytes }),
@@ -112,19 +115,13 @@ impl Launcher for DockerLauncher {
     }
 
     async fn attach(&self, target: &Attach) -> Result<Box<dyn Run>> {
-        let (engine, place) = match target.locator() {
-            Some(locator) => {
-                let place: Place = locator.parse()?;
-                (self.engine_at(&place.host).await?, place)
-            }
-            None => {
-                let engine = self.engine(target.settings()).await?;
-                let place = search(&engine, target).await?;
-                (engine, place)
-            }
+        let Some(locator) = target.locator() else {
+            let engine = self.engine(target.settings()).await?;
+            return Ok(Box::new(search(engine, target).await?));
         };
-        let (dir, state_dir) = (target.dir(), target.state_dir());
-        Ok(Box::new(DockerRun::new(engine, place, dir, state_dir)))
+        let place: Place = locator.parse()?;
+        let engine = self.engine_at(&place.host).await?;
+        Ok(Box::new(run_at(engine, place, target)))
     }
 
     async fn list(&self, settings: &Settings) -> Result<Vec<Status>> {
@@ -154,29 +151,37 @@ impl Launcher for DockerLauncher {
 }
 
 /// Finds an attempt of which no locator was stored.
-async fn search(engine: &Engine, target: &Attach) -> Result<Place> {
-    let place = |name: &str, replicas| Place {
+async fn search(engine: Arc<Engine>, target: &Attach) -> Result<DockerRun> {
+    let mut place = Place {
         host: engine.host.clone(),
-        name: name.to_owned(),
-        replicas,
+        name: target.name().to_owned(),
+        replicas: target.job().map_or(0, JobSpec::world_size),
+        older: Vec::new(),
     };
     // The note is made before anything on the engine is.
-    if let Some(job) = target.job()
-        && note::read(target.dir()).is_some()
-    {
-        return Ok(place(target.name(), job.world_size()));
+    if target.job().is_some() && note::read(target.dir()).is_some() {
+        return Ok(run_at(engine, place, target));
     }
     let id = target.id();
     let attempts = engine.labelled(format!("{}={id}", container::JOB)).await?;
-    let containers = attempts.values().flatten();
-    let wanted = containers.filter(|one| target.job().is_none() || one.attempt == target.name());
-    match wanted.max_by_key(|one| age(one)) {
-        Some(newest) => Ok(place(&newest.attempt, newest.replicas)),
-        None => Err(Error::new(
-            ErrorKind::NotFound,
-            format_args!("the Docker engine at {} has no job {id}", engine.host),
-        )),
-    }
+    let attempts = attempts.into_values().filter_map(|mut all| all.pop());
+    let mut attempts: Vec<_> = attempts
+        .filter(|one| target.job().is_none() || one.attempt == target.name())
+        .collect();
+    attempts.sort_by_key(age);
+    let Some(newest) = attempts.pop() else {
+        let message = format!("the Docker engine at {} has no job {id}", engine.host);
+        return Err(Error::new(ErrorKind::NotFound, message));
+    };
+    (place.name, place.replicas) = (newest.attempt.clone(), newest.replicas);
+    place.older = attempts.into_iter().map(|one| one.attempt).collect();
+    let mut run = run_at(engine, place, target);
+    run.found = Some(newest);
+    Ok(run)
+}
+
+fn run_at(engine: Arc<Engine>, place: Place, target: &Attach) -> DockerRun {
+    DockerRun::new(engine, place, target.id(), target.dir(), target.state_dir())
 }
 
 /// Orders a job's attempts, oldest first.

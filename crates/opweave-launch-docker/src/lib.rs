@@ -17,11 +17,12 @@
 
 mod container;
 mod engine;
-mod held;
+mod gpus;
 mod host;
 mod launcher;
 mod login;
 mod logs;
+mod network;
 mod note;
 mod options;
 mod pull;

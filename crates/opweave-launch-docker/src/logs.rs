@@ -34,9 +34,9 @@ pub(crate) fn read(run: &DockerRun, query: LogQuery) -> LogStream {
         chunks.boxed()
     });
     if query.follow {
-        Box::pin(stream::select_all(logs))
+        LogStream::new(stream::select_all(logs))
     } else {
-        Box::pin(stream::iter(logs.collect::<Vec<_>>()).flatten())
+        LogStream::new(stream::iter(logs.collect::<Vec<_>>()).flatten())
     }
 }
 

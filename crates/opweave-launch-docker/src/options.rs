@@ -2,6 +2,7 @@
 
 use bollard::models::ResourcesUlimits;
 use opweave_job::{JobSpec, Role, Settings, Size};
+use opweave_launch::support::{gpus_wanted, role_fault, ulimit};
 use opweave_launch::{Error, Result};
 use serde::{Deserialize, Deserializer};
 
@@ -11,17 +12,30 @@ use crate::reference::Reference;
 /// The networks that every engine has. Containers on them cannot find each other by name.
 const BUILT_IN_NETWORKS: [&str; 4] = ["bridge", "default", "host", "none"];
 
+/// A network is a Linux bridge, which has 1,023 ports.
+const MAX_REPLICAS: usize = 1_000;
+/// More than any host has.
+const MAX_GPUS: usize = 1_024;
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
+    /// The engine: `unix://PATH` or `tcp://HOST:PORT`. By default, the one that `docker` would use.
     pub(crate) host: Option<String>,
+    /// When to pull an image. By default, if it is missing.
     pub(crate) pull: Pull,
+    /// An existing network to join. By default, the job gets a new one.
     pub(crate) network: Option<String>,
+    /// `NAME`, `UID` or `UID:GID`. By default, the image's.
     #[serde(deserialize_with = "name_or_id")]
     pub(crate) user: Option<String>,
+    /// Gives the containers all of the host's devices and capabilities.
     pub(crate) privileged: bool,
+    /// The size of `/dev/shm`. By default, the role's `memory`, or else half of the host's.
     pub(crate) shm_size: Option<Size>,
+    /// Device files, or folders of them, that every replica gets.
     pub(crate) devices: Vec<String>,
+    /// Each as `NAME:SOFT:HARD`, with -1 for no limit.
     pub(crate) ulimits: Vec<Ulimit>,
 }
 
@@ -67,18 +81,12 @@ impl TryFrom<String> for Ulimit {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        if let [name, soft, hard] = text.split(':').collect::<Vec<_>>()[..]
-            && let (Ok(soft), Ok(hard)) = (soft.parse(), hard.parse())
-        {
-            return Ok(Self(ResourcesUlimits {
-                name: Some(name.to_owned()),
-                soft: Some(soft),
-                hard: Some(hard),
-            }));
-        }
-        Err(format!(
-            "`{text}` is not NAME:SOFT:HARD, such as memlock:-1:-1"
-        ))
+        let (name, soft, hard) = ulimit(&text)?;
+        Ok(Self(ResourcesUlimits {
+            name: Some(name),
+            soft: Some(soft),
+            hard: Some(hard),
+        }))
     }
 }
 
@@ -104,8 +112,17 @@ pub(crate) fn is_name(text: &str) -> bool {
 /// Refuses a job with a key that Docker cannot honour.
 pub(crate) fn check(job: &JobSpec) -> Result<()> {
     for role in &job.roles {
-        check_role(role)
-            .map_err(|fault| Error::invalid(format_args!("role `{}`: {fault}", role.name)))?;
+        check_role(role).map_err(|fault| role_fault(role, fault))?;
+    }
+    for (key, count, limit) in [
+        ("replicas", job.world_size() as usize, MAX_REPLICAS),
+        ("gpus", gpus_wanted(job), MAX_GPUS),
+    ] {
+        if count > limit {
+            return Err(Error::invalid(format_args!(
+                "the job has more `{key}` than the limit of {limit} on Docker"
+            )));
+        }
     }
     if Options::of(&job.settings)?.has_built_in_network() && job.world_size() > 1 {
         let message = "replicas cannot find each other on a built-in `network`\n\
@@ -135,5 +152,25 @@ fn check_role(role: &Role) -> Result<(), String> {
             "`workdir` is a folder in the container, so `{folder}` must be an absolute path"
         )),
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_past_a_limit_is_refused_by_its_name() {
+        let job = |replicas, gpus| {
+            JobSpec::new(Role::new(["run"]).image("i").replicas(replicas).gpus(gpus))
+        };
+        assert_eq!(check(&job(1_000, 1)), Ok(()));
+        for (job, words) in [
+            (job(1_001, 0), "`replicas` than the limit of 1000"),
+            (job(2, u32::MAX), "`gpus` than the limit of 1024"),
+        ] {
+            let error = check(&job).unwrap_err().to_string();
+            assert!(error.contains(words), "{error}");
+        }
     }
 }

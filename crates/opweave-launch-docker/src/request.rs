@@ -9,6 +9,7 @@ use bollard::models::{
 };
 use opweave_job::{Replica, Size};
 use opweave_launch::backend::{self, Attempt, Env, MASTER_PORT, OPWEAVE_PORT, RESULT_FILE_VAR};
+use opweave_launch::support::resolve;
 use opweave_launch::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -156,11 +157,7 @@ fn mount(mount: &opweave_job::Mount, origin: &Path) -> Result<Mount> {
 }
 
 fn absolute(source: &str, origin: &Path) -> Result<String> {
-    let path = match source.strip_prefix("~/").zip(std::env::home_dir()) {
-        Some((rest, home)) => home.join(rest),
-        None => origin.join(source),
-    };
-    let path: PathBuf = path.components().collect();
+    let path: PathBuf = resolve(Path::new(source), origin).components().collect();
     path.into_os_string().into_string().map_err(|path| {
         Error::invalid(format_args!(
             "Docker cannot mount {path:?}, which is not UTF-8"

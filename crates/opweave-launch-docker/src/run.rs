@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bollard::errors::Error as Fault;
 use bollard::query_parameters::{KillContainerOptions, RemoveContainerOptions};
-use futures::{StreamExt, stream};
-use opweave_job::Size;
+
+use opweave_job::{JobId, Size};
 use opweave_launch::backend::{Attempt, Locator, Progress, Run, async_trait};
+use opweave_launch::support::{call_all, lock};
 use opweave_launch::{LogQuery, LogStream, Result};
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +18,7 @@ use crate::container::{Container, Phase};
 use crate::engine::{self, AT_ONCE, Engine, News};
 use crate::note::{self, Note};
 use crate::verdict::{self, End, Seen};
-use crate::{held, logs, result_file};
+use crate::{gpus, logs, network, result_file};
 
 /// The stored locator.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -25,6 +26,9 @@ pub(crate) struct Place {
     pub(crate) host: String,
     pub(crate) name: String,
     pub(crate) replicas: u32,
+    /// The earlier attempts of a job that was found by its id, of which the record knows nothing.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) older: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -32,6 +36,9 @@ pub(crate) struct DockerRun {
     pub(crate) engine: Arc<Engine>,
     pub(crate) place: Place,
     pub(crate) dir: PathBuf,
+    /// One of its containers, if it was found by its id.
+    pub(crate) found: Option<Container>,
+    job: JobId,
     state_dir: PathBuf,
     news: Arc<Mutex<News>>,
     ends: Arc<Ends>,
@@ -42,8 +49,16 @@ pub(crate) struct DockerRun {
 pub(crate) struct Ends(Mutex<HashMap<u32, End>>);
 
 impl DockerRun {
-    pub(crate) fn new(engine: Arc<Engine>, place: Place, dir: &Path, state_dir: &Path) -> Self {
+    pub(crate) fn new(
+        engine: Arc<Engine>,
+        place: Place,
+        job: &JobId,
+        dir: &Path,
+        state_dir: &Path,
+    ) -> Self {
         Self {
+            found: None,
+            job: job.clone(),
             news: Arc::new(Mutex::new(engine.news())),
             ends: Arc::default(),
             dir: dir.to_owned(),
@@ -58,19 +73,19 @@ impl DockerRun {
             host: engine.host.clone(),
             name: attempt.name().to_owned(),
             replicas: attempt.job().world_size(),
+            older: Vec::new(),
         };
-        Self::new(engine, place, attempt.dir(), attempt.state_dir())
+        Self::new(
+            engine,
+            place,
+            attempt.id(),
+            attempt.dir(),
+            attempt.state_dir(),
+        )
     }
 
     pub(crate) async fn containers(&self) -> Result<Vec<Container>> {
         self.engine.containers(&self.place.name).await
-    }
-
-    /// Deletes the containers, running or not, and gives back what they held.
-    pub(crate) async fn delete(&self) -> Result<()> {
-        let containers = self.containers().await?;
-        each(containers.iter().map(|one| self.delete_one(one)).collect()).await?;
-        self.finish().await
     }
 
     async fn delete_one(&self, container: &Container) -> Result<()> {
@@ -135,7 +150,8 @@ impl Run for DockerRun {
         note::ask_to_stop(&self.dir)?;
         let signal = if grace.is_zero() { "KILL" } else { "TERM" };
         let containers = self.containers().await?;
-        each(
+        call_all(
+            AT_ONCE,
             containers
                 .iter()
                 .map(|one| self.stop_one(one, signal))
@@ -149,12 +165,33 @@ impl Run for DockerRun {
     }
 
     async fn finish(&self) -> Result<()> {
-        let freed = held::free_gpus(&self.state_dir, &self.place.name);
-        freed.and(held::remove_network(&self.engine, &self.place.name).await)
+        let freed = gpus::free(&self.state_dir, &self.job);
+        freed.and(network::remove(&self.engine, &self.place.name).await)
     }
 
+    /// Also deletes containers that still run, for a launch that has failed half-way.
     async fn remove(&self) -> Result<()> {
-        self.delete().await
+        for name in self.place.older.iter().chain([&self.place.name]) {
+            let containers = self.engine.containers(name).await?;
+            call_all(
+                AT_ONCE,
+                containers.iter().map(|one| self.delete_one(one)).collect(),
+            )
+            .await?;
+        }
+        self.finish().await
+    }
+
+    fn job_name(&self) -> Option<String> {
+        Some(self.found.as_ref()?.job_name.clone())
+    }
+
+    fn job_grace(&self) -> Option<Duration> {
+        self.found.as_ref()?.grace
+    }
+
+    fn attempt(&self) -> Option<u32> {
+        Some(self.found.as_ref()?.number)
     }
 }
 
@@ -169,7 +206,7 @@ impl Ends {
         let is_new =
             |one: &&Container| one.phase == Phase::Exited && !lock(&self.0).contains_key(&one.rank);
         let new = containers.iter().filter(is_new);
-        each(new.map(|one| self.learn(engine, one)).collect()).await?;
+        call_all(AT_ONCE, new.map(|one| self.learn(engine, one)).collect()).await?;
 
         let ends = lock(&self.0);
         let phases: HashMap<_, _> = containers.iter().map(|one| (one.rank, one.phase)).collect();
@@ -202,12 +239,6 @@ impl Ends {
     }
 }
 
-/// Takes every step, whichever fail, and gives the first error.
-async fn each(steps: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
-    let results = stream::iter(steps).buffer_unordered(AT_ONCE);
-    results.collect::<Vec<_>>().await.into_iter().collect()
-}
-
 /// 404 is a container that is gone, and 409 one that has stopped or is being removed.
 fn unless_done(result: Result<(), Fault>, verb: &str, container: &Container) -> Result<()> {
     match result {
@@ -219,18 +250,17 @@ fn unless_done(result: Result<(), Fault>, verb: &str, container: &Container) -> 
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn the_first_releases_locator_is_read() {
-        let stored = r#"{"host": "unix:///run/docker.sock", "name": "train-7f3k2", "replicas": 2}"#;
-        let place: Place = serde_json::from_str(stored).unwrap();
-        assert_eq!((place.name.as_str(), place.replicas), ("train-7f3k2", 2));
+    fn the_first_releases_locator_reads_back_whole() {
+        let mut stored = serde_json::json!({"host": "unix:///run/docker.sock", "name": "train-7f3k2-2", "replicas": 2});
+        for _ in 0..2 {
+            let place: Place = Locator::new(&stored).parse().unwrap();
+            assert_eq!(Locator::new(&place), Locator::new(&stored));
+            stored["older"] = serde_json::json!(["train-7f3k2"]);
+        }
     }
 }

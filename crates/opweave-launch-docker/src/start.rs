@@ -7,21 +7,24 @@ use std::time::Duration;
 use bollard::query_parameters::CreateContainerOptions;
 use futures::{StreamExt, stream};
 use opweave_gpus::{Allocation, Ledger};
-use opweave_job::{JobSpec, Reason, Replica};
-use opweave_launch::backend::{Failure, Launch, Outcome};
+use opweave_job::{Reason, Replica};
+use opweave_launch::backend::{Failure, Launch, Outcome, Run};
 use opweave_launch::{Error, ErrorKind, Result};
-use tokio::task::spawn_blocking;
+
 use tokio::time::sleep;
 
 use crate::engine::{self, AT_ONCE, Engine};
-use crate::held::{self, OrWait};
+
 use crate::note::{Note, Writer};
 use crate::options::{self, Options};
 use crate::run::DockerRun;
-use crate::{container, host, pull, request, result_file};
+use crate::{container, gpus, network, pull, request, result_file};
 
 /// How often a waiting attempt asks again for GPUs and a network.
 const WAIT_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Something that is asked for, or why it has to be waited for.
+pub(crate) type OrWait<T> = std::result::Result<T, String>;
 
 struct Starter {
     engine: Arc<Engine>,
@@ -36,7 +39,7 @@ struct Starter {
 pub(crate) async fn start(engine: Arc<Engine>, launch: &Launch) -> Result<DockerRun> {
     let attempt = launch.attempt();
     let options = Options::of(&attempt.job().settings)?;
-    let ledger = ledger(&engine, launch).await?;
+    let ledger = gpus::ledger(&engine, launch).await?;
     tokio::select! {
         ready = prepare(&engine, launch, &options) => ready?,
         () = launch.cancelled() => return Err(Error::cancelled()),
@@ -56,34 +59,6 @@ pub(crate) async fn start(engine: Arc<Engine>, launch: &Launch) -> Result<Docker
         Err(error) => return Err(starter.undo(error).await),
     }
     Ok(run)
-}
-
-fn gpus_of(job: &JobSpec) -> usize {
-    let counts = job.replicas().map(|one| one.role.resources.gpus as usize);
-    counts.fold(0, usize::saturating_add)
-}
-
-/// `None` for a job without GPUs.
-async fn ledger(engine: &Engine, launch: &Launch) -> Result<Option<Ledger>> {
-    let attempt = launch.attempt();
-    let wanted = gpus_of(attempt.job());
-    if wanted == 0 {
-        return Ok(None);
-    }
-    if !host::is_local(&engine.host) {
-        let host = &engine.host;
-        let message = format!("`gpus` are handed out only on this machine, not at {host}");
-        return Err(Error::invalid(message).with_hint("run opweave on the engine's machine"));
-    }
-    let gpus = spawn_blocking(opweave_gpus::detect).await;
-    let ledger = Ledger::new(attempt.state_dir(), gpus.map_err(Error::other)?);
-    if wanted > ledger.gpus().len() {
-        // Gives the ledger's own refusal before a large image is pulled in vain.
-        held::take_gpus(engine, &ledger, attempt.name(), wanted)
-            .await?
-            .ok();
-    }
-    Ok(Some(ledger))
 }
 
 /// The steps that make nothing of the attempt's own, and so may be dropped half-way.
@@ -125,7 +100,10 @@ impl Starter {
         if let Some(error) = error {
             let outcome = match error.kind() {
                 ErrorKind::Cancelled => Outcome::Cancelled,
-                _ => Outcome::Failed(Failure::new(Reason::NeverStarted, error)),
+                _ => Outcome::Failed(Failure::new(
+                    Reason::NeverStarted,
+                    self.launch.without_secrets(error),
+                )),
             };
             // Without the note, the attempt still reads as never started.
             let _ = self.note.write(&Note::Ended(outcome));
@@ -158,16 +136,15 @@ impl Starter {
         let attempt = self.launch.attempt();
         let mut gpus = None;
         if let Some(ledger) = &self.ledger {
-            let count = gpus_of(attempt.job());
-            match held::take_gpus(&self.engine, ledger, attempt.name(), count).await? {
+            match gpus::take(ledger, &self.launch).await? {
                 Ok(allocation) => gpus = Some(allocation),
                 Err(reason) => return Ok(Err(reason)),
             }
         }
         if let Some(network) = request::network(attempt, &self.options)
-            && let Err(reason) = held::make_network(&self.engine, &network).await?
+            && let Err(reason) = network::make(&self.engine, &network).await?
         {
-            held::free_gpus(attempt.state_dir(), attempt.name())?;
+            gpus::free(attempt.state_dir(), attempt.id())?;
             return Ok(Err(reason));
         }
         Ok(Ok(gpus))
@@ -234,7 +211,7 @@ impl Starter {
     /// Deletes what has been made, and gives the error to report.
     async fn undo(&self, error: Error) -> Error {
         let error = self.check_wanted().err().unwrap_or(error);
-        match self.run.delete().await {
+        match self.run.remove().await {
             Ok(()) => error,
             Err(cause) => Error::new(
                 error.kind(),

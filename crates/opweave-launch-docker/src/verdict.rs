@@ -5,9 +5,6 @@ use jiff::Timestamp;
 use opweave_job::{Reason, Size};
 use opweave_launch::backend::{Exit, Failure, Outcome, Progress};
 
-/// The codes with which Docker's init reports that signal 1 to 31 ended the worker.
-const SIGNAL_CODES: std::ops::Range<i32> = 129..160;
-
 /// One rank's container.
 #[derive(Clone, Debug)]
 pub(crate) enum Seen {
@@ -44,10 +41,7 @@ impl End {
                         .exit_code(code),
                 )
             }
-            Some(code) if SIGNAL_CODES.contains(&code) => {
-                Failure::of_replica(rank, Exit::Signal(code - 128), result)
-            }
-            Some(code) => Failure::of_replica(rank, Exit::Code(code), result),
+            Some(code) => Failure::of_replica(rank, Exit::from_status(code), result),
         };
         let at = state.finished_at.as_deref().and_then(|at| at.parse().ok());
         Self {

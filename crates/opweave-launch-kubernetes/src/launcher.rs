@@ -24,7 +24,7 @@ use crate::{BACKEND, kueue, marks};
 /// Runs jobs on the cluster that their `[kubernetes]` table names, or else that kubectl would use.
 ///
 /// The jobs that one launcher follows share its calls to the API server. It connects when it first
-/// has to, and from then on belongs to that Tokio runtime.
+/// has to. Use it from one Tokio runtime at a time.
 pub struct KubernetesLauncher {
     clusters: Clusters,
     /// Labels this user's jobs, so that they can be listed.
@@ -103,7 +103,7 @@ impl Launcher for KubernetesLauncher {
     async fn place(&self, job: &JobSpec, queue: Option<&JobQueue>) -> Result<Placement> {
         let table = Table::read(&job.settings)?;
         let target = Target::of(&table).await?;
-        let placement = Placement::default().scope(&target.namespace);
+        let placement = target.placement();
         let Some(queue) = queue else {
             return Ok(placement);
         };
@@ -124,12 +124,7 @@ impl Launcher for KubernetesLauncher {
 
     async fn launch(&self, launch: &Launch) -> Result<Box<dyn Run>> {
         let attempt = launch.attempt();
-        let table = Table::read(&attempt.job().settings)?;
-        let target = match attempt.previous() {
-            Some(locator) => locator.parse::<Site>()?.target,
-            None => Target::of(&table).await?,
-        };
-        let cluster = self.clusters.get(&target, table.request_timeout).await?;
+        let (target, cluster) = self.connect(&Table::read(&attempt.job().settings)?).await?;
         run::create(&cluster, &Manifests::new(attempt, &self.user)?, launch).await?;
         let name = attempt.name().to_owned();
         let site = Site::new(target, &cluster, name, attempt.job().world_size());

@@ -17,7 +17,10 @@
 //! ```
 //!
 //! `docs/kubernetes.md` has the keys of the `[kubernetes]` table, and the role that a user needs.
-//! This crate turns on k8s-openapi's `latest` feature, and a program can have only one such.
+//!
+//! The default feature `latest` turns on k8s-openapi's of that name. A program can have only one of
+//! its version features, so one that picks its own depends on this crate with
+//! `default-features = false`, and registers the launcher itself.
 
 mod cluster;
 mod kueue;

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use opweave_job::{Settings, Size, parse_duration};
+use opweave_job::{Settings, Size};
 use opweave_launch::Result;
+use opweave_launch::support::duration;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value};
 
@@ -19,21 +20,34 @@ const DEFAULT_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Table {
+    /// By default, `$KUBECONFIG`, or else `~/.kube/config`.
     pub(crate) kubeconfig: Option<PathBuf>,
+    /// By default, the kubeconfig's current one.
     pub(crate) context: Option<String>,
+    /// By default, the context's.
     pub(crate) namespace: Option<String>,
+    /// The pods' service account.
     pub(crate) service_account: Option<String>,
+    /// The pods' priority class.
     pub(crate) priority_class: Option<String>,
+    /// When a node pulls the image.
     pub(crate) pull_policy: Option<PullPolicy>,
+    /// The Secrets that hold registry logins.
     pub(crate) pull_secrets: Vec<String>,
+    /// The labels that a node must have.
     #[serde(deserialize_with = "texts")]
     pub(crate) node_selector: BTreeMap<String, String>,
+    /// The taints that the pods put up with.
     pub(crate) tolerations: Vec<Toleration>,
+    /// Set on every object.
     #[serde(deserialize_with = "texts")]
     pub(crate) labels: BTreeMap<String, String>,
+    /// Set on every object.
     #[serde(deserialize_with = "texts")]
     pub(crate) annotations: BTreeMap<String, String>,
+    /// The resource that `gpus` asks for. By default, `nvidia.com/gpu`.
     pub(crate) gpu_resource: String,
+    /// The size of `/dev/shm`. By default, the memory limit, or else the node's memory.
     pub(crate) shm_size: Option<Size>,
     /// How long a pod may keep failing to start for a reason that could pass.
     #[serde(deserialize_with = "duration")]
@@ -167,12 +181,4 @@ impl<'de> Deserialize<'de> for Text {
 fn texts<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, String>, D::Error> {
     let texts = BTreeMap::<String, Text>::deserialize(input)?.into_iter();
     Ok(texts.map(|(key, text)| (key, text.0)).collect())
-}
-
-fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    let text = match Value::deserialize(input)? {
-        Value::String(text) => text,
-        other => other.to_string(),
-    };
-    parse_duration(&text).map_err(de::Error::custom)
 }

@@ -3,21 +3,13 @@
 use std::env;
 use std::path::PathBuf;
 
-use opweave_job::{JobSpec, Replica};
+use opweave_job::Replica;
 use opweave_launch::backend::{Attempt, Env, meeting_env};
 
 use crate::host;
 use crate::join::Outer;
 
 pub(crate) const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
-
-pub(crate) fn gpus_wanted(job: &JobSpec) -> usize {
-    let of_role = job
-        .roles
-        .iter()
-        .map(|role| (role.replicas as usize).saturating_mul(role.resources.gpus as usize));
-    of_role.fold(0, usize::saturating_add)
-}
 
 pub(crate) fn result_file(attempt: &Attempt, index: u32) -> PathBuf {
     attempt.dir().join(format!("result-{index}"))

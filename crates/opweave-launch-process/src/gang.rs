@@ -9,24 +9,21 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use opweave_gpus::{Allocation, Ledger};
 use opweave_job::Replica;
 use opweave_launch::backend::{Env, Exit, Failure, Launch, RESULT_FILE_VAR, TOKEN_VAR};
+use opweave_launch::support::{gpus_wanted, has_ended};
 use opweave_launch::{Error, ErrorKind, Result};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::environment::{Layout, gpus_wanted, result_file};
+use crate::environment::{Layout, result_file};
 use crate::guard::{Event, Guard, Worker};
 use crate::join::Outer;
 use crate::log::Log;
 use crate::ports;
 use crate::program::{self, Program};
-
-/// How long GPUs stay reserved if this process dies before it has allocated them.
-const RESERVATION: Duration = Duration::from_secs(30);
 
 /// How much of a result file is read.
 const MAX_RESULT_BYTES: u64 = 4_096;
@@ -55,7 +52,7 @@ impl Gang {
             .job()
             .roles
             .iter()
-            .map(program::find)
+            .map(|role| program::find(role, attempt.origin()))
             .collect::<Result<_>>()?;
         let log = Some(Log::of(attempt.dir()).create()?);
         Ok(Self {
@@ -73,16 +70,22 @@ impl Gang {
         if count == 0 {
             return Ok(Gpus::Ready(None));
         }
-        let reserved = self
-            .ledger
-            .reserve(&attempt.id().to_string(), count, RESERVATION);
-        match reserved.and_then(|reservation| self.ledger.allocate(reservation)) {
+        match self.ledger.take(&attempt.id().to_string(), count) {
             Ok(allocation) => Ok(Gpus::Ready(Some(allocation))),
             Err(why @ (opweave_gpus::Error::Busy { .. } | opweave_gpus::Error::Expired)) => {
                 Ok(Gpus::Busy(why.to_string()))
             }
             Err(error) => Err(Error::new(ErrorKind::NeverStarted, error)),
         }
+    }
+
+    /// Takes back the GPUs of containers that have ended with nobody to clear up after them.
+    pub(crate) async fn reclaim_gpus(&self) {
+        // What is wrong with the ledger shows when GPUs are next asked for.
+        let _ = self
+            .ledger
+            .reclaim(|job| has_ended(&self.launch, job))
+            .await;
     }
 
     /// Starts every worker or none. From here on the guard alone holds the GPUs, the ports and the

@@ -39,6 +39,7 @@ use std::sync::{Arc, OnceLock};
 use opweave_gpus::Ledger;
 use opweave_job::JobSpec;
 use opweave_launch::backend::{Attach, Attempt, Detached, Launch, Run, async_trait};
+use opweave_launch::support::{gpus_wanted, role_fault};
 use opweave_launch::{Error, ErrorKind, Launcher, Listing, QueueQuery, Result};
 use opweave_select::JobQueue;
 use serde::Deserialize;
@@ -108,7 +109,7 @@ impl LocalLauncher {
 
     /// The GPUs that `job` may be given, without looking for any if it wants none.
     fn gpus_for(&self, job: &JobSpec) -> &[String] {
-        if environment::gpus_wanted(job) > 0 {
+        if gpus_wanted(job) > 0 {
             self.gpus()
         } else {
             &[]
@@ -162,7 +163,7 @@ impl Launcher for LocalLauncher {
                 ),
             ];
             if let Some((_, why)) = refused.into_iter().find(|(applies, _)| *applies) {
-                return Err(Error::invalid(format_args!("role `{}`: {why}", role.name)));
+                return Err(role_fault(role, why));
             }
         }
         self.outer.iter().try_for_each(|outer| outer.accepts(job))

@@ -70,7 +70,7 @@ impl Log {
             .open(&self.path)
         {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
-                return Ok(stream::empty().boxed());
+                return Ok(LogStream::from_iter([]));
             }
             file => file.map_err(|cause| self.error(&cause))?,
         };
@@ -96,10 +96,10 @@ impl Log {
                 Err(cause) => Some((vec![Err(cause)], None)),
             }
         });
-        Ok(batches
-            .flat_map(stream::iter)
-            .map(move |chunk| chunk.map_err(|cause| log.error(&cause)))
-            .boxed())
+        let chunks = batches.flat_map(stream::iter);
+        Ok(LogStream::new(chunks.map(move |chunk| {
+            chunk.map_err(|cause| log.error(&cause))
+        })))
     }
 
     fn error(&self, cause: &io::Error) -> Error {

@@ -18,17 +18,17 @@ pub(crate) struct Program {
 }
 
 /// Looks as a shell would, from the role's folder and with the role's `PATH`.
-pub(crate) fn find(role: &Role) -> Result<Program> {
+pub(crate) fn find(role: &Role, origin: &Path) -> Result<Program> {
     let never_started = |message: String| Error::new(ErrorKind::NeverStarted, message);
     let absolute = |path: &Path| {
         path::absolute(path)
             .map_err(|cause| never_started(format!("cannot find {}: {cause}", path.display())))
     };
-    let workdir = role
-        .workdir
-        .as_deref()
-        .map(|folder| absolute(Path::new(folder)))
-        .transpose()?;
+    // The process may have moved on since the job's first attempt.
+    let has_moved = env::current_dir().is_ok_and(|here| here != origin);
+    let folder = role.workdir.as_ref().map(|folder| origin.join(folder));
+    let folder = folder.or_else(|| has_moved.then(|| origin.to_owned()));
+    let workdir = folder.as_deref().map(absolute).transpose()?;
     if let Some(folder) = workdir.as_ref().filter(|folder| !folder.is_dir()) {
         return Err(never_started(format!(
             "the `workdir` {} is not a folder",

@@ -21,6 +21,8 @@ use crate::log::Log;
 /// How often a waiting job asks for its GPUs.
 const GPU_INTERVAL: Duration = Duration::from_millis(200);
 
+/// How often it checks on the jobs that hold them, which may mean asking Docker.
+const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
 /// How often processes that have no supervisor, or no guard, are looked for.
 const ORPHAN_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -85,21 +87,31 @@ async fn start_in_turn(
     orders: &mut mpsc::UnboundedReceiver<Order>,
 ) -> Result<Guard, Outcome> {
     let never_started = |error| Outcome::Failed(Failure::new(Reason::NeverStarted, error));
-    loop {
-        tokio::select! {
-            biased;
-            _ = orders.recv() => return Err(Outcome::Cancelled),
-            () = sleep(GPU_INTERVAL) => {}
+    let reclaim = async {
+        loop {
+            gang.reclaim_gpus().await;
+            sleep(RECLAIM_INTERVAL).await;
         }
-        match gang.take_gpus().map_err(never_started)? {
-            Gpus::Ready(gpus) => {
-                let guard = gang.start(gpus).await.map_err(never_started)?;
-                news.set(Progress::Running);
-                return Ok(guard);
+    };
+    let take = async {
+        loop {
+            sleep(GPU_INTERVAL).await;
+            match gang.take_gpus() {
+                Ok(Gpus::Ready(gpus)) => return Ok(gpus),
+                Ok(Gpus::Busy(why)) => news.set(Progress::Queued(why)),
+                Err(error) => return Err(error),
             }
-            Gpus::Busy(why) => news.set(Progress::Queued(why)),
         }
-    }
+    };
+    let gpus = tokio::select! {
+        biased;
+        _ = orders.recv() => return Err(Outcome::Cancelled),
+        gpus = take => gpus.map_err(never_started)?,
+        never = reclaim => never,
+    };
+    let guard = gang.start(gpus).await.map_err(never_started)?;
+    news.set(Progress::Running);
+    Ok(guard)
 }
 
 /// Passes orders to the guard and its events to the supervisor, until no process is left.

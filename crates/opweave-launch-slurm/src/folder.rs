@@ -5,6 +5,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use opweave_job::JobId;
 use opweave_launch::backend::Attempt;
@@ -41,6 +42,7 @@ pub(crate) struct Label {
     pub(crate) name: String,
     pub(crate) attempt: u32,
     pub(crate) replicas: u32,
+    pub(crate) grace: Duration,
 }
 
 /// What the script has written so far.
@@ -83,7 +85,7 @@ impl Folder {
     /// `own` is the attempt's folder beside its record.
     pub(crate) fn named(name: &str, own: &Path, options: &Options) -> Self {
         let in_job_dir = options.job_dir.as_ref().map(|dir| dir.join(name));
-        Self(in_job_dir.unwrap_or_else(|| attempt_path(own)))
+        Self(in_job_dir.unwrap_or_else(|| own.to_owned()))
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -211,11 +213,6 @@ impl Folder {
     }
 }
 
-/// A state folder may be given as a relative path, which would mean nothing on a node.
-fn attempt_path(own: &Path) -> PathBuf {
-    std::path::absolute(own).unwrap_or_else(|_| own.to_owned())
-}
-
 fn some_of(file: File) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.take(MAX_BYTES).read_to_end(&mut bytes)?;
@@ -226,5 +223,38 @@ pub(crate) fn unless_missing<T>(outcome: io::Result<T>) -> io::Result<Option<T>>
     match outcome {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
         outcome => outcome.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_releases_folder_is_read_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        let label = r#"{"id":"slurm://train-7f3k2","name":"train","attempt":2,"replicas":4,"grace":{"secs":30,"nanos":0}}"#;
+        for (name, text) in [
+            ("job.json", label),
+            ("started", "17\n"),
+            ("cause", "exit 2 1 7\n"),
+            ("rank-2.result", "7 no data\n"),
+            ("end", "0\n"),
+        ] {
+            fs::write(dir.path().join(name), text).unwrap();
+        }
+        let folder = Folder::at(dir.path());
+        assert_eq!(serde_json::to_string(&folder.label()).unwrap(), label);
+        let task = Task {
+            rank: 2,
+            status: 1,
+            result: b"7 no data\n".to_vec(),
+        };
+        let notes = Notes {
+            started: Some(17),
+            cause: Some(Cause::Task(task)),
+            end: Some(0),
+        };
+        assert_eq!(folder.notes().unwrap(), notes);
     }
 }

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use opweave_job::{JobSpec, Settings, Status};
 use opweave_launch::backend::{
     Attach, Attempt, Detached, Launch, Listing, Placement, QueueQuery, Run, async_trait,
 };
+use opweave_launch::support::lock;
 use opweave_launch::{Launcher, Result};
 use opweave_select::JobQueue;
 
@@ -31,7 +32,7 @@ impl SlurmLauncher {
     }
 
     fn cluster(&self, bin_dir: &Option<PathBuf>) -> Arc<Cluster> {
-        let mut clusters = self.clusters.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut clusters = lock(&self.clusters);
         let entry = clusters.entry(bin_dir.clone());
         Arc::clone(entry.or_insert_with(|| Arc::new(Cluster::new(bin_dir.clone()))))
     }
@@ -81,13 +82,11 @@ impl Launcher for SlurmLauncher {
     }
 
     async fn attach(&self, target: &Attach) -> Result<Box<dyn Run>> {
-        let place: Place = match target.locator() {
-            Some(locator) => locator.parse()?,
-            None => {
-                let (cluster, options) = self.open(target.settings())?;
-                search::place(&cluster, target, &options).await?
-            }
+        let Some(locator) = target.locator() else {
+            let (cluster, options) = self.open(target.settings())?;
+            return Ok(Box::new(search::run(cluster, target, &options).await?));
         };
+        let place: Place = locator.parse()?;
         Ok(Box::new(SlurmRun::new(self.cluster(&place.bin_dir), place)))
     }
 

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::time::Duration;
 
-use futures::{StreamExt, stream};
+use futures::stream;
 use opweave_launch::backend::{Progress, Run};
 use opweave_launch::{LogChunk, LogQuery, LogStream, Result, Stream};
 use tokio::task::JoinHandle;
@@ -46,7 +46,7 @@ pub(crate) async fn read(run: SlurmRun, query: LogQuery) -> Result<LogStream> {
     let chunks = stream::try_unfold(reader, async |mut reader| {
         Ok(reader.next().await?.map(|chunk| (chunk, reader)))
     });
-    Ok(chunks.boxed())
+    Ok(LogStream::new(chunks))
 }
 
 async fn until_ended(run: SlurmRun) {
@@ -68,8 +68,7 @@ struct Reader {
     ended: Option<Watch>,
 }
 
-/// Finishes with the job. It is a task, so that a slow reader cannot hold up a call that other jobs
-/// share.
+/// Finishes with the job.
 struct Watch(JoinHandle<()>);
 
 impl Drop for Watch {

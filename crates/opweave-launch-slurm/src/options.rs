@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use opweave_job::{JobSpec, Role, Settings};
-use opweave_launch::{Error, Result};
+use opweave_launch::Result;
+use opweave_launch::support::role_fault;
 use serde::Deserialize;
 
 use crate::BACKEND;
@@ -30,13 +31,21 @@ const TAKEN: &[(&str, &str)] = &[
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
+    /// The account to charge.
     pub(crate) account: Option<String>,
+    /// The quality of service.
     pub(crate) qos: Option<String>,
+    /// The features that the nodes must have.
     pub(crate) constraint: Option<String>,
+    /// More options of `sbatch`, each as `--NAME` or `--NAME=VALUE`.
     pub(crate) sbatch: Vec<String>,
+    /// More options of `srun`, likewise.
     pub(crate) srun: Vec<String>,
+    /// What becomes of a role's `image`. Without this, an image is refused.
     pub(crate) container: Option<Container>,
+    /// Where each attempt gets its folder, on a shared disk. By default, beside the job's record.
     pub(crate) job_dir: Option<PathBuf>,
+    /// The folder of Slurm's commands. By default, they are found on `PATH`.
     pub(crate) bin_dir: Option<PathBuf>,
 }
 
@@ -101,7 +110,7 @@ fn check_option(option: &str) -> Result<(), String> {
     if let Some((taken, hint)) = TAKEN.iter().find(|(taken, _)| taken.starts_with(name)) {
         return Err(format!("opweave relies on --{taken}\nhint: {hint}"));
     }
-    if name == "signal"
+    if "signal".starts_with(name)
         && value
             .split_once(':')
             .is_some_and(|(to, _)| to.contains(['B', 'b']))
@@ -117,9 +126,7 @@ fn check_option(option: &str) -> Result<(), String> {
 pub(crate) fn check(job: &JobSpec) -> Result<()> {
     let options = Options::of(&job.settings)?;
     job.roles.iter().try_for_each(|role| {
-        check_role(role, &options).map_err(|(fault, hint)| {
-            Error::invalid(format_args!("role `{}`: {fault}", role.name)).with_hint(hint)
-        })
+        check_role(role, &options).map_err(|(fault, hint)| role_fault(role, fault).with_hint(hint))
     })
 }
 

@@ -4,16 +4,17 @@
 //! Meanwhile the attempt's folder is watched, which shows a start, a failure or the end at once.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use opweave_launch::backend::{Locator, Progress, Run, async_trait};
+use opweave_launch::support::lock;
 use opweave_launch::{Error, LogQuery, LogStream, Result};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::cluster::{Cluster, MIN_INTERVAL};
-use crate::folder::{Folder, Notes};
+use crate::folder::{Folder, Label, Notes};
 use crate::record::Record;
 use crate::{logs, verdict};
 
@@ -34,12 +35,17 @@ pub(crate) struct Place {
     pub(crate) name: String,
     pub(crate) folder: Folder,
     pub(crate) replicas: u32,
+    /// The earlier attempts of a job that was found by its id, of which the record knows nothing.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) older: Vec<Folder>,
 }
 
 #[derive(Debug)]
 pub(crate) struct SlurmRun {
     cluster: Arc<Cluster>,
     pub(crate) place: Place,
+    /// What its folder says, if it was found by its id.
+    pub(crate) found: Option<Label>,
     memory: Mutex<Memory>,
 }
 
@@ -63,12 +69,13 @@ impl SlurmRun {
         Self {
             cluster,
             place,
+            found: None,
             memory,
         }
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.memory)
     }
 
     async fn record(&self) -> Result<Option<Record>> {
@@ -193,7 +200,22 @@ impl Run for SlurmRun {
     }
 
     async fn remove(&self) -> Result<()> {
-        self.place.folder.with(Folder::remove).await
+        for folder in self.place.older.iter().chain([&self.place.folder]) {
+            folder.with(Folder::remove).await?;
+        }
+        Ok(())
+    }
+
+    fn job_name(&self) -> Option<String> {
+        Some(self.found.as_ref()?.name.clone())
+    }
+
+    fn job_grace(&self) -> Option<Duration> {
+        Some(self.found.as_ref()?.grace)
+    }
+
+    fn attempt(&self) -> Option<u32> {
+        Some(self.found.as_ref()?.attempt)
     }
 }
 
@@ -219,11 +241,19 @@ mod tests {
     }
 
     #[test]
-    fn the_first_releases_locator_is_read() {
-        let stored = r#"{"cluster": "main", "bin_dir": null, "id": 17, "name": "train-7f3k2",
-                         "folder": "/scratch/train-7f3k2", "replicas": 2}"#;
-        let place: Place = serde_json::from_str(stored).unwrap();
-        assert_eq!((place.id, place.replicas), (17, 2));
-        assert!(place.folder.path().ends_with(&place.name));
+    fn the_first_releases_locator_reads_back_whole() {
+        let mut stored = serde_json::json!({
+            "cluster": "main",
+            "bin_dir": "/opt/slurm/bin",
+            "id": 17,
+            "name": "train-7f3k2-2",
+            "folder": "/scratch/train-7f3k2-2",
+            "replicas": 2,
+        });
+        for _ in 0..2 {
+            let place: Place = Locator::new(&stored).parse().unwrap();
+            assert_eq!(Locator::new(&place), Locator::new(&stored));
+            stored["older"] = serde_json::json!(["/scratch/train-7f3k2"]);
+        }
     }
 }

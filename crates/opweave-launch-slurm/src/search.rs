@@ -3,6 +3,7 @@
 //! A job of opweave's is known by its working directory, which is its folder.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use opweave_job::{JobId, Status};
 use opweave_launch::backend::Attach;
@@ -12,21 +13,28 @@ use crate::cluster::Cluster;
 use crate::folder::{Folder, Label};
 use crate::options::Options;
 use crate::record::Record;
-use crate::run::{self, Place};
+use crate::run::{self, Place, SlurmRun};
 
 struct Found {
     record: Record,
     label: Label,
     /// Whether the record is the controller's, not the accounting's.
     is_current: bool,
+    /// The folders of the job's earlier launches.
+    older: Vec<Folder>,
 }
 
-pub(crate) async fn place(cluster: &Cluster, target: &Attach, options: &Options) -> Result<Place> {
+pub(crate) async fn run(
+    cluster: Arc<Cluster>,
+    target: &Attach,
+    options: &Options,
+) -> Result<SlurmRun> {
     let cluster_name = cluster.name().await?;
     let place = |id, name: &str, folder, replicas| Place {
         cluster: cluster_name.to_owned(),
         bin_dir: options.bin_dir.clone(),
         name: name.to_owned(),
+        older: Vec::new(),
         id,
         folder,
         replicas,
@@ -36,21 +44,30 @@ pub(crate) async fn place(cluster: &Cluster, target: &Attach, options: &Options)
         Some(_) => record.name == name,
         None => record.name.starts_with(name),
     };
-    let mut found = newest(cluster, is_wanted).await?.into_iter();
-    if let Some((_, Found { record, label, .. })) = found.find(|(id, _)| id == target.id()) {
-        return Ok(place(
+    if let Some(found) = newest(&cluster, is_wanted).await?.remove(target.id()) {
+        let Found {
+            record,
+            label,
+            older,
+            ..
+        } = found;
+        let place = place(
             record.id,
             &record.name,
             Folder::at(&record.dir),
             label.replicas,
-        ));
+        );
+        let mut run = SlurmRun::new(cluster, Place { older, ..place });
+        run.found = Some(label);
+        return Ok(run);
     }
     // The launcher was killed half-way, and Slurm has since run the job and forgotten it.
     let folder = Folder::named(name, target.dir(), options);
     if let Some(job) = target.job()
         && let Some(id) = folder.with(Folder::notes).await?.started
     {
-        return Ok(place(id, name, folder, job.world_size()));
+        let place = place(id, name, folder, job.world_size());
+        return Ok(SlurmRun::new(cluster, place));
     }
     let message = format!(
         "the cluster `{cluster_name}` has no job {} of yours",
@@ -66,6 +83,7 @@ pub(crate) async fn statuses(cluster: &Cluster) -> Result<Vec<Status>> {
             record,
             label,
             is_current,
+            ..
         } = found;
         let folder = Folder::at(&record.dir);
         let notes = folder.with(Folder::notes).await?;
@@ -100,18 +118,24 @@ async fn newest(
     records.dedup_by(|(a, _), (b, _)| a.name == b.name);
     records.sort_by_key(|(record, _)| record.id);
 
-    let mut jobs = BTreeMap::new();
+    let mut jobs = BTreeMap::<_, Found>::new();
     for (record, is_current) in records {
         if let Some(label) = Folder::at(&record.dir)
             .with(|folder| Ok(folder.label()))
             .await?
         {
+            let mut older = Vec::new();
+            if let Some(before) = jobs.remove(&label.id) {
+                older = before.older;
+                older.push(Folder::at(before.record.dir));
+            }
             jobs.insert(
                 label.id.clone(),
                 Found {
                     record,
                     label,
                     is_current,
+                    older,
                 },
             );
         }

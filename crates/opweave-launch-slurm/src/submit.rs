@@ -34,6 +34,7 @@ pub(crate) async fn submit(
         name: job.name_or_default().to_owned(),
         attempt: attempt.number(),
         replicas: job.world_size(),
+        grace: job.grace_or_default(),
     };
     let submitted = async {
         folder
@@ -54,6 +55,7 @@ pub(crate) async fn submit(
         bin_dir: options.bin_dir.clone(),
         name: attempt.name().to_owned(),
         replicas: job.world_size(),
+        older: Vec::new(),
         folder,
         id,
     };

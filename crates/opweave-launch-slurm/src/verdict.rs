@@ -10,8 +10,6 @@ use opweave_launch::backend::{Exit, Failure, Outcome, Progress};
 use crate::folder::{Cause, Notes, Task};
 use crate::record::{Ending, Record, Stage};
 
-/// The statuses with which a shell reports that signal 1 to 31 ended a command.
-const SIGNAL_STATUSES: std::ops::Range<i32> = 129..160;
 const KILLED: i32 = 137;
 
 /// What Slurm logs of a kill for memory. The job's state shows that only in some versions.
@@ -122,7 +120,7 @@ fn killed_task(log: &str) -> Option<Failure> {
         .trim()
         .strip_suffix(": Killed")?;
     let rank = ranks.split([',', '-']).next()?.parse().ok()?;
-    Failure::of_replica(rank, exit_of(KILLED), b"")
+    Failure::of_replica(rank, Exit::from_status(KILLED), b"")
 }
 
 /// A failure that no task has owned up to.
@@ -153,7 +151,7 @@ fn unexplained(record: Option<&Record>, notes: &Notes, log: &str, dir: &Path) ->
         return Failure::new(Reason::NeverStarted, message);
     }
     let (reason, code, what) = match (notes.end, record.map(|record| record.exit)) {
-        (Some(code @ 1..), _) | (None, Some((code @ 1.., 0))) => match exit_of(code) {
+        (Some(code @ 1..), _) | (None, Some((code @ 1.., 0))) => match Exit::from_status(code) {
             Exit::Signal(signal) => (
                 Reason::Signalled,
                 code,
@@ -177,15 +175,8 @@ fn timed_out() -> Failure {
     Failure::new(Reason::TimedOut, "ran past its timeout")
 }
 
-fn exit_of(status: i32) -> Exit {
-    match SIGNAL_STATUSES.contains(&status) {
-        true => Exit::Signal(status - 128),
-        false => Exit::Code(status),
-    }
-}
-
 fn failure_of(task: &Task) -> Failure {
-    let (rank, exit) = (task.rank, exit_of(task.status));
+    let (rank, exit) = (task.rank, Exit::from_status(task.status));
     // The script has stopped the others for it, whatever the result file says by now.
     Failure::of_replica(rank, exit, &task.result)
         .or_else(|| Failure::of_replica(rank, exit, b""))

@@ -8,6 +8,7 @@ use crate::{Error, Launcher, Launchers, Listing, QueueQuery, Result};
 impl Launchers {
     /// Names a backend that is not available. Files may still have its table, and any use of it
     /// fails with `hint`.
+    #[doc(hidden)]
     #[must_use]
     pub fn absent(self, backend: &str, hint: &str) -> Self {
         let error = Error::invalid(format_args!("the `{backend}` backend is not available"))

@@ -101,6 +101,14 @@ pub(crate) struct Placed {
 }
 
 impl Placed {
+    /// `job` with the settings that the backend wants it to keep.
+    pub(crate) fn settle(&self, backend: &str, mut job: JobSpec) -> Result<JobSpec> {
+        for (key, value) in &self.placement.settings {
+            job.settings.set(backend, key, value)?;
+        }
+        Ok(job)
+    }
+
     pub(crate) fn queue_name(&self) -> Option<String> {
         let chosen = self.queue.as_ref().map(|queue| &queue.name);
         self.placement.queue.as_ref().or(chosen).cloned()

@@ -12,7 +12,8 @@ use tokio::sync::oneshot;
 use crate::choice::{self, Placed};
 use crate::job::Job;
 use crate::launchers::Mode;
-use crate::supervise::{Secrets, Supervisor};
+use crate::secrets::Secrets;
+use crate::supervise::Supervisor;
 use crate::{Error, JobHandle, Launcher, Launchers, Result};
 
 impl Launchers {
@@ -34,6 +35,7 @@ impl Launchers {
             () = &mut cancel => return Err(Error::cancelled()),
             placed = placing => placed?,
         };
+        let spec = &placed.settle(launcher.backend(), spec.clone())?;
         let store = self.store()?;
         let (record, lease) = create_record(&store, launcher.as_ref(), spec, &placed)?;
         let job = Job::new(record.clone(), Arc::clone(&launcher), store, self);

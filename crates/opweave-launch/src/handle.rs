@@ -1,19 +1,19 @@
 //! A caller's hold on one job.
 
 use std::fmt;
-use std::pin::Pin;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{StreamExt, stream};
+use futures::stream;
 use opweave_job::{JobId, JobSpec, Status};
 use tokio::sync::watch;
 
 use crate::job::{Job, View};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Feed, Result};
 
 /// A job's status each time that it changes. The last item is the outcome, or an error.
-pub type StatusStream = Pin<Box<dyn futures::Stream<Item = Result<Status>> + Send>>;
+pub type StatusStream = Feed<Status>;
 
 /// One job, through all its attempts. Clones share it, and all methods need a Tokio runtime.
 ///
@@ -63,6 +63,9 @@ impl JobHandle {
     pub async fn terminate(&self, grace: Option<Duration>) -> Result<Status> {
         if !self.job.record().status.state.is_final() {
             let grace = grace.unwrap_or_else(|| self.job.grace());
+            self.job
+                .view
+                .send_if_modified(|view| view.refusal.take().is_some());
             self.job.request_stop_here(grace);
             self.job.store.request_stop(&self.job.id, grace)?;
         }
@@ -84,7 +87,7 @@ impl JobHandle {
                 None => (Ok(status.clone()), Some((handle, Some(status)))),
             })
         };
-        stream::unfold(Some((self.clone(), None)), next).boxed()
+        Feed::new(stream::unfold(Some((self.clone(), None)), next))
     }
 
     /// Deletes a job that has ended: what is left of it on the backend, its logs and its record.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use opweave_job::{DEFAULT_GRACE, JobId, JobSpec, Settings};
@@ -10,8 +10,8 @@ use opweave_store::{Launched, Lease, Record, Store};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::backend::{Attach, Env, Locator, Run};
-use crate::notice::Notices;
+use crate::backend::{Attach, Locator, Run};
+
 use crate::supervise::Supervisor;
 use crate::{Error, ErrorKind, Launcher, Launchers, Result};
 
@@ -23,8 +23,7 @@ pub(crate) struct Job {
     pub(crate) spec: Option<Arc<JobSpec>>,
     pub(crate) launcher: Arc<dyn Launcher>,
     pub(crate) store: Store,
-    pub(crate) notices: Notices,
-    pub(crate) secrets: Env,
+    pub(crate) launchers: Launchers,
     pub(crate) view: watch::Sender<View>,
     settings: Settings,
     /// The shortest grace period with which this process has asked to cancel the job.
@@ -58,8 +57,7 @@ impl Job {
                 || launchers.default_settings(),
                 |spec| spec.settings.clone(),
             ),
-            notices: launchers.notices.clone(),
-            secrets: launchers.secrets.clone(),
+            launchers: launchers.clone().state_dir(store.dir()),
             view: watch::Sender::new(View {
                 record: Arc::new(record),
                 fault: None,
@@ -117,7 +115,7 @@ impl Job {
     }
 
     fn runs(&self) -> std::sync::MutexGuard<'_, HashMap<String, Arc<dyn Run>>> {
-        self.runs.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::support::lock(&self.runs)
     }
 
     /// Tells a supervisor in this process to cancel the job.
@@ -192,7 +190,10 @@ impl Job {
         if self.driven.swap(true, Ordering::AcqRel) {
             return;
         }
+        self.view
+            .send_if_modified(|view| view.fault.take().is_some());
         let mut farewell = Farewell {
+            may_pass: false,
             job: Arc::clone(self),
             fault: Some(Error::other(format_args!(
                 "the task that supervised {} is gone",
@@ -201,6 +202,7 @@ impl Job {
         };
         tokio::spawn(async move {
             farewell.fault = driver.await.err();
+            farewell.may_pass = farewell.fault.is_some();
             drop(farewell);
         });
     }
@@ -218,11 +220,18 @@ impl Job {
     /// Deletes what is left on the backend, and then the record.
     pub(crate) async fn remove(&self, lease: Lease, record: &Record) -> Result<()> {
         for launched in record.launches.iter().filter(|launched| !launched.removed) {
-            match self.run(launched).await {
-                Ok(run) => crate::supervise::insist(|| run.remove()).await?,
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) => return Err(error),
-            }
+            let removed = match self.run(launched).await {
+                Ok(run) => crate::supervise::insist(|| run.remove()).await,
+                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+                Err(error) => Err(error),
+            };
+            removed.map_err(|error| {
+                let folder = self.store.job_dir(&self.id);
+                error.with_hint(format_args!(
+                    "if the backend is gone for good, delete {}",
+                    folder.display()
+                ))
+            })?;
         }
         Ok(lease.remove()?)
     }
@@ -232,12 +241,15 @@ impl Job {
 struct Farewell {
     job: Arc<Job>,
     fault: Option<Error>,
+    /// Whether the next caller should try again, as after a backend that could not be reached.
+    may_pass: bool,
 }
 
 impl Drop for Farewell {
     fn drop(&mut self) {
-        self.job
-            .view
-            .send_modify(|view| view.fault = self.fault.take());
+        self.job.view.send_modify(|view| {
+            view.fault = self.fault.take();
+            self.job.driven.store(!self.may_pass, Ordering::Release);
+        });
     }
 }

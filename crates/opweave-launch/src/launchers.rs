@@ -96,6 +96,9 @@ impl Launchers {
 
     /// Runs every job on this machine under a keeper process, which `command` starts and which calls
     /// [`Launchers::keep`]. Without this only detached jobs have one: `opweave keeper`, from `PATH`.
+    ///
+    /// The keeper has launchers of its own, so a job that needs one of yours, or one that you have
+    /// set up differently, needs a `command` that registers it too.
     #[must_use]
     pub fn keeper(mut self, command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         self.keeper = Some(command.into_iter().map(Into::into).collect());
@@ -126,6 +129,7 @@ impl Launchers {
             }
             placed => placed?,
         };
+        let job = placed.settle(launcher.backend(), job)?;
         let id = new_id(launcher.as_ref(), &job, &placed)?;
         launcher.render(&attempt(&self.store()?, &id, Arc::new(job), placed, 1, 0))
     }

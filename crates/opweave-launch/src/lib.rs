@@ -33,6 +33,7 @@ mod blocking;
 mod choice;
 pub mod conformance;
 mod error;
+mod feed;
 mod first_launch;
 mod handle;
 mod hook;
@@ -44,10 +45,14 @@ mod logs;
 mod lookup;
 mod notice;
 mod output;
+mod secrets;
 mod supervise;
+#[doc(hidden)]
+pub mod support;
 
 pub use backend::{Launcher, Listing, QueueQuery, need};
 pub use error::{Error, ErrorKind, Result};
+pub use feed::Feed;
 pub use handle::{JobHandle, StatusStream};
 pub use hook::Hook;
 pub use launchers::Launchers;

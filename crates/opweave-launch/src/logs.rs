@@ -1,11 +1,9 @@
 //! A job's output, as a stream of byte chunks.
 
-use std::pin::Pin;
-
-use crate::Result;
+use crate::Feed;
 
 /// A job's output. Each replica's bytes on each stream come once and in order.
-pub type LogStream = Pin<Box<dyn futures::Stream<Item = Result<LogChunk>> + Send>>;
+pub type LogStream = Feed<LogChunk>;
 
 /// Some of one replica's output. It need not be text, and need not end at the end of a line.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! Finding what is already there: jobs and queues.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
@@ -87,11 +88,8 @@ impl Launchers {
 
         if let Some(launcher) = launcher {
             let mut theirs = launcher.list(&self.default_settings()).await?;
-            theirs.retain(|their| {
-                statuses
-                    .iter()
-                    .all(|ours| ours.id.slug() != their.id.slug())
-            });
+            let ours: HashSet<_> = statuses.iter().map(|status| status.id.slug()).collect();
+            theirs.retain(|their| !ours.contains(their.id.slug()));
             statuses.append(&mut theirs);
         }
         Ok(statuses)

@@ -35,7 +35,7 @@ impl JobHandle {
             let error = Error::invalid(format_args!(
                 "there is no rank {rank}: the job's last is rank {last}"
             ));
-            return stream::iter([Err(error)]).boxed();
+            return LogStream::new(stream::iter([Err(error)]));
         }
         let next = move |(handle, index): (Self, usize)| async move {
             let Some(launched) = handle.launched(index, query.follow).await? else {
@@ -44,9 +44,7 @@ impl JobHandle {
             let logs = handle.logs_of(launched, index, query).await?;
             Ok(Some((logs, (handle, index + 1))))
         };
-        stream::try_unfold((self.clone(), 0), next)
-            .try_flatten()
-            .boxed()
+        LogStream::new(stream::try_unfold((self.clone(), 0), next).try_flatten())
     }
 
     /// Copies the job's output to `stdout` and `stderr`. Where it is that of several replicas, each
@@ -100,6 +98,7 @@ impl JobHandle {
             Err(error) if error.kind() == ErrorKind::OutputClosed => return Err(error),
             Err(error) => self
                 .job
+                .launchers
                 .notices
                 .warn(format_args!("some output is missing: {error}")),
             Ok(()) => {}
@@ -110,7 +109,9 @@ impl JobHandle {
     /// Up to `count` of the last lines that `rank` wrote in the last attempt, as text.
     pub async fn last_lines(&self, rank: u32, count: usize) -> Result<Vec<String>> {
         let record = self.job.record();
-        let Some((index, launched)) = record.launches.iter().enumerate().next_back() else {
+        // A retry that could not be launched comes after it.
+        let is_last = |(_, launched): &(_, &Launched)| launched.attempt <= record.status.attempt;
+        let Some((index, launched)) = record.launches.iter().enumerate().rfind(is_last) else {
             return Ok(Vec::new());
         };
         let mut logs = self
@@ -158,7 +159,7 @@ impl JobHandle {
         query: LogQuery,
     ) -> Result<LogStream> {
         if launched.removed || launched.locator.is_none() {
-            return Ok(stream::empty().boxed());
+            return Ok(LogStream::from_iter([]));
         }
         let mut views = self.view.clone();
         // A launch that never started is removed under its reader's feet.
@@ -173,7 +174,7 @@ impl JobHandle {
         };
         let run = crate::supervise::insist(|| self.job.run(&launched)).await?;
         let logs = stream::once(async move { run.logs(query).await }).try_flatten();
-        Ok(logs.take_until(removed).boxed())
+        Ok(LogStream::new(logs.take_until(removed)))
     }
 }
 

@@ -33,7 +33,7 @@ use std::path::PathBuf;
 
 use opweave_job::JobId;
 
-pub use record::{Launched, Record, Stopping};
+pub use record::{Launched, Locator, Record, Stopping};
 pub use store::{Lease, Store, default_dir};
 
 /// Why a record cannot be read or written.

@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use opweave_job::{JobSpec, Status};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const VERSION: u64 = 1;
@@ -41,7 +42,7 @@ pub struct Launched {
     /// Its queue's region.
     pub region: Option<String>,
     /// The backend's note of where it is, from when the backend has it.
-    pub locator: Option<serde_json::Value>,
+    pub locator: Option<Locator>,
     /// When it began to wait.
     pub queued: SystemTime,
     /// When it was first seen running.
@@ -49,6 +50,11 @@ pub struct Launched {
     /// Whether nothing is left of it on the backend.
     pub removed: bool,
 }
+
+/// A value of a backend's own type.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Locator(serde_json::Value);
 
 /// Why a launch is being stopped, which is not yet the job's outcome.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -93,6 +99,18 @@ impl Launched {
             running: None,
             removed: false,
         }
+    }
+}
+
+impl Locator {
+    /// Holds `value`. One that JSON cannot hold gives a locator that cannot be parsed.
+    pub fn new(value: &impl Serialize) -> Self {
+        Self(serde_json::to_value(value).unwrap_or_default())
+    }
+
+    /// The value that it was made from, or why it is no `T`.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, String> {
+        T::deserialize(&self.0).map_err(|error| error.to_string())
     }
 }
 

@@ -5,7 +5,8 @@ use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{self, Path, PathBuf};
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use opweave_job::JobId;
 use serde::Deserialize;
@@ -15,6 +16,9 @@ use crate::{Error, Record};
 
 const RECORD: &str = "record.json";
 const STOP: &str = "stop-";
+/// How long to wait, and how often to look, while another process makes or removes the same record.
+const CREATE_TIMEOUT: Duration = Duration::from_secs(5);
+const CREATE_PAUSE: Duration = Duration::from_millis(1);
 
 /// `$OPWEAVE_STATE_DIR`, or else `opweave` in `$XDG_STATE_HOME`, by default `~/.local/state`.
 pub fn default_dir() -> Result<PathBuf, Error> {
@@ -66,33 +70,32 @@ impl Store {
             .join(format!("{}_{}", id.backend(), id.slug()))
     }
 
-    /// Stores a new job's record.
+    /// Stores a new job's record, as [`Lease::write_unsynced`] does.
     pub fn create(&self, record: &Record) -> Result<Lease, Error> {
         let id = &record.status.id;
-        let (jobs, folder) = (self.dir.join("jobs"), self.job_dir(id));
-        private_folder()
-            .recursive(true)
-            .create(&jobs)
-            .map_err(io_error(&jobs))?;
-        private_folder()
-            .create(&folder)
-            .map_err(|cause| match cause.kind() {
-                ErrorKind::AlreadyExists => Error::Exists(id.clone()),
-                _ => io_error(&folder)(cause),
-            })?;
-        let lease = open_private(&folder.join("lease")).and_then(|lock| lock.lock().map(|()| lock));
-        let lease = lease
-            .map(|lock| Lease {
-                folder: folder.clone(),
-                lock,
-            })
-            .map_err(io_error(&folder));
-        let lease = lease.and_then(|lease| lease.write(record).map(|()| lease));
-        if lease.is_err() {
+        let folder = self.job_dir(id);
+        // A folder that a crash has left without a record is taken over.
+        let began = Instant::now();
+        let lease = loop {
+            private_folder()
+                .recursive(true)
+                .create(&folder)
+                .map_err(io_error(&folder))?;
+            let lease = self.try_lease(id)?;
+            let is_stuck = lease.is_none() && began.elapsed() > CREATE_TIMEOUT;
+            if is_stuck || !matches!(read_record(&folder), Ok(None)) {
+                return Err(Error::Exists(id.clone()));
+            }
+            match lease {
+                Some(lease) => break lease,
+                None => thread::sleep(CREATE_PAUSE),
+            }
+        };
+        lease.write_unsynced(record).inspect_err(|_| {
             // The first error is the one to report.
             let _ = fs::remove_dir_all(&folder);
-        }
-        lease
+        })?;
+        Ok(lease)
     }
 
     /// A job's record.
@@ -151,12 +154,22 @@ impl Store {
 impl Lease {
     /// Replaces the record. After a crash or a power cut, it is the old one or the new one.
     pub fn write(&self, record: &Record) -> Result<(), Error> {
+        self.replace(record, File::sync_data)
+    }
+
+    /// Replaces the record without waiting for the disk. That is as safe against a crash, but after
+    /// a power cut there may be no record at all. So it is only for a job that is being created.
+    pub fn write_unsynced(&self, record: &Record) -> Result<(), Error> {
+        self.replace(record, |_| Ok(()))
+    }
+
+    fn replace(&self, record: &Record, sync: fn(&File) -> io::Result<()>) -> Result<(), Error> {
         let (draft, path) = (self.folder.join("record.draft"), self.folder.join(RECORD));
         let write = || {
             let mut file = open_private(&draft)?;
             file.set_len(0)?;
             file.write_all(&serde_json::to_vec_pretty(record)?)?;
-            file.sync_data()?;
+            sync(&file)?;
             fs::rename(&draft, &path)
         };
         write().map_err(io_error(&path))
@@ -205,6 +218,10 @@ fn read_record(folder: &Path) -> Result<Option<Record>, Error> {
         }
         bytes => bytes.map_err(io_error(&path))?,
     };
+    // What a power cut leaves of a file that had not reached the disk.
+    if bytes.iter().all(|&byte| byte == 0) {
+        return Ok(None);
+    }
     let damaged = |why: serde_json::Error| Error::Damaged {
         path: path.clone(),
         why: why.to_string(),

@@ -75,7 +75,7 @@ fn a_newer_or_damaged_record_is_named_and_hides_no_other() {
         store.read(&id),
         Err(Error::Newer { version: 2, .. })
     ));
-    fs::write(&path, "").unwrap();
+    fs::write(&path, "{").unwrap();
     assert!(matches!(
         store.list().unwrap().as_slice(),
         [Ok(_), Err(Error::Damaged { .. })]
@@ -126,4 +126,31 @@ fn an_id_is_taken_until_its_job_is_removed() {
         Err(Error::NotFound(_))
     ));
     store.create(&record(&id)).unwrap();
+}
+
+#[test]
+fn a_new_record_that_a_power_cut_has_emptied_is_none_and_can_be_made_again() {
+    let (_dir, store, id) = store_with_job();
+    for remains in [&[][..], &[0; 700]] {
+        fs::write(store.job_dir(&id).join("record.json"), remains).unwrap();
+        assert!(store.list().unwrap().is_empty());
+        store.create(&record(&id)).unwrap();
+        assert_eq!(store.read(&id).unwrap().status.name, "train");
+    }
+}
+
+#[test]
+fn of_many_who_create_one_record_each_can_read_it_and_one_has_made_it() {
+    let (_dir, store, _) = store_with_job();
+    let id = "slurm://adopted-00000".parse().unwrap();
+    let create = || {
+        let made = store.create(&record(&id));
+        store.read(&id).unwrap();
+        made.is_ok()
+    };
+    let made = thread::scope(|scope| {
+        let threads = [(); 8].map(|()| scope.spawn(create));
+        threads.map(|thread| thread.join().unwrap())
+    });
+    assert_eq!(made.iter().filter(|&&made| made).count(), 1);
 }

@@ -16,7 +16,10 @@
 use std::io;
 
 use opweave_job::{JobSpec, Status};
-pub use opweave_launch::*;
+pub use opweave_launch::{
+    Error, ErrorKind, Feed, Hook, JobHandle, Launcher, Launchers, Listing, LogChunk, LogQuery,
+    LogStream, Notice, QueueQuery, Result, StatusStream, Stream, backend, conformance, need,
+};
 #[cfg(feature = "aws-batch")]
 pub use opweave_launch_aws_batch::AwsBatchLauncher;
 #[cfg(feature = "docker")]

@@ -9,6 +9,7 @@ use opweave::launch::{ErrorKind, JobHandle, Launchers, LogQuery};
 
 use super::progress::ProgressLine;
 use super::report;
+use super::text::{printable, printable_lines};
 use crate::failure::Result;
 use crate::output;
 
@@ -19,7 +20,7 @@ pub(super) async fn status(job: &JobHandle, json: bool) -> Result {
     }
     let rows = [
         ("id", Some(status.id.to_string())),
-        ("name", Some(status.name)),
+        ("name", Some(printable(&status.name))),
         ("queue", status.queue),
         ("attempt", Some(status.attempt.to_string())),
         ("state", Some(status.state.to_string())),
@@ -33,7 +34,7 @@ pub(super) async fn status(job: &JobHandle, json: bool) -> Result {
     ];
     let mut known = rows
         .into_iter()
-        .filter_map(|(key, value)| Some((key, value?)));
+        .filter_map(|(key, value)| Some((key, printable_lines(&value?))));
     output::data(|out| known.try_for_each(|(key, value)| writeln!(out, "{key:<12} {value}")))
 }
 
@@ -86,14 +87,15 @@ fn table(statuses: Vec<Status>) -> Table {
         .set_header(["ID", "NAME", "QUEUE", "STATE", "ATTEMPT", "MESSAGE"]);
     for status in statuses {
         let message = status.message.unwrap_or_default();
-        table.add_row([
+        let row = [
             status.id.to_string(),
             status.name,
             status.queue.unwrap_or_default(),
             status.state.to_string(),
             status.attempt.to_string(),
             message.lines().next().unwrap_or_default().to_owned(),
-        ]);
+        ];
+        table.add_row(row.map(|cell| printable(&cell)));
     }
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));

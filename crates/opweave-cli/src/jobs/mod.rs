@@ -7,6 +7,7 @@ mod manage;
 mod progress;
 mod report;
 mod run;
+mod text;
 
 use std::time::Duration;
 

@@ -5,11 +5,11 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use futures::StreamExt;
 use indicatif::{ProgressBar, ProgressStyle};
 use opweave::job::State;
 use opweave::launch::{JobHandle, Notice};
 
+use super::text::printable_lines;
 use crate::output;
 
 const REDRAW_INTERVAL: Duration = Duration::from_millis(120);
@@ -26,6 +26,8 @@ struct Shown {
     spinner: Option<ProgressBar>,
     text: String,
     commented: Option<Instant>,
+    /// Whether the job's output has stopped in the middle of a line, which redrawing would wipe out.
+    is_mid_line: bool,
 }
 
 impl ProgressLine {
@@ -56,7 +58,7 @@ impl ProgressLine {
     }
 
     pub(super) fn warn(&self, text: impl Display) {
-        self.note(format_args!("warning: {text}"));
+        self.note(printable_lines(&format!("warning: {text}")));
     }
 
     /// Writes a message above the line.
@@ -68,17 +70,18 @@ impl ProgressLine {
     }
 
     /// For a job's output, which may begin while the line is still there.
-    pub(super) fn above<W: Write>(&self, out: W) -> impl Write + use<W> {
+    pub(super) fn above<W: Write + IsTerminal>(&self, out: W) -> impl Write + use<W> {
         Above {
+            is_terminal: out.is_terminal(),
             line: self.clone(),
             out,
         }
     }
 
     pub(super) fn clear(&self) {
-        std::mem::take(&mut *self.shown())
-            .spinner
-            .inspect(ProgressBar::finish_and_clear);
+        let mut shown = self.shown();
+        shown.spinner.take().inspect(ProgressBar::finish_and_clear);
+        (shown.text, shown.commented) = (String::new(), None);
     }
 
     fn comment(&self, text: String) {
@@ -96,7 +99,8 @@ impl ProgressLine {
 
     fn show(&self, text: String) {
         let mut shown = self.shown();
-        if shown.spinner.is_none() && io::stderr().is_terminal() {
+        let text = printable_lines(&text);
+        if shown.spinner.is_none() && !shown.is_mid_line && io::stderr().is_terminal() {
             let style = ProgressStyle::with_template("{spinner} {elapsed} {msg}");
             let spinner = ProgressBar::new_spinner()
                 .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
@@ -120,11 +124,21 @@ impl ProgressLine {
 struct Above<W> {
     line: ProgressLine,
     out: W,
+    is_terminal: bool,
 }
 
 impl<W: Write> Write for Above<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let spinner = self.line.shown().spinner.clone();
+        if !self.is_terminal {
+            return self.out.write(bytes);
+        }
+        let mut shown = self.line.shown();
+        shown.is_mid_line = !bytes.ends_with(b"\n");
+        if shown.is_mid_line {
+            shown.spinner.take().inspect(ProgressBar::finish_and_clear);
+        }
+        let spinner = shown.spinner.clone();
+        drop(shown);
         match spinner {
             Some(spinner) => spinner.suspend(|| self.out.write(bytes)),
             None => self.out.write(bytes),

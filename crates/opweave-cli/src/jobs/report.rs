@@ -5,6 +5,7 @@ use std::time::Duration;
 use opweave::job::{State, Status};
 use opweave::launch::JobHandle;
 
+use super::text::{printable, printable_lines};
 use crate::failure::{Failure, Result};
 use crate::output;
 
@@ -25,7 +26,7 @@ pub(super) async fn conclude(job: &JobHandle, status: &Status) -> Result {
             Err(Failure::silent(code))
         };
     }
-    let mut report = status.to_string();
+    let mut report = printable_lines(&status.to_string());
     if let Some(rank) = status.failed_rank {
         // The outcome matters more than its illustration.
         let lines =
@@ -37,17 +38,17 @@ pub(super) async fn conclude(job: &JobHandle, status: &Status) -> Result {
             report.extend(
                 lines
                     .iter()
-                    .map(|line| format!("\n  | {}", printable(line))),
+                    .map(|line| format!("\n  | {}", shortened(line))),
             );
         }
     }
     Err(Failure::new(code, report))
 }
 
-/// Without colours or other orders to the terminal, and cut to a length that can be read.
-fn printable(line: &str) -> String {
-    let plain = anstream::adapter::strip_str(line).to_string();
-    let mut characters = plain.chars().filter(|&c| c == '\t' || !c.is_control());
+/// Cut to a length that can be read.
+fn shortened(line: &str) -> String {
+    let line = printable(line);
+    let mut characters = line.chars();
     let mut shown: String = characters.by_ref().take(MAX_LINE_CHARS).collect();
     shown.extend(characters.next().map(|_| '…'));
     shown

@@ -119,3 +119,28 @@ pub(crate) fn losses(output: &str) -> Vec<String> {
         .filter_map(|line| Some(line.split_once("loss")?.1.trim().to_owned()))
         .collect()
 }
+
+pub(crate) fn a_job_without_a_record_is_known_and_removed_whole(user: &User) {
+    let script = "[ $OPWEAVE_ATTEMPT = 2 ]";
+    user.run("--name twice --retries 1 --grace 7s", script)
+        .success();
+    let status = user.status("twice");
+    let id = status["id"].as_str().unwrap();
+    let elsewhere = |args: &[&str]| {
+        let mut command = user.command(args);
+        let ran = Ran::of(command.env("OPWEAVE_STATE_DIR", user.path("elsewhere")));
+        ran.success().to_owned()
+    };
+    let found: serde_json::Value =
+        serde_json::from_str(&elsewhere(&["status", id, "--json"])).unwrap();
+    for key in ["name", "attempt", "state"] {
+        assert_eq!(found[key], status[key], "{key}");
+    }
+    let backend = id.split(':').next().unwrap();
+    let record = format!("elsewhere/jobs/{}/record.json", id.replace("://", "_"));
+    let record: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(user.path(&record)).unwrap()).unwrap();
+    assert_eq!(record["grace"]["secs"], 7);
+    elsewhere(&["remove", id]);
+    assert!(!elsewhere(&["list", "--on", backend]).contains(id));
+}

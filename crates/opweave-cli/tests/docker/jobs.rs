@@ -223,3 +223,9 @@ fn a_job_that_cannot_start_says_why_and_leaves_nothing() {
     assert_eq!(docker(&["ps", "--all", "--quiet", &filter]), "");
     assert_eq!(docker(&["network", "ls", "--quiet", &filter]), "");
 }
+
+#[test]
+#[ignore = "needs a Docker engine"]
+fn a_job_without_a_record_is_known_and_removed_whole() {
+    scenarios::a_job_without_a_record_is_known_and_removed_whole(&user());
+}

@@ -49,6 +49,13 @@ fn container(id: &str, rank: u32) -> String {
 
 /// Kills the keeper of the user's only job that has one.
 fn kill_keeper(user: &User) {
+    let found = keepers(user);
+    assert_eq!(found.len(), 1);
+    backends::signal("KILL", found[0]);
+    backends::until("the keeper to go", || keepers(user).is_empty());
+}
+
+fn keepers(user: &User) -> Vec<u32> {
     let own = format!("OPWEAVE_STATE_DIR={}\0", user.path("state").display());
     let holds = |process: u32, file: &str, text: &str| {
         let bytes = std::fs::read(format!("/proc/{process}/{file}")).unwrap_or_default();
@@ -56,14 +63,9 @@ fn kill_keeper(user: &User) {
     };
     let processes = std::fs::read_dir("/proc").unwrap();
     let processes = processes.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    let keepers: Vec<u32> = processes
+    processes
         .filter(|&process| {
             holds(process, "cmdline", "\0keeper\0") && holds(process, "environ", &own)
         })
-        .collect();
-    assert_eq!(keepers.len(), 1);
-    backends::signal("KILL", keepers[0]);
-    backends::until("the keeper to go", || {
-        !holds(keepers[0], "cmdline", "keeper")
-    });
+        .collect()
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::backends::{IDLE, User, until};
 use crate::proxy::{Answer, Proxy};
-use crate::{container, containers, docker, kill_keeper, networks};
+use crate::{container, containers, docker, keepers, kill_keeper, networks};
 
 fn host_with_four_gpus() -> (Proxy, User) {
     let proxy = Proxy::new(|request| {
@@ -88,6 +88,15 @@ fn an_unsupervised_job_holds_its_gpus_for_as_long_as_it_runs() {
     await_queued(&user, &second, &first);
     docker(&["kill", &container(&first, 0)]);
     assert_eq!(user.outcome(&second)["state"], "succeeded");
+
+    let third = user.detach("--gpus 4", IDLE);
+    until("the other keepers to go", || keepers(&user).len() == 1);
+    kill_keeper(&user);
+    let local = user.opweave(&["run", "--detach", "--gpus", "1", "--", "true"]);
+    let local = local.success().trim();
+    await_queued(&user, local, &third);
+    docker(&["kill", &container(&third, 0)]);
+    assert_eq!(user.outcome(local)["state"], "succeeded");
 }
 
 #[test]

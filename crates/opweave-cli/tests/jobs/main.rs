@@ -5,3 +5,4 @@ mod life;
 mod output;
 mod running;
 mod shell;
+mod terminal;

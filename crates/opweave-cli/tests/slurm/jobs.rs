@@ -305,3 +305,9 @@ fn another_cluster_does_not_take_the_job_for_lost() {
     Ran::of(&mut elsewhere).fails(1, "on the cluster `main`, and this is `plain`");
     until("the job to run", || user.status(&id)["state"] == "running");
 }
+
+#[test]
+#[ignore = "needs Slurm"]
+fn a_job_without_a_record_is_known_and_removed_whole() {
+    scenarios::a_job_without_a_record_is_known_and_removed_whole(&user(MAIN));
+}

@@ -5,7 +5,7 @@ use aws_sdk_batch::types::{
     JobDetail, JobQueueDetail, JobStatus, JobSummary, ResourceRequirement, ResourceType,
 };
 
-use crate::aws::{Answer, Api, MAX_NAMES, name_in};
+use crate::api::{Answer, Api, MAX_NAMES, name_in};
 use crate::fault::{Cause, Fault};
 use crate::outcome::is_stuck;
 

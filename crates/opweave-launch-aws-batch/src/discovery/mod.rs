@@ -18,7 +18,8 @@ use opweave_select::{JobQueue, filter_resource, is_pattern, name_matches};
 
 use self::load::Load;
 use self::model::{Environments, environment_names};
-use crate::aws::{Api, Aws, PARALLEL_CALLS};
+use crate::api::{Api, PARALLEL_CALLS};
+use crate::aws::Aws;
 use crate::fault::Cause;
 use crate::options::Options;
 

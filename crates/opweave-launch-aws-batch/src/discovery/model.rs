@@ -8,7 +8,7 @@ use aws_sdk_batch::types::{
 };
 use opweave_select::{Environment, JobQueue};
 
-use crate::aws::{Answer, Api, name_in};
+use crate::api::{Answer, Api, name_in};
 use crate::options::Options;
 use crate::{instance_types, size};
 

@@ -286,7 +286,7 @@ async fn what_batch_cannot_honour_is_refused_before_any_call() {
         (set(json!({"shareid": "x"})), "did you mean `share_id`?"),
         (set(json!({"share_id": "a b"})), "`share_id` must be"),
         (set(json!({"priority": 10_000})), "from 0 to 9999"),
-        (set(json!({"ulimits": ["nofile"]})), "name:soft:hard"),
+        (set(json!({"ulimits": ["nofile"]})), "NAME:SOFT:HARD"),
         (set(json!({"poll_interval": 0})), "more than 0"),
         (
             set(json!({"secrets": {"A": "arn"}})),

@@ -47,6 +47,10 @@ fn login_failure(error: &AuthError) -> String {
             let message = format!("the kubeconfig's login command {cmd} failed. {said}");
             message.trim_end().to_owned()
         }
+        // The parsers' messages quote it too.
+        AuthError::AuthExecParse(_) | AuthError::ParseTokenKey(_) => {
+            "the kubeconfig's login command printed something other than credentials".to_owned()
+        }
         other => format!("the kubeconfig's login failed: {other}"),
     }
 }

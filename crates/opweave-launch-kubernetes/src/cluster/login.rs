@@ -4,11 +4,12 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use kube::{Client, Config};
+use opweave_launch::support::lock;
 use opweave_launch::{Error, Result};
 use tokio::time::Instant;
 
+use super::Target;
 use super::error::explain;
-use super::{Target, lock};
 
 /// Renewing may run the kubeconfig's login command, so it is not done for every refused call.
 const RENEW_INTERVAL: Duration = Duration::from_secs(5);

@@ -8,10 +8,12 @@ mod target;
 mod watch;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use opweave_launch::Result;
+use opweave_launch::support::lock;
+use tokio::task::JoinSet;
 
 pub(crate) use self::api::Api;
 pub(crate) use self::observe::Observer;
@@ -23,6 +25,8 @@ pub(crate) struct Cluster {
     pub(crate) api: Api,
     pub(crate) observer: Observer,
     watches: watch::Watches,
+    /// Ends with the runtime that the client's own tasks are on.
+    witness: std::sync::Mutex<JoinSet<()>>,
 }
 
 /// The clusters in use, so that each has one client, one poller and one pair of watches.
@@ -33,11 +37,14 @@ impl Clusters {
     pub(crate) async fn get(&self, target: &Target, timeout: Duration) -> Result<Arc<Cluster>> {
         let mut clusters = self.0.lock().await;
         let key = (target.clone(), timeout);
+        clusters.retain(|_, cluster| lock(&cluster.witness).try_join_next().is_none());
         if let Some(cluster) = clusters.get(&key) {
             return Ok(Arc::clone(cluster));
         }
         let api = Api::new(target, timeout).await?;
+        let witness = JoinSet::from_iter([std::future::pending()]);
         let cluster = Arc::new(Cluster {
+            witness: witness.into(),
             observer: Observer::new(api.clone()),
             watches: watch::Watches::new(api.clone()),
             api,
@@ -52,8 +59,4 @@ impl Cluster {
     pub(crate) fn subscribe(&self, name: &str) -> Arc<Subscription> {
         self.watches.subscribe(name)
     }
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

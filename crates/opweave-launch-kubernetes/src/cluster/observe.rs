@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Event, Pod};
+use opweave_launch::Result;
 use opweave_launch::backend::Batcher;
-use opweave_launch::{Error, Result};
+use opweave_launch::support::lock;
 use tokio::time::Instant;
 
-use super::{Api, lock};
+use super::Api;
 use crate::state::{Note, Notes, Objects};
 use crate::{kueue, marks};
 
@@ -39,10 +40,7 @@ impl Observer {
 
     /// The objects of the attempt called `name`, read after this call began.
     pub(crate) async fn objects(&self, name: &str) -> Result<Arc<Objects>> {
-        let (batcher, name) = (self.0.clone(), name.to_owned());
-        // In a task of its own, or a log stream that nobody reads would hold up every poll.
-        let objects = tokio::spawn(async move { batcher.get(name).await }).await;
-        Ok(objects.map_err(Error::other)??.unwrap_or_default())
+        Ok(self.0.get(name.to_owned()).await?.unwrap_or_default())
     }
 }
 

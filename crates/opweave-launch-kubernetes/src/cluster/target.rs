@@ -1,9 +1,11 @@
 //! Which cluster and namespace are meant.
 
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use opweave_launch::backend::Placement;
+use opweave_launch::support::resolve;
 use opweave_launch::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +41,25 @@ impl Target {
             )));
         }
         Ok(target)
+    }
+
+    /// Puts a job here, and keeps its retries here.
+    pub(crate) fn placement(&self) -> Placement {
+        let settings = [
+            (
+                "kubeconfig",
+                self.kubeconfig.as_deref().and_then(Path::to_str),
+            ),
+            ("context", self.context.as_deref()),
+            ("namespace", Some(self.namespace.as_str())),
+        ];
+        let known = settings
+            .into_iter()
+            .filter_map(|(key, value)| Some((key, value?)));
+        let placement = Placement::default().scope(&self.namespace);
+        known.fold(placement, |placement, (key, value)| {
+            placement.setting(key, value)
+        })
     }
 
     pub(super) async fn config(&self) -> Result<Config> {
@@ -89,10 +110,7 @@ impl Target {
 }
 
 fn absolute(file: &Path) -> PathBuf {
-    match (file.strip_prefix("~"), std::env::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => path::absolute(file).unwrap_or_else(|_| file.to_owned()),
-    }
+    resolve(file, &std::env::current_dir().unwrap_or_default())
 }
 
 fn no_cluster(error: &KubeconfigError) -> Error {

@@ -14,11 +14,12 @@ use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{Config, Event, watcher};
+use opweave_launch::support::lock;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
+use super::Api;
 use super::api::Kind;
-use super::{Api, lock};
 use crate::marks;
 use crate::state::Deletions;
 

@@ -67,7 +67,7 @@ pub(crate) async fn stream(followed: Arc<Followed>, query: LogQuery) -> Result<L
     let driven = reading.clone().into_stream().filter_map(|_| async { None });
     let error = reading.into_stream().filter_map(|it| async { it.err() });
     let chunks = stream::select(chunks.map(Ok), driven);
-    Ok(Box::pin(chunks.chain(error.map(Err))))
+    Ok(LogStream::new(chunks.chain(error.map(Err))))
 }
 
 /// Returns only if the attempt could never be read. A login that expires later may be renewed.

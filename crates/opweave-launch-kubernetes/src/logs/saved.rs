@@ -10,10 +10,11 @@ use futures::future::{BoxFuture, Shared, join_all};
 use futures::{AsyncBufRead, AsyncBufReadExt, FutureExt};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use opweave_launch::support::lock;
 use tokio::fs;
 use tokio::io::AsyncWriteExt;
 
-use crate::cluster::{Api, lock};
+use crate::cluster::Api;
 use crate::state::pod;
 
 /// How long the rest of a log may take to arrive once its worker has ended.

@@ -14,17 +14,27 @@ use std::time::Duration;
 
 use opweave_job::{JobSpec, Role};
 use opweave_launch::backend::{Attempt, Launch};
+use opweave_launch::support::role_fault;
 use opweave_launch::{Error, Result};
 use serde_json::{Value, json};
 
 use crate::marks;
 use crate::settings::Table;
 
+/// Each replica after the first role is a Job of its own.
+const MAX_LATER_REPLICAS: u32 = 1_000;
+
 /// Refuses a job that has a key which Kubernetes cannot honour.
 pub(crate) fn check(job: &JobSpec) -> Result<()> {
     let table = Table::read(&job.settings)?;
+    if job.world_size() - job.first_rank(1) > MAX_LATER_REPLICAS {
+        let error = Error::invalid(format_args!(
+            "the roles after the first have more `replicas` than the limit of {MAX_LATER_REPLICAS} on Kubernetes"
+        ));
+        return Err(error.with_hint("put the largest role first"));
+    }
     for role in &job.roles {
-        let fault = |why: String| Error::invalid(format_args!("role `{}`: {why}", role.name));
+        let fault = |why: String| role_fault(role, why);
         if role.image.is_none() {
             let error = fault("it has no `image`, which Kubernetes needs".to_owned());
             return Err(error.with_hint("pass --image, or set `image` in the role"));

@@ -101,6 +101,10 @@ kubernetes:
 fn what_cannot_be_honoured_is_named() {
     let cases = [
         ("workdir = 'app'", "`workdir` is `app`"),
+        (
+            "[[role]]\nname = 'b'\ncommand = ['b']\nreplicas = 1001",
+            "the limit of 1000",
+        ),
         ("resources.devices.tpu = 1", "no name for the device `tpu`"),
         (
             "resources = { gpus = 1, devices = { 'nvidia.com/gpu' = 2 } }",

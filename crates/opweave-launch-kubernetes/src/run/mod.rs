@@ -9,15 +9,15 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures::StreamExt;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::jiff::Timestamp;
 use opweave_launch::backend::{Failure, Locator, Outcome, Progress, Run, async_trait};
+use opweave_launch::support::{self, lock};
 use opweave_launch::{Error, LogQuery, LogStream, Result};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::create::create;
-use crate::cluster::{Cluster, Subscription, Target, lock};
+use crate::cluster::{Cluster, Subscription, Target};
 use crate::logs::{self, Saved};
 use crate::marks;
 use crate::state::{Objects, Verdict, judge};
@@ -207,10 +207,8 @@ impl Run for KubernetesRun {
 /// How many objects of one attempt are created, changed or deleted at once.
 const CALLS_AT_ONCE: usize = 16;
 
-/// Makes all of `calls`, and then gives the first error.
 async fn call_all(calls: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
-    let answers = futures::stream::iter(calls).buffer_unordered(CALLS_AT_ONCE);
-    answers.collect::<Vec<_>>().await.into_iter().collect()
+    support::call_all(CALLS_AT_ONCE, calls).await
 }
 
 #[cfg(test)]

@@ -119,12 +119,7 @@ fn of_exit(rank: u32, pod: &Pod, exit: &ContainerStateTerminated) -> Option<Fail
 }
 
 fn raw(rank: u32, exit: &ContainerStateTerminated, result: &[u8]) -> Option<Failure> {
-    // A runtime reports a signal as 128 plus its number, just as if the worker had exited so.
-    let exit = match exit.exit_code {
-        code @ 129..=159 => Exit::Signal(code - 128),
-        code => Exit::Code(code),
-    };
-    Failure::of_replica(rank, exit, result)
+    Failure::of_replica(rank, Exit::from_status(exit.exit_code), result)
 }
 
 /// Why and when the cluster took the pod's node away.

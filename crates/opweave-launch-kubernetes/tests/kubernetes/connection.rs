@@ -177,3 +177,18 @@ async fn a_job_outlasts_its_login_and_a_change_of_context() {
     succeeds(&job).await;
     assert_eq!(job.poll().await.unwrap().attempt, 2);
 }
+
+#[tokio::test]
+#[ignore = "needs Kubernetes"]
+async fn one_launcher_serves_one_runtime_after_another() {
+    let world = World::new().await;
+    for _ in 0..2 {
+        let (launchers, job) = (
+            world.launchers.clone(),
+            world.here(JobSpec::new(sh("true")), json!({})),
+        );
+        let run = move || launchers.run(job, std::io::sink(), std::io::sink());
+        let status = tokio::task::spawn_blocking(run).await.unwrap();
+        assert_eq!(status.unwrap().state, State::Succeeded);
+    }
+}

@@ -1,11 +1,13 @@
 //! Kueue's kinds of object on the real API server. The test stands in for Kueue's controller.
 
-use opweave_job::{JobSpec, State};
+use std::time::Duration;
+
+use opweave_job::{JobSpec, Reason, State};
 use opweave_launch::backend::{Listing, QueueQuery};
 use opweave_launch::{ErrorKind, LogQuery, Result};
 use serde_json::{Value, json};
 
-use crate::world::{IDLE, World, output, reaches, ready, sh, until};
+use crate::world::{IDLE, World, fails, output, reaches, ready, sh, until};
 
 const KINDS: [(&str, &str); 3] = [
     ("LocalQueue", "Namespaced"),
@@ -134,6 +136,19 @@ async fn a_pattern_picks_a_local_queue_where_kueue_is_installed() {
         assert_eq!(error.kind(), ErrorKind::NoQueue, "{error}");
         assert!(error.to_string().contains(words), "{error}");
     }
+
+    // A job looks for its next queue where it began, whatever the current context is by then.
+    let restless = queued(sh("true"), "gpu-*").pending_timeout(Duration::from_secs(1));
+    let id = world.launchers.detach(restless).await.unwrap();
+    let before = std::fs::read_to_string(world.kubeconfig()).unwrap();
+    let mut config: Value = serde_json::from_str(&before).unwrap();
+    let other = json!({ "cluster": "test", "user": "user", "namespace": "default" });
+    config["contexts"] = json!([config["contexts"][0], { "name": "other", "context": other }]);
+    config["current-context"] = json!("other");
+    std::fs::write(world.kubeconfig(), config.to_string()).unwrap();
+    let job = world.launchers.attach(&id).await.unwrap();
+    fails(&job, Reason::NeverStarted, "no other queue fits").await;
+    std::fs::write(world.kubeconfig(), before).unwrap();
 
     // Admitted, preempted and admitted again, by an older Kueue.
     install(&world, "v1beta1").await;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use opweave_gpus::Ledger;
 use opweave_job::{JobSpec, Reason, State};
 use opweave_launch::ErrorKind;
 
@@ -77,4 +78,26 @@ async fn a_job_that_the_machine_can_never_hold_is_refused_at_once() {
         assert_eq!(error.kind(), ErrorKind::NoQueue);
         assert!(error.to_string().contains(what), "{error}");
     }
+}
+
+#[tokio::test]
+async fn gpus_that_are_pinned_for_another_job_are_taken_back_once_it_has_ended() {
+    let machine = Machine::new();
+    // It stands for a container, whose GPUs outlast the process that took them.
+    let holder = machine.launch(sh("sleep 600")).await;
+    let ledger = Ledger::new(machine.dir.path().join("state"), ["0", "1", "2", "3"]);
+    ledger
+        .pin(&ledger.take(&holder.id().to_string(), 4).unwrap())
+        .unwrap();
+
+    let impatient = JobSpec::new(sh("true").gpus(1)).pending_timeout(Duration::from_millis(600));
+    let impatient = machine.launchers.launch(impatient).await.unwrap();
+    assert_eq!(
+        impatient.wait().await.unwrap().reason,
+        Some(Reason::NeverStarted)
+    );
+
+    let patient = machine.launch(sh("true").gpus(1)).await;
+    holder.terminate(None).await.unwrap();
+    status_when(&patient, |status| status.state == State::Succeeded).await;
 }

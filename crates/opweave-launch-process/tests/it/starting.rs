@@ -48,7 +48,7 @@ async fn a_program_that_cannot_start_is_named_and_nothing_is_left() {
         0
     );
     let ledger = opweave_gpus::Ledger::new(machine.dir.path().join("state"), ["0"]);
-    assert_eq!(ledger.holders().unwrap(), []);
+    assert!(ledger.holders().unwrap().is_empty());
 }
 
 #[tokio::test]

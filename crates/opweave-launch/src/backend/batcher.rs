@@ -3,14 +3,16 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared, WeakShared};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use crate::Result;
+use crate::support::lock;
+use crate::{Error, Result};
 
 /// The pause between calls doubles after each failure, up to this many intervals.
 const MAX_BACKOFF: u32 = 16;
@@ -92,7 +94,15 @@ where
             return call;
         }
         let keys = Arc::new(Mutex::new(Some(vec![key])));
-        let call = Arc::clone(&self.0).call(Arc::clone(&keys)).boxed().shared();
+        // A task, or a look-up that nobody polls for a while, as in a log whose reader has paused,
+        // would hold up all later calls. It is aborted once nobody waits for it.
+        let mut task = JoinSet::new();
+        task.spawn(Arc::clone(&self.0).call(Arc::clone(&keys)));
+        let answers = async move {
+            let answers = task.join_next().await.and_then(Result::ok);
+            answers.unwrap_or_else(|| Err(Error::unavailable("a status call was cut short")))
+        };
+        let call = answers.boxed().shared();
         *open = call.downgrade().map(|call| Open { keys, call });
         call
     }
@@ -114,10 +124,6 @@ impl<K, V> Inner<K, V> {
         pace.next = Some(Instant::now() + self.interval * pace.backoff);
         answers.map(Arc::new)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<K, V> Clone for Batcher<K, V> {

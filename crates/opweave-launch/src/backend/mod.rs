@@ -14,9 +14,12 @@
 //!
 //! A later process joins in through [`Launcher::attach`].
 
+mod attach;
 mod attempt;
 mod batcher;
+mod detached;
 mod env;
+mod launch;
 mod progress;
 mod queues;
 
@@ -26,17 +29,19 @@ use std::time::Duration;
 pub use async_trait::async_trait;
 use opweave_job::{JobSpec, Settings, Status};
 use opweave_select::JobQueue;
-use serde::{Serialize, de::DeserializeOwned};
 
-pub use self::attempt::{Attach, Attempt, Launch};
+pub use self::attach::{Attach, Locator};
+pub use self::attempt::Attempt;
 pub use self::batcher::Batcher;
+pub use self::detached::Detached;
 pub use self::env::{Env, MASTER_PORT, OPWEAVE_PORT, RESULT_FILE_VAR, TOKEN_VAR, meeting_env};
+pub use self::launch::Launch;
 pub use self::progress::{Exit, Failure, Outcome, Progress};
 pub use self::queues::{Listing, Placement, QueueQuery, need};
-use crate::{Error, LogQuery, LogStream, Result};
+use crate::{LogQuery, LogStream, Result};
 
 /// How often a [`Run`] is polled, unless it overrides [`Run::changed`].
-pub const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A backend. Making one must cost nothing: no client, file or network until a method needs it.
 ///
@@ -125,7 +130,8 @@ pub trait Run: Send + Sync + 'static {
     /// [`Reason::Lost`](opweave_job::Reason::Lost).
     async fn poll(&self) -> Result<Progress>;
 
-    /// Returns when it is worth polling again. May be dropped at any point.
+    /// Returns when it is worth polling again: by default, after a second. May be dropped at any
+    /// point.
     async fn changed(&self) {
         tokio::time::sleep(POLL_INTERVAL).await;
     }
@@ -163,80 +169,9 @@ pub trait Run: Send + Sync + 'static {
         None
     }
 
-    /// The current attempt, counted from 1, as of the last poll. Only for a backend that restarts
-    /// jobs itself ([`Detached::retries`]).
+    /// The current attempt, counted from 1, as of the last poll: for such a job too, and for a
+    /// backend that restarts jobs itself ([`Detached::retries`]).
     fn attempt(&self) -> Option<u32> {
         None
-    }
-}
-
-/// What goes on working once no opweave process is left. By default, nothing but the job itself.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Detached {
-    /// The job runs on this machine, where a keeper process stays behind to do all of the below.
-    pub keeper: bool,
-    /// The backend stops the other replicas when one fails.
-    pub gang_stop: bool,
-    /// The backend enforces `timeout`.
-    pub timeout: bool,
-    /// The backend removes a job that waits past `pending_timeout`. Failover always needs a client.
-    pub pending_timeout: bool,
-    /// The backend restarts the whole job itself, so opweave never does.
-    pub retries: bool,
-}
-
-impl Detached {
-    /// Sets [`Detached::keeper`].
-    #[must_use]
-    pub fn keeper(self, keeper: bool) -> Self {
-        Self { keeper, ..self }
-    }
-
-    /// Sets [`Detached::gang_stop`].
-    #[must_use]
-    pub fn gang_stop(self, gang_stop: bool) -> Self {
-        Self { gang_stop, ..self }
-    }
-
-    /// Sets [`Detached::timeout`].
-    #[must_use]
-    pub fn timeout(self, timeout: bool) -> Self {
-        Self { timeout, ..self }
-    }
-
-    /// Sets [`Detached::pending_timeout`].
-    #[must_use]
-    pub fn pending_timeout(self, pending_timeout: bool) -> Self {
-        Self {
-            pending_timeout,
-            ..self
-        }
-    }
-
-    /// Sets [`Detached::retries`].
-    #[must_use]
-    pub fn retries(self, retries: bool) -> Self {
-        Self { retries, ..self }
-    }
-}
-
-/// A backend's own note of where an attempt is.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Locator(pub(crate) serde_json::Value);
-
-impl Locator {
-    /// Holds `value`. One that JSON cannot hold gives a locator that cannot be parsed.
-    pub fn new(value: &impl Serialize) -> Self {
-        Self(serde_json::to_value(value).unwrap_or_default())
-    }
-
-    /// The value that it was made from.
-    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        T::deserialize(&self.0).map_err(|error| {
-            Error::other(format_args!(
-                "the job's record does not say where the job is: {error}"
-            ))
-        })
     }
 }

@@ -63,6 +63,17 @@ pub enum Exit {
 /// How much of a result file's message is kept.
 const MAX_RESULT_CHARS: usize = 1_000;
 
+impl Exit {
+    /// From a status as a shell or a container's runtime gives it, where 129 to 159 stand for
+    /// signals 1 to 31.
+    pub fn from_status(status: i32) -> Self {
+        match status {
+            129..=159 => Self::Signal(status - 128),
+            code => Self::Code(code),
+        }
+    }
+}
+
 impl Progress {
     /// The status of a job whose first attempt stands so, for
     /// [`Launcher::list`](super::Launcher::list).

@@ -40,6 +40,7 @@ pub struct Placement {
     pub(crate) scope: Option<String>,
     pub(crate) queue: Option<String>,
     pub(crate) details: Option<Locator>,
+    pub(crate) settings: Vec<(String, String)>,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -90,6 +91,15 @@ impl Placement {
     #[must_use]
     pub fn details(mut self, details: &impl Serialize) -> Self {
         self.details = Some(Locator::new(details));
+        self
+    }
+
+    /// Writes a key into the backend's table of a job that is launched for the first time. Use it
+    /// for a default that came from the user's surroundings, such as the current cluster: a retry
+    /// then stays there, whichever process makes it and whatever the default is by then.
+    #[must_use]
+    pub fn setting(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.settings.push((key.into(), value.into()));
         self
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use futures::TryStreamExt;
@@ -223,6 +223,6 @@ impl<'a> Case<'a> {
     }
 
     fn jobs(&self) -> MutexGuard<'_, Vec<JobHandle>> {
-        self.jobs.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::support::lock(&self.jobs)
     }
 }

@@ -176,7 +176,8 @@ pub(super) async fn a_detached_job_is_found_again(case: &Case<'_>) -> Verdict {
 
     let job = detach(&format!("echo hello $RANK; {IDLE}")).await?;
     let found = stranger(case, job.id()).await?;
-    reaches(&found, State::Running).await?;
+    let name = reaches(&found, State::Running).await?.name;
+    same("its name", name, job.poll().await?.name)?;
     heard(&found, 1, "hello 1").await?;
     same(
         "the outcome",

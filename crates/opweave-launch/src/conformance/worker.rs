@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 use futures::TryStreamExt;
 use opweave_job::{JobSpec, State};
 
 use super::Feature;
 use super::case::{Case, Checked, Passed, Verdict, by_rank, output, require, same, sh};
+use crate::support::lock;
 use crate::{LogChunk, LogQuery, Stream};
 
 /// Each means something to a shell, Kubernetes, Batch, Slurm or a format string.
@@ -178,7 +180,9 @@ pub(super) async fn secrets_reach_only_the_worker(case: &Case<'_>) -> Verdict {
             .await
             .map(|()| Passed::Fully);
     }
-    let mut launchers = case.launchers.clone();
+    let notices = Arc::new(Mutex::new(Vec::new()));
+    let heard = Arc::clone(&notices);
+    let mut launchers = (case.launchers.clone()).on_notice(move |notice| lock(&heard).push(notice));
     launchers
         .secrets
         .insert("CONFORMANCE_SECRET".to_owned(), SECRET.to_owned());
@@ -202,6 +206,14 @@ pub(super) async fn secrets_reach_only_the_worker(case: &Case<'_>) -> Verdict {
         .map(|pair| u8::from_str_radix(&String::from_utf8_lossy(pair), 16));
     let token = String::from_utf8(bytes.collect::<Result<_, _>>()?)?;
     require(token.len() >= 16, || "the token is short or missing".into())?;
+    let said = format!(
+        "{launchers:?} {job:?} {:?} {:?}",
+        job.spec(),
+        lock(&notices)
+    );
+    require(!said.contains(TELLTALE) && !said.contains(&token), || {
+        "a notice or a debug print holds a secret".into()
+    })?;
     holds_none(&case.dir, &[TELLTALE, &token]).map(|()| Passed::Fully)
 }
 

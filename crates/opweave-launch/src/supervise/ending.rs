@@ -5,8 +5,9 @@ use std::sync::Arc;
 use opweave_job::{JobSpec, Reason, Status};
 use opweave_select::JobQueue;
 
-use super::{Secrets, Supervisor, insist};
+use super::{Supervisor, insist};
 use crate::backend::Outcome;
+use crate::secrets::Secrets;
 use crate::{ErrorKind, Result, choice};
 
 impl Supervisor {
@@ -84,8 +85,8 @@ impl Supervisor {
             return Err(crate::Error::cancelled());
         }
         let job = Arc::clone(&self.job);
-        let launcher = job.launcher.as_ref();
-        let secrets = Secrets::of(spec, &job.secrets)?;
+        let (launcher, notices) = (job.launcher.as_ref(), &job.launchers.notices);
+        let secrets = Secrets::of(spec, &job.launchers.secrets)?;
         let is_new = |queue: &JobQueue| {
             let mut waited = self
                 .record
@@ -97,9 +98,9 @@ impl Supervisor {
             })
         };
         let placed = insist(|| async {
-            let mut candidates = choice::candidates(launcher, spec, &job.notices).await?;
+            let mut candidates = choice::candidates(launcher, spec, notices).await?;
             candidates.retain(|queue| queue.as_ref().is_none_or(is_new));
-            choice::place(launcher, spec, candidates, &job.notices).await
+            choice::place(launcher, spec, candidates, notices).await
         })
         .await?;
 

@@ -15,7 +15,7 @@ use opweave_job::{Reason, State};
 use opweave_store::{Lease, Record};
 use tokio::time::{Instant, sleep, sleep_until};
 
-pub(crate) use self::start::{Secrets, attempt};
+pub(crate) use self::start::attempt;
 use self::stop::Signals;
 use crate::backend::{Failure, Outcome, Progress, Run};
 use crate::job::Job;
@@ -249,10 +249,18 @@ impl Supervisor {
 
     /// Shows the record to handles, and to other processes. A full disk does not end supervision.
     fn save(&mut self) {
+        self.save_synced(true);
+    }
+
+    fn save_synced(&mut self, sync: bool) {
         if self.record == self.saved {
             return;
         }
-        if let Err(error) = self.lease.write(&self.record) {
+        let written = match sync {
+            true => self.lease.write(&self.record),
+            false => self.lease.write_unsynced(&self.record),
+        };
+        if let Err(error) = written {
             self.warn(error);
         }
         self.job.publish(&self.record);
@@ -260,7 +268,7 @@ impl Supervisor {
     }
 
     fn warn(&self, message: impl std::fmt::Display) {
-        self.job.notices.warn(message);
+        self.job.launchers.notices.warn(message);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Handing one attempt to its backend.
 
-use std::env::{self, VarError};
+use std::env;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::sync::Arc;
@@ -10,41 +10,10 @@ use opweave_store::{Launched, Store};
 use tokio::sync::watch;
 
 use super::{Signals, Supervisor};
-use crate::backend::{Attempt, Env, Launch, Locator};
+use crate::backend::{Attempt, Launch};
 use crate::choice::Placed;
+use crate::secrets::Secrets;
 use crate::{Error, Result};
-
-/// What is added to a job at launch, and never shown or stored.
-pub(crate) struct Secrets {
-    values: Env,
-    token: String,
-}
-
-impl Secrets {
-    /// Takes the job's `secret_env` from `given` or this process's environment, and draws a token.
-    pub(crate) fn of(job: &JobSpec, given: &Env) -> Result<Self> {
-        let mut values = Env::new();
-        for name in job.roles.iter().flat_map(|role| &role.secret_env) {
-            let value = given.get(name).cloned().map_or_else(|| env::var(name), Ok);
-            let value = value.map_err(|error| {
-                let fault = if error == VarError::NotPresent {
-                    "is not set"
-                } else {
-                    "is not UTF-8"
-                };
-                Error::invalid(format_args!(
-                    "`secret_env` names {name}, which {fault} in this environment"
-                ))
-            })?;
-            values.insert(name.clone(), value);
-        }
-        let mut random = [0u8; 16];
-        getrandom::fill(&mut random)
-            .map_err(|cause| Error::other(format_args!("cannot draw a job token: {cause}")))?;
-        let token = format!("{:032x}", u128::from_le_bytes(random));
-        Ok(Self { values, token })
-    }
-}
 
 /// The job's launch that follows `earlier` others.
 pub(crate) fn attempt(
@@ -64,7 +33,7 @@ pub(crate) fn attempt(
         dir: store.job_dir(id).join(&name),
         state_dir: store.dir().to_owned(),
         origin: env::current_dir().unwrap_or_default(),
-        previous: None,
+
         queue: placed.queue,
         placement: placed.placement,
         job,
@@ -95,8 +64,6 @@ impl Supervisor {
             number,
             self.record.launches.len(),
         );
-        let mut earlier = self.record.launches.iter().rev();
-        attempt.previous = earlier.find_map(|it| it.locator.clone()).map(Locator);
         match &self.record.origin {
             Some(origin) => attempt.origin = origin.into(),
             None => self.record.origin = attempt.origin.to_str().map(str::to_owned),
@@ -126,15 +93,17 @@ impl Supervisor {
         };
         let status = &mut self.record.status;
         (status.state, status.attempt, status.queue, status.message) = (state, number, queue, None);
-        self.save();
+        // A job is not kept waiting for the disk until it has something that a power cut would lose:
+        // an earlier launch, or a place on a cluster.
+        let is_first = self.record.launches.len() == 1;
+        self.save_synced(!is_first);
 
         let (cancel, cancelled) = watch::channel(false);
-        let notices = job.notices.clone();
+
         let launch = Launch {
             attempt,
-            secrets: secrets.values,
-            token: secrets.token,
-            notices,
+            secrets,
+            launchers: job.launchers.clone(),
             cancelled,
         };
         let mut launching = job.launcher.launch(&launch);
@@ -146,7 +115,9 @@ impl Supervisor {
             }
         };
 
-        let outcome = outcome.map(|run| job.keep_run(&launch.attempt.name, run));
+        let outcome = outcome
+            .map(|run| job.keep_run(&launch.attempt.name, run))
+            .map_err(|error| Error::new(error.kind(), launch.without_secrets(&error)));
         if let Some(launched) = self.record.launches.last_mut() {
             launched.locator = outcome.as_ref().ok().map(|run| run.locator().0);
             launched.removed = outcome.is_err();
@@ -159,7 +130,7 @@ impl Supervisor {
         {
             self.observe(progress, run.as_ref());
         }
-        self.save();
+        self.save_synced(!(is_first && is_nearby));
         outcome.map(drop)
     }
 }

@@ -72,3 +72,15 @@ async fn a_look_up_that_is_given_up_holds_nobody_else_up() {
     assert_eq!(batcher.get(8).await, Ok(Some(16)));
     assert_eq!(*calls.lock().unwrap(), [(0, 1), (1, 2), (2, 1)]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_look_up_that_is_left_unpolled_holds_nobody_else_up() {
+    let batcher = Batcher::new(seconds(1), 100, async |keys: Vec<u32>| {
+        tokio::time::sleep(seconds(2)).await;
+        Ok(keys.into_iter().map(|key| (key, key)).collect())
+    });
+    let mut paused = std::pin::pin!(batcher.get(1));
+    assert!(timeout(seconds(1), &mut paused).await.is_err());
+    assert_eq!(timeout(seconds(60), batcher.get(2)).await, Ok(Ok(Some(2))));
+    assert_eq!(paused.await, Ok(Some(1)));
+}

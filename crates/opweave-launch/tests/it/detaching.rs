@@ -148,3 +148,14 @@ async fn a_job_from_another_machine_is_found_by_its_id() {
         State::Cancelled
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_could_not_reach_the_backend_can_be_made_again() {
+    let backend = Scripted::new([vec![RUNNING, succeeded()]]);
+    let id = backend.launchers().detach(job()).await.unwrap();
+    let handle = backend.launchers().attach(&id).await.unwrap();
+    let expired = opweave_launch::Error::new(ErrorKind::Denied, "the login has expired");
+    backend.world().attach_errors.push_back(expired.clone());
+    assert_eq!(handle.wait().await, Err(expired));
+    assert_eq!(handle.wait().await.unwrap().state, State::Succeeded);
+}

@@ -6,7 +6,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use futures::{StreamExt, stream};
 use opweave_job::{JobSpec, Reason, Role};
 use opweave_launch::backend::{
     Attach, Attempt, Exit, Failure, Launch, Locator, Outcome, Placement, Progress, Run, async_trait,
@@ -32,6 +31,11 @@ pub(crate) struct World {
     pub(crate) stop_takes: Duration,
     pub(crate) stops_as: Option<Outcome>,
     pub(crate) terminate_errors: VecDeque<Error>,
+    pub(crate) attach_errors: VecDeque<Error>,
+    /// The user's current site, which a job that names none goes to.
+    pub(crate) site: Option<&'static str>,
+    /// Whether a launch is refused with a quote of its secrets.
+    pub(crate) echoes: bool,
     pub(crate) calls: Vec<String>,
     pub(crate) warnings: Vec<String>,
     pub(crate) attempts: BTreeMap<String, (VecDeque<Result<Progress>>, Option<Instant>)>,
@@ -161,7 +165,14 @@ impl Launcher for Scripted {
         Ok(Listing::new(self.world().queues.clone()))
     }
 
-    async fn place(&self, _: &JobSpec, queue: Option<&JobQueue>) -> Result<Placement> {
+    async fn place(&self, job: &JobSpec, queue: Option<&JobQueue>) -> Result<Placement> {
+        let current = self.world().site;
+        if let Some(current) = current {
+            let table: BTreeMap<String, String> = job.settings.get(self.name)?;
+            let site = table.get("site").map_or(current, String::as_str);
+            self.world().calls.push(format!("place at {site}"));
+            return Ok(Placement::default().setting("site", site));
+        }
         match queue {
             Some(queue) if queue.name.ends_with("closed") => Err(Error::new(
                 ErrorKind::NoQueue,
@@ -197,6 +208,11 @@ impl Launcher for Scripted {
     async fn launch(&self, launch: &Launch) -> Result<Box<dyn Run>> {
         let takes = self.world().launch_takes;
         sleep(takes).await;
+        if self.world().echoes {
+            let request = format!("{:?}", launch.secret_env(0));
+            launch.warn(&request);
+            return Err(Error::invalid(format_args!("{request} {launch:?}")));
+        }
         let mut world = self.world();
         let script = world
             .scripts
@@ -213,6 +229,9 @@ impl Launcher for Scripted {
     }
 
     async fn attach(&self, target: &Attach) -> Result<Box<dyn Run>> {
+        if let Some(error) = self.world().attach_errors.pop_front() {
+            return Err(error);
+        }
         match target.locator() {
             Some(locator) => Ok(self.run(&locator.parse::<String>()?)),
             None if self.world().attempts.contains_key(target.name()) => {
@@ -263,7 +282,11 @@ impl Run for ScriptedRun {
     }
 
     async fn logs(&self, _: LogQuery) -> Result<LogStream> {
-        Ok(stream::iter([Ok(LogChunk::new(0, Stream::Stdout, self.name.as_str()))]).boxed())
+        Ok(LogStream::from_iter([LogChunk::new(
+            0,
+            Stream::Stdout,
+            self.name.as_str(),
+        )]))
     }
 
     async fn finish(&self) -> Result<()> {

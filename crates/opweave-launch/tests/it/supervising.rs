@@ -144,6 +144,12 @@ async fn a_cancel_that_is_denied_is_an_error_and_not_an_outcome() {
         ErrorKind::Denied
     );
     assert_eq!(handle.poll().await.unwrap().state, State::Running);
+
+    backend.world().terminate_errors.clear();
+    assert_eq!(
+        handle.terminate(None).await.unwrap().state,
+        State::Cancelled
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -260,14 +266,9 @@ async fn retries_run_out_and_each_attempt_keeps_its_logs() {
 #[tokio::test(start_paused = true)]
 async fn a_retry_that_cannot_be_launched_keeps_the_first_cause() {
     let backend = Scripted::new([vec![rank_1_failing()]]);
-    let status = backend
-        .launchers()
-        .launch(job().retries(5))
-        .await
-        .unwrap()
-        .wait()
-        .await
-        .unwrap();
+    let handle = backend.launchers().launch(job().retries(5)).await.unwrap();
+    let status = handle.wait().await.unwrap();
+    assert_eq!(handle.last_lines(0, 1).await.unwrap(), [handle.id().slug()]);
     assert_eq!((status.exit_code, status.attempt), (Some(3), 1));
     assert_eq!(
         status.message.unwrap(),
@@ -286,4 +287,31 @@ async fn a_cancel_while_the_gang_is_being_stopped_rules_out_the_retry() {
         State::Cancelled
     );
     assert_eq!(backend.world().scripts.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_stays_where_the_job_began_when_the_default_changes() {
+    let backend = Scripted::new([vec![RUNNING, rank_1_failing()], vec![succeeded()]]);
+    backend.world().site = Some("east");
+    let id = backend.launchers().detach(job().retries(1)).await.unwrap();
+    backend.world().site = Some("west");
+    let later = backend.launchers().attach(&id).await.unwrap();
+    assert_eq!(later.wait().await.unwrap().attempt, 2);
+    let mut places = backend.calls();
+    places.retain(|call| call.starts_with("place"));
+    assert_eq!(places, ["place at east"; 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_quotes_the_request_gives_no_secret_away() {
+    let backend = Scripted::new([]);
+    backend.world().echoes = true;
+    let mut job = job();
+    // Cargo sets this for every test.
+    job.roles[0].secret_env.push("CARGO_PKG_DESCRIPTION".into());
+    let error = backend.launchers().launch(job).await.unwrap_err();
+    let hidden = r#"{"CARGO_PKG_DESCRIPTION": "***", "OPWEAVE_JOB_TOKEN": "***"}"#;
+    assert_eq!(backend.warnings(), hidden);
+    assert!(error.to_string().starts_with(hidden), "{error}");
+    assert_eq!(error.to_string().matches("***").count(), 2, "{error}");
 }

@@ -1,0 +1,68 @@
+//! The ledger's file. The format only gains optional keys; any other change is a new version.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+const VERSION: u64 = 1;
+const NAME: &str = "ledger.json";
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    version: u64,
+    entries: T,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub(crate) token: u64,
+    pub(crate) owner: String,
+    pub(crate) gpus: Vec<String>,
+    pub(crate) hold: Hold,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Hold {
+    /// Until this long after the epoch.
+    Reserved(Duration),
+    Allocated,
+    Pinned,
+}
+
+pub(crate) fn read(folder: &Path) -> io::Result<Vec<Entry>> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u64,
+    }
+    let bytes = match fs::read(folder.join(NAME)) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        bytes => bytes?,
+    };
+    // A power cut can leave the file blank, and ends every job too.
+    if bytes.iter().all(|&byte| byte == 0) {
+        return Ok(Vec::new());
+    }
+    let damaged = |why: serde_json::Error| {
+        io::Error::other(format!(
+            "{NAME} is damaged: {why}\nhint: delete it while no job holds a GPU"
+        ))
+    };
+    let Versioned { version } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    if version > VERSION {
+        return Err(io::Error::other(format!(
+            "version {version} is newer than this opweave reads\nhint: upgrade opweave"
+        )));
+    }
+    let stored: Stored<Vec<Entry>> = serde_json::from_slice(&bytes).map_err(damaged)?;
+    Ok(stored.entries)
+}
+
+pub(crate) fn write(folder: &Path, entries: &[Entry]) -> io::Result<()> {
+    let (draft, version) = (folder.join("ledger.draft"), VERSION);
+    fs::write(&draft, serde_json::to_vec(&Stored { version, entries })?)?;
+    fs::rename(draft, folder.join(NAME))
+}
