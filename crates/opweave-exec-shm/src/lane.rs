@@ -13,10 +13,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use opweave_exec::transport::{
-    ALWAYS_FITS, Heap, INLINE_BYTES, Lender, Loan, LoanMut, MAX_TENSORS, Received, Receiver,
-    Sender, Spin, decode_layout, encode_layout, lent_tensor, loan_of,
+use opweave_exec::internal::{
+    Heap, INLINE_BYTES, Lender, Loan, LoanMut, MAX_TENSORS, Spin, decode_layout, encode_layout,
+    lent_tensor, loan_of,
 };
+use opweave_exec::transport::{ALWAYS_FITS, Received, Receiver, Sender};
 use opweave_exec::{Error, ErrorKind, Layout, Tensor, Value};
 
 use crate::pool::Pool;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bytesize::ByteSize;
-use opweave_exec::transport::{Lender, LoanMut};
+use opweave_exec::internal::{Lender, LoanMut, past_pool_limit};
 use opweave_exec::{Error, ErrorKind};
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 use rustix::io::retry_on_intr;
@@ -83,7 +83,7 @@ impl Pool {
         }
         if size > pool.end - at {
             let in_use = state.blocks.iter().map(|&(_, size)| size).sum();
-            return Err(past_limit(len, in_use, pool.len()));
+            return Err(past_pool_limit(len, in_use, pool.len()));
         }
         if at + size > state.reserved {
             let end = (at + size).next_multiple_of(STEP).min(pool.end);
@@ -139,15 +139,6 @@ pub(crate) fn reserve(file: &File, folder: &Path, from: usize, to: usize) -> Res
         let hint = "hint: enlarge it (docker run --shm-size), or set OPWEAVE_HOST_TRANSPORT=tcp";
         Error::new(ErrorKind::Limit, format_args!("{problem}\n{hint}"))
     })
-}
-
-fn past_limit(len: usize, in_use: usize, limit: usize) -> Error {
-    let [len, in_use, limit] = [len, in_use, limit].map(|bytes| ByteSize::b(bytes as u64));
-    let message = format_args!(
-        "{len} more, beside the {in_use} that are unread or kept, is past the pool limit of {limit}\n\
-         hint: OPWEAVE_POOL_LIMIT raises it"
-    );
-    Error::new(ErrorKind::Limit, message)
 }
 
 #[cfg(test)]

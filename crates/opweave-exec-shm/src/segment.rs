@@ -16,7 +16,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use memmap2::{MmapRaw, UncheckedAdvice};
-use opweave_exec::transport::{Birthplace, Lender, Loan, LoanMut};
+use opweave_exec::internal::{Birthplace, Lender, Loan, LoanMut};
 
 use crate::files::Id;
 use crate::ring::{Control, Ring, Slot};

@@ -8,8 +8,10 @@
 
 use std::io::{self, Read};
 
-use opweave_exec::transport::{ALWAYS_FITS, Heap, MAX_TENSORS, decode_layout, encode_layout};
+use opweave_exec::internal::{Heap, MAX_TENSORS, decode_layout, encode_layout};
+use opweave_exec::transport::ALWAYS_FITS;
 use opweave_exec::{Tensor, Value};
+use opweave_meet::wire::{invalid, read_announced, read_array};
 
 /// The next message is on the connection for large ones.
 pub(crate) const ELSEWHERE: u64 = u64::MAX - 1;
@@ -75,9 +77,7 @@ impl Decoder {
         let layouts = u32::from_le_bytes(read_array(from)?);
         left = left.checked_sub(layouts as usize).ok_or_else(misfit)?;
         self.layouts.clear();
-        if from.take(layouts.into()).read_to_end(&mut self.layouts)? < layouts as usize {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
+        read_announced(from, layouts, &mut self.layouts)?;
 
         let mut layouts = self.layouts.as_slice();
         while !layouts.is_empty() {
@@ -95,16 +95,6 @@ impl Decoder {
         }
         if left == 0 { Ok(stamp) } else { Err(misfit()) }
     }
-}
-
-pub(crate) fn read_array<const N: usize>(from: &mut impl Read) -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    from.read_exact(&mut bytes)?;
-    Ok(bytes)
-}
-
-pub(crate) fn invalid(message: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, message.into())
 }
 
 /// Decodes frames until one fails, checking that each is encoded as it was. Returns how many passed.

@@ -8,12 +8,14 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use opweave_exec::transport::{Received, Receiver, Spin};
+use opweave_exec::internal::Spin;
+use opweave_exec::transport::{Received, Receiver};
 use opweave_exec::{Error, Value};
+use opweave_meet::wire::{invalid, read_array};
 use rustix::event::PollFlags;
 use rustix::net::{RecvFlags, recv};
 
-use crate::frame::{Decoder, ELSEWHERE, END, LENGTH, SMALL, invalid, read_array};
+use crate::frame::{Decoder, ELSEWHERE, END, LENGTH, SMALL};
 use crate::{broken, ready};
 
 pub(crate) struct TcpReceiver {

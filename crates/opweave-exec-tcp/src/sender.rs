@@ -4,9 +4,9 @@ use std::io;
 use std::net::TcpStream;
 use std::sync::Arc;
 
-use bytesize::ByteSize;
+use opweave_exec::internal::past_pool_limit;
 use opweave_exec::transport::{Sender, Watch};
-use opweave_exec::{Error, ErrorKind, Tensor};
+use opweave_exec::{Error, Tensor};
 
 use crate::broken;
 use crate::frame::{self, ALWAYS_PASSES, ELSEWHERE, END, SMALL};
@@ -48,7 +48,7 @@ impl Sender for TcpSender {
         let length = frame::write_head(&mut self.head, stamp, tensors);
         let unsent = self.small.unsent() + self.large.unsent();
         if length > self.limit.saturating_sub(unsent).max(ALWAYS_PASSES) {
-            return Err(past_limit(length, unsent, self.limit));
+            return Err(past_pool_limit(length, unsent, self.limit));
         }
         let written = if length <= TINY {
             for tensor in tensors {
@@ -70,13 +70,4 @@ impl Sender for TcpSender {
         self.small.close();
         self.large.close();
     }
-}
-
-fn past_limit(length: usize, unsent: usize, limit: usize) -> Error {
-    let [length, unsent, limit] = [length, unsent, limit].map(|bytes| ByteSize::b(bytes as u64));
-    let message = format_args!(
-        "{length} more, beside the {unsent} that are not sent yet, is past the pool limit of {limit}\n\
-         hint: OPWEAVE_POOL_LIMIT raises it"
-    );
-    Error::new(ErrorKind::Limit, message)
 }

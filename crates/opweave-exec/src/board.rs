@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use opweave_meet::Meeting;
 
-use crate::engine::Program;
+use crate::deadlock::Ledger;
+use crate::engine::{Program, Tag};
 use crate::lock;
 use crate::recording::Clock;
 
@@ -16,18 +17,21 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// The step of an actor that is between executions.
 pub(crate) const IDLE: usize = usize::MAX;
 
-/// What ranks ask each other. The question is this byte, then the number of a run.
+/// What ranks ask each other. The question is this byte, the number of a run, and any details.
 #[derive(Clone, Copy)]
 pub(crate) enum Question {
     Doing,
     Time,
     /// Not a question: the run's caller has gone, and work in flight is to be dropped.
     Stop,
+    /// What keeps this rank from sending a certain message.
+    Behind,
 }
 
 pub(crate) struct Board {
     rank: usize,
     pub(crate) clock: Clock,
+    pub(crate) ledger: Ledger,
     runs_started: AtomicU64,
     runs_set_up: AtomicU64,
     actors: Mutex<Vec<Weak<Status>>>,
@@ -39,6 +43,15 @@ pub(crate) struct Status {
     pub(crate) execution: AtomicU64,
     pub(crate) step: AtomicUsize,
     pub(crate) stop: AtomicBool,
+}
+
+impl Status {
+    /// Whether the message of `execution` with `tag` has gone to party `to`.
+    pub(crate) fn has_sent(&self, execution: u64, to: usize, tag: Tag) -> bool {
+        let (now, step) = (self.execution.load(Relaxed), self.step.load(Relaxed));
+        now > execution
+            || now == execution && step != IDLE && self.program.sends_before(step, to, tag)
+    }
 }
 
 impl Question {
@@ -53,6 +66,7 @@ impl Board {
         Self {
             rank,
             clock: Clock::new(),
+            ledger: Ledger::default(),
             runs_started,
             runs_set_up,
             actors,
@@ -92,7 +106,7 @@ impl Board {
     }
 
     pub(crate) fn answer(&self, question: &[u8]) -> Vec<u8> {
-        let Ok(&[kind, ref run @ ..]) = <&[u8; 9]>::try_from(question) else {
+        let Some((&[kind, ref run @ ..], details)) = question.split_first_chunk::<9>() else {
             return Vec::new();
         };
         let run = u64::from_le_bytes(*run);
@@ -107,6 +121,12 @@ impl Board {
             let stopped = actors.iter().filter(|actor| actor.program.stage.run == run);
             stopped.for_each(|actor| actor.stop.store(true, Relaxed));
             return Vec::new();
+        }
+        if kind == Question::Behind as u8 {
+            return self
+                .ledger
+                .answer(run, details, &actors)
+                .unwrap_or_default();
         }
         self.doing(run, &actors).into_bytes()
     }

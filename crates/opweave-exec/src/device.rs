@@ -1,4 +1,5 @@
-//! For those who write a transport for GPU memory, which carries a plan's `nccl` edges.
+//! Between the executor and the transport for GPU memory, which carries a plan's `nccl` edges.
+//! It is not public API: it may change in any release.
 //!
 //! The executor does all that can be done on the host. Ahead of each transfer or collective, those
 //! who take part exchange a header there: the layouts, or the error that takes the value's place.

@@ -32,7 +32,8 @@ pub enum ErrorKind {
     Interrupted,
     /// The run has been closed, here or by a rank that was waited for.
     Closed,
-    /// A rank was lost or a transport broke. The job is over, on every rank.
+    /// A rank was lost, a transport broke, or ranks wait for each other in different plans. The job
+    /// is over, on every rank.
     Lost,
 }
 
@@ -110,6 +111,7 @@ impl Error {
     }
 }
 
+#[doc(hidden)]
 impl From<opweave_meet::Error> for Error {
     fn from(error: opweave_meet::Error) -> Self {
         use opweave_meet::ErrorKind as Meet;

@@ -1,11 +1,13 @@
 //! Running in step: every rank calls once for each execution.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use opweave_schedule::Timing;
 
 use crate::actor::Actor;
+use crate::deadlock::Seat;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::post::Post;
@@ -46,6 +48,7 @@ pub struct InStep<'a, S> {
     engine: Engine,
     actor: Actor<'a, S>,
     limits: Limits,
+    seat: Arc<Seat>,
 }
 
 impl<'a, S> InStep<'a, S> {
@@ -60,6 +63,7 @@ impl<'a, S> InStep<'a, S> {
             engine,
             actor,
             limits: Limits::user(run.timeout),
+            seat: started.seat,
         })
     }
 
@@ -83,6 +87,7 @@ impl<'a, S> InStep<'a, S> {
         if !self.engine.is_under_way() {
             return Err(Error::usage("no step is waiting to be resumed"));
         }
+        self.seat.take();
         self.engine.advance(&mut self.actor, self.limits)?;
         self.engine.finish()
     }
@@ -125,6 +130,7 @@ impl<'a, S> InStep<'a, S> {
         let post = Post {
             job,
             run: stage.run,
+            seat: &self.seat,
             timeout: self.limits.timeout,
         };
         let times = post

@@ -1,24 +1,19 @@
 //! A rank's membership of a job, on which any number of plans can run.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt};
 
-use bytesize::ByteSize;
-use opweave_meet::{Birthplace, Meeting, Settings};
+use opweave_meet::{Birthplace, Meeting};
 use opweave_schedule::Plan;
 
 use crate::board::Board;
-use crate::device::DeviceTransport;
-use crate::error::{Error, Result};
+use crate::builder::{JobBuilder, Options};
+use crate::error::Result;
 use crate::run::Run;
-use crate::transport::{Threads, Transport};
 use crate::watch::Watch;
 
 const HEAD_START: Duration = Duration::from_millis(200);
-const POOL_LIMIT: usize = 4 << 30;
-/// A pool is mapped whole, and address space ends somewhere.
-const MOST_POOL_LIMIT: usize = 1 << 40;
 
 /// This rank's membership of a job. Clones share it.
 ///
@@ -35,20 +30,6 @@ struct Member {
     meeting: Arc<Meeting>,
     birthplace: Birthplace,
 }
-
-#[derive(Clone, Default)]
-pub(crate) struct Options {
-    pub(crate) transports: Vec<Arc<dyn Transport>>,
-    pub(crate) device: Option<Arc<dyn DeviceTransport>>,
-    emulate_nccl: Option<bool>,
-    pool_limit: Option<usize>,
-    interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
-}
-
-/// The transports and settings of a job that has not been joined yet.
-#[derive(Clone, Default)]
-#[must_use]
-pub struct JobBuilder(Options);
 
 impl Job {
     /// A builder with no transports. `opweave::exec::builder` has the usual ones.
@@ -89,6 +70,18 @@ impl Job {
     /// Prepares to run `plan`.
     pub fn run(&self, plan: &Plan) -> Run {
         Run::new(self.clone(), plan.clone())
+    }
+
+    pub(crate) fn new(options: Options, meeting: Meeting) -> Self {
+        let board = Arc::new(Board::new(meeting.rank()));
+        let answering = Arc::clone(&board);
+        meeting.answer_with(move |question| answering.answer(question));
+        Self(Arc::new(Member {
+            options,
+            board,
+            meeting: Arc::new(meeting),
+            birthplace: Birthplace::default(),
+        }))
     }
 
     #[inline]
@@ -137,154 +130,8 @@ impl Drop for Member {
     }
 }
 
-impl JobBuilder {
-    /// Adds a transport for `host` edges. Each edge takes the first that can carry it.
-    pub fn transport(mut self, transport: impl Transport + 'static) -> Self {
-        self.0.transports.push(Arc::new(transport));
-        self
-    }
-
-    /// Sets the transport for `nccl` edges.
-    pub fn device(mut self, transport: impl DeviceTransport + 'static) -> Self {
-        self.0.device = Some(Arc::new(transport));
-        self
-    }
-
-    /// Whether `nccl` edges run on the CPU, as a strict rendezvous. By default they do if
-    /// `OPWEAVE_NCCL` is `emulate`.
-    pub fn emulate_nccl(mut self, emulate: bool) -> Self {
-        self.0.emulate_nccl = Some(emulate);
-        self
-    }
-
-    /// The most bytes that a rank holds for readers that have not come yet, in each run.
-    /// By default `OPWEAVE_POOL_LIMIT`, or 4 GiB. Memory is taken only as it is needed.
-    pub fn pool_limit(mut self, bytes: usize) -> Self {
-        self.0.pool_limit = Some(bytes);
-        self
-    }
-
-    /// Has `interrupted` asked many times a second during a wait, on the waiting thread. If it
-    /// says yes, the wait fails as [`Interrupted`](crate::ErrorKind::Interrupted).
-    pub fn interrupt(mut self, interrupted: impl Fn() -> bool + Send + Sync + 'static) -> Self {
-        self.0.interrupt = Some(Arc::new(interrupted));
-        self
-    }
-
-    /// Joins the job that the environment describes, and waits until all ranks have come.
-    pub fn join(self) -> Result<Job> {
-        self.join_with(Settings::from_env()?)
-    }
-
-    /// Joins the job that `settings` describe, and waits until all ranks have come.
-    pub fn join_with(self, settings: Settings) -> Result<Job> {
-        let mut options = self.0.with_environment()?;
-        if let Some(name) = variable("OPWEAVE_HOST_TRANSPORT").filter(|name| name != "auto") {
-            let known: Vec<_> = options
-                .transports
-                .iter()
-                .map(|transport| transport.name())
-                .collect();
-            options
-                .transports
-                .retain(|transport| transport.name() == name);
-            if options.transports.is_empty() {
-                let known = known.join(", ");
-                return Err(Error::usage(format_args!(
-                    "OPWEAVE_HOST_TRANSPORT is {name:?}, but must be one of: auto, {known}"
-                )));
-            }
-        }
-        let meeting = Meeting::join(settings, &|| options.interrupted())?;
-        Ok(options.into_job(meeting))
-    }
-
-    /// As [`Job::alone`].
-    pub fn alone(self) -> Result<Job> {
-        Ok(self.threads(1)?.swap_remove(0))
-    }
-
-    /// As [`Job::threads`]. Edges that no added transport takes hand their tensors over directly.
-    pub fn threads(self, ranks: usize) -> Result<Vec<Job>> {
-        let options = self.transport(Threads::default()).0.with_environment()?;
-        let meetings = Meeting::on_loopback(ranks)?;
-        Ok(meetings
-            .into_iter()
-            .map(|meeting| options.clone().into_job(meeting))
-            .collect())
-    }
-}
-
-impl Options {
-    pub(crate) fn emulate_nccl(&self) -> bool {
-        self.emulate_nccl.unwrap_or(false)
-    }
-
-    pub(crate) fn pool_limit(&self) -> usize {
-        self.pool_limit.unwrap_or(POOL_LIMIT).min(MOST_POOL_LIMIT)
-    }
-
-    fn interrupted(&self) -> bool {
-        self.interrupt
-            .as_ref()
-            .is_some_and(|interrupted| interrupted())
-    }
-
-    fn with_environment(mut self) -> Result<Self> {
-        if let (None, Some(mode)) = (self.emulate_nccl, variable("OPWEAVE_NCCL")) {
-            if mode != "emulate" {
-                return Err(Error::usage(format_args!(
-                    "OPWEAVE_NCCL is {mode:?}, but must be `emulate` or unset"
-                )));
-            }
-            self.emulate_nccl = Some(true);
-        }
-        if let (None, Some(size)) = (self.pool_limit, variable("OPWEAVE_POOL_LIMIT")) {
-            let wrong = |_| {
-                Error::usage(format_args!(
-                    "OPWEAVE_POOL_LIMIT is {size:?}, which is not a size such as 8GiB"
-                ))
-            };
-            let bytes = size.parse::<ByteSize>().map_err(wrong)?.as_u64();
-            self.pool_limit = Some(bytes.try_into().unwrap_or(usize::MAX));
-        }
-        Ok(self)
-    }
-
-    fn into_job(self, meeting: Meeting) -> Job {
-        let board = Arc::new(Board::new(meeting.rank()));
-        let answering = Arc::clone(&board);
-        meeting.answer_with(move |question| answering.answer(question));
-        Job(Arc::new(Member {
-            options: self,
-            board,
-            meeting: Arc::new(meeting),
-            birthplace: Birthplace::default(),
-        }))
-    }
-}
-
-fn variable(name: &str) -> Option<String> {
-    let value = env::var_os(name)?.to_string_lossy().trim().to_lowercase();
-    Some(value).filter(|value| !value.is_empty())
-}
-
 impl fmt::Debug for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Job(rank {} of {})", self.rank(), self.world_size())
-    }
-}
-
-impl fmt::Debug for JobBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let transports: Vec<_> = self
-            .0
-            .transports
-            .iter()
-            .map(|transport| transport.name())
-            .collect();
-        f.debug_struct("JobBuilder")
-            .field("transports", &transports)
-            .finish_non_exhaustive()
     }
 }

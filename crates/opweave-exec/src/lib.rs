@@ -36,12 +36,17 @@
 //!
 //! This crate knows no transport but threads. The `opweave` crate wires in the others.
 
+#[doc(hidden)]
 pub mod device;
+#[doc(hidden)]
+pub mod internal;
 pub mod transport;
 
 mod actor;
 mod board;
+mod builder;
 mod collective;
+mod deadlock;
 mod driven;
 mod engine;
 mod error;
@@ -58,11 +63,11 @@ mod watch;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use actor::Actor;
+pub use builder::JobBuilder;
 pub use driven::{Caller, Pending};
 pub use error::{BoxError, Error, ErrorKind};
 pub use in_step::InStep;
-pub use job::{Job, JobBuilder};
-pub use opweave_meet::Settings;
+pub use job::Job;
 pub use run::Run;
 pub use task::Context;
 pub use tensor::Tensor;

@@ -61,6 +61,8 @@ impl Run {
 
     /// How long any one wait on this rank may last. By default there is no limit, since a slow
     /// task is not a failure. The error says what every actor is doing, and for whom it waits.
+    ///
+    /// Without a limit, ranks that wait for each other in different plans end the job.
     pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.timeout = timeout.into();
         self

@@ -77,6 +77,9 @@ impl<'a> Context<'a> {
 
     /// Room for a tensor of the task's value, right in the channel where that saves a copy.
     /// It holds whatever was there before, so write all of it.
+    ///
+    /// Fails without taking any memory if the value goes to another rank, and the tensor is past
+    /// the [pool limit](crate::JobBuilder::pool_limit).
     #[inline]
     pub fn output(&self, dtype: DType, shape: &[usize]) -> Result<TensorMut> {
         self.links

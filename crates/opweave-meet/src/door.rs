@@ -179,7 +179,7 @@ fn admit(
     let line = Line::new(stream, rank, room.me.link_timeout)?;
     // The line is known before the caller hears that it is admitted, so that a goodbye cannot
     // miss it; and no frame gets ahead of that reply.
-    let (turn, mut stream) = line.take_turn();
+    let held = line.outbox.hold();
     room.update(|state| {
         if state.leaving {
             return Err(Rebuff::Leaving);
@@ -192,8 +192,8 @@ fn admit(
         state.peers[rank].lines.push(Arc::clone(&line));
         Ok(())
     })?;
-    let _ = handshake::write_reply(&mut stream, Ok(proof));
-    drop(turn);
+    let _ = handshake::write_reply(&mut &*line.outbox.stream, Ok(proof));
+    drop(held);
     Ok(Some(line))
 }
 

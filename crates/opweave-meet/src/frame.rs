@@ -1,6 +1,8 @@
 //! What two ranks say to each other after the handshake.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
+
+use crate::wire::{invalid, read_announced, read_array};
 
 /// The longest body. Set-up data and recorded times travel here; tensors do not.
 pub(crate) const MAX_BODY: usize = 64 << 20;
@@ -48,41 +50,17 @@ impl Frame {
                 "it sent a frame of {length} bytes, past the limit of {MAX_BODY}"
             )));
         }
-        // Memory follows what arrives, not what was announced.
         let mut body = Vec::new();
-        if from.take(length.into()).read_to_end(&mut body)? < length as usize {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
+        read_announced(from, length, &mut body)?;
         Ok(Self { kind, number, body })
     }
 
-    pub(crate) fn write(
-        to: &mut impl Write,
-        kind: Kind,
-        number: u64,
-        body: &[u8],
-    ) -> io::Result<()> {
-        let length = u32::try_from(body.len()).map_err(io::Error::other)?;
-        to.write_all(
-            &[
-                &[kind as u8][..],
-                &number.to_le_bytes(),
-                &length.to_le_bytes(),
-                body,
-            ]
-            .concat(),
-        )
+    /// A body past the limit is cut short.
+    pub(crate) fn encode(kind: Kind, number: u64, body: &[u8]) -> Vec<u8> {
+        let body = &body[..body.len().min(MAX_BODY)];
+        let length = (body.len() as u32).to_le_bytes();
+        [&[kind as u8][..], &number.to_le_bytes(), &length, body].concat()
     }
-}
-
-pub(crate) fn read_array<const N: usize>(from: &mut impl Read) -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    from.read_exact(&mut bytes)?;
-    Ok(bytes)
-}
-
-pub(crate) fn invalid(message: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, message.into())
 }
 
 #[cfg(test)]
@@ -92,8 +70,7 @@ mod tests {
     #[test]
     fn every_kind_comes_back_as_written() {
         for kind in KINDS {
-            let mut bytes = Vec::new();
-            Frame::write(&mut bytes, kind, 9, b"body").unwrap();
+            let bytes = Frame::encode(kind, 9, b"body");
             let frame = Frame::read(&mut &*bytes).unwrap();
             assert_eq!(
                 (frame.kind, frame.number, &*frame.body),

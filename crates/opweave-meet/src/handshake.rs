@@ -13,8 +13,8 @@ use std::io::{self, Read, Write};
 use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256};
 
-use crate::frame::{invalid, read_array};
 use crate::settings::Settings;
+use crate::wire::{invalid, read_array};
 
 const MAGIC: [u8; 8] = *b"opweave\0";
 /// Covers all that ranks say to each other, in the transports too.

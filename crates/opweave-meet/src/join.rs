@@ -53,7 +53,7 @@ impl Arrival<'_> {
         });
         lines
             .iter()
-            .for_each(|line| line.say(Kind::Roster, 0, &roster));
+            .for_each(|line| line.say_at_length(Kind::Roster, 0, &roster));
         Ok(())
     }
 

@@ -1,5 +1,7 @@
 //! Finds the other ranks of a job, and notices when one is lost.
 //!
+//! This crate is a part of `opweave-exec`. Its API is not for other use, and may change in any release.
+//!
 //! Ranks may start in any order. Rank 0 listens, the others call until it answers, and once all
 //! are there it tells everyone where everyone else listens. From then on two ranks talk directly.
 //!
@@ -20,6 +22,8 @@
 //! # Ok::<(), opweave_meet::Error>(())
 //! ```
 
+pub mod wire;
+
 mod door;
 mod error;
 mod fork;
@@ -30,6 +34,7 @@ mod handshake;
 mod join;
 mod line;
 mod meeting;
+mod outbox;
 mod room;
 mod settings;
 

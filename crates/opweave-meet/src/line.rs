@@ -2,21 +2,24 @@
 
 use std::io::{self, BufReader};
 use std::net::{IpAddr, Shutdown, TcpStream};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
 
 use crate::error::Error;
-use crate::fork::NotInherited;
-use crate::frame::{Frame, Kind, MAX_BODY, invalid};
+use crate::frame::{Frame, Kind, MAX_BODY};
 use crate::join;
+use crate::outbox::Outbox;
 use crate::room::Room;
+use crate::wire::invalid;
 
 /// How much one rank may put in another's mailbox before any of it is collected.
 const MAX_MAILBOX: usize = 4 * MAX_BODY;
 /// What a letter counts for beyond its body, so that empty ones are bounded too.
 pub(crate) const ENVELOPE: usize = 1024;
+/// A rank that asks on and on without reading gets no more answers than this.
+const MAX_UNSENT: usize = 64;
 const KEEPALIVE_EVERY: Duration = Duration::from_secs(1);
 /// Well below the minutes after which a firewall or NAT forgets an idle connection.
 const STREAM_IDLE: Duration = Duration::from_secs(30);
@@ -34,9 +37,7 @@ pub(crate) fn keep_alive(stream: &TcpStream, link_timeout: Duration) -> io::Resu
 pub(crate) struct Line {
     peer: usize,
     peer_ip: IpAddr,
-    stream: NotInherited<TcpStream>,
-    /// Held for the length of a frame.
-    turn: Mutex<()>,
+    pub(crate) outbox: Arc<Outbox>,
 }
 
 impl Line {
@@ -59,26 +60,24 @@ impl Line {
         Ok(Arc::new(Self {
             peer,
             peer_ip,
-            stream: NotInherited::new(stream),
-            turn: Mutex::new(()),
+            outbox: Outbox::new(stream),
         }))
     }
 
-    /// Sends a frame. If that fails, so does reading, and the reader knows best what it means.
+    /// Sends a frame, without waiting.
     pub(crate) fn say(&self, kind: Kind, number: u64, body: &[u8]) {
-        let (_turn, mut stream) = self.take_turn();
-        let _ = Frame::write(&mut stream, kind, number, body);
+        self.outbox.put(Frame::encode(kind, number, body));
     }
 
-    pub(crate) fn take_turn(&self) -> (MutexGuard<'_, ()>, &TcpStream) {
-        (
-            self.turn.lock().unwrap_or_else(PoisonError::into_inner),
-            &self.stream,
-        )
+    /// Sends a frame that may be long, and waits for room, so that such frames do not pile up.
+    pub(crate) fn say_at_length(&self, kind: Kind, number: u64, body: &[u8]) {
+        self.say(kind, number, body);
+        self.outbox.flush();
     }
 
     pub(crate) fn hang_up(&self) {
-        let _ = self.stream.shutdown(Shutdown::Both);
+        self.outbox.flush();
+        let _ = self.outbox.stream.shutdown(Shutdown::Both);
     }
 
     /// Reads until the line ends, and raises the alarm if it ends without a goodbye.
@@ -97,7 +96,7 @@ impl Line {
     }
 
     fn read_frames(&self, room: &Room) -> io::Result<()> {
-        let mut stream = BufReader::with_capacity(1024, &*self.stream);
+        let mut stream = BufReader::with_capacity(1024, &*self.outbox.stream);
         loop {
             let Frame { kind, number, body } = Frame::read(&mut stream)?;
             match kind {
@@ -110,7 +109,9 @@ impl Line {
                         Some(answerer) => answerer(&body),
                         None => Vec::new(),
                     };
-                    self.say(Kind::Answer, number, &answer);
+                    if self.outbox.unsent() < MAX_UNSENT {
+                        self.say(Kind::Answer, number, &answer);
+                    }
                 }
                 Kind::Answer => room.update(|state| {
                     state

@@ -120,14 +120,15 @@ impl Meeting {
     pub fn send(&self, to: usize, topic: u64, letter: &[u8]) -> Result<()> {
         if letter.len() > MAX_BODY {
             let message = format_args!(
-                "a letter of {} bytes is past the limit of {MAX_BODY}",
-                letter.len()
+                "{} bytes of set-up data or recorded times are past the limit of {} MiB",
+                letter.len(),
+                MAX_BODY >> 20
             );
             return Err(Error::new(ErrorKind::Usage, message));
         }
         self.line(to, self.room.me.link_timeout)
             .map_err(|failed| self.explain(to, failed))?
-            .say(Kind::Letter, topic, letter);
+            .say_at_length(Kind::Letter, topic, letter);
         Ok(())
     }
 
@@ -335,15 +336,15 @@ impl Drop for Meeting {
             )
         });
         self.door.iter().for_each(Door::shut);
-        for line in lines {
+        for line in &lines {
             // The thread that raised the alarm may not have got to this line yet.
             if let Some(alarm) = self.room.alarm.get() {
                 let rank = alarm.rank().unwrap_or(self.rank());
                 line.say(Kind::Alarm, rank as u64, alarm.to_string().as_bytes());
             }
             line.say(Kind::Goodbye, 0, &[]);
-            line.hang_up();
         }
+        lines.iter().for_each(|line| line.hang_up());
         for stranger in strangers.values() {
             let _ = stranger.shutdown(Shutdown::Both);
         }

@@ -32,12 +32,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Reads the worker's environment, as set by `opweave run` or torchrun.
-    pub fn from_env() -> Result<Self> {
-        Self::from_vars(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
-    }
-
-    /// Reads the same variables as [`from_env`](Self::from_env), through `get`.
+    /// Reads a worker's variables, as set by `opweave run` or torchrun, through `get`.
     pub fn from_vars(get: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let vars = Vars(&get);
         let rank: usize = vars.required("RANK", "a rank")?;
@@ -99,18 +94,11 @@ impl Settings {
         })
     }
 
-    /// How long to wait for all ranks to come. By default `OPWEAVE_JOIN_TIMEOUT`, or 10 minutes.
+    /// Overrides `OPWEAVE_JOIN_TIMEOUT` and `OPWEAVE_LINK_TIMEOUT`, where given.
     #[must_use]
-    pub fn join_timeout(mut self, timeout: Duration) -> Self {
-        self.join_timeout = timeout;
-        self
-    }
-
-    /// How long another rank's host may be silent before that rank counts as lost. By default
-    /// `OPWEAVE_LINK_TIMEOUT`, or 10 seconds. A busy process is not silent: its kernel answers.
-    #[must_use]
-    pub fn link_timeout(mut self, timeout: Duration) -> Self {
-        self.link_timeout = timeout;
+    pub fn timeouts(mut self, join: Option<Duration>, link: Option<Duration>) -> Self {
+        self.join_timeout = join.unwrap_or(self.join_timeout);
+        self.link_timeout = link.unwrap_or(self.link_timeout);
         self
     }
 

@@ -6,6 +6,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Barrier};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -247,6 +248,37 @@ fn streams_and_answers_find_their_rank() {
         ranks[1].send(3, 0, &[]).unwrap_err().kind(),
         ErrorKind::Usage
     );
+}
+
+#[test]
+fn ranks_that_send_each_other_more_than_a_socket_holds_keep_reading() {
+    const LONG: usize = 24 << 20;
+    let ranks = Meeting::on_loopback(2).unwrap();
+    // Both reading threads are to answer at the same time, while neither reads.
+    let both_asked = Arc::new(Barrier::new(2));
+    for rank in &ranks {
+        let both_asked = Arc::clone(&both_asked);
+        rank.answer_with(move |_| (both_asked.wait(), vec![1; LONG]).1);
+    }
+    thread::scope(|scope| {
+        for rank in &ranks {
+            scope.spawn(move || {
+                let other = 1 - rank.rank();
+                let answer = rank.ask(&[other], b"?", AGES).remove(0);
+                assert_eq!(answer.unwrap().len(), LONG);
+                rank.send(other, 0, &vec![2; LONG]).unwrap();
+                assert!(rank.receive(other, 0, AGES).unwrap() == Some(vec![2; LONG]));
+            });
+        }
+    });
+}
+
+#[test]
+fn a_letter_past_the_limit_is_refused_and_the_job_goes_on() {
+    let ranks = Meeting::on_loopback(2).unwrap();
+    let error = ranks[0].send(1, 0, &vec![0; (64 << 20) + 1]).unwrap_err();
+    assert!(error.to_string().contains("limit of 64 MiB"), "{error}");
+    assert_can_talk(&ranks[0], &ranks[1]);
 }
 
 #[test]

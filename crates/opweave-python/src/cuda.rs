@@ -43,13 +43,13 @@ mod with_nccl {
         let layout = Layout::new(dtype, shape).map_err(errors::usage)?;
         let gpu = Gpu::new(device).map_err(failed)?;
         // SAFETY: `copy` is a contiguous tensor of this layout at `address` on this GPU, written on
-        // `stream`, and nobody else has it.
+        // `stream`, which torch never destroys; and nobody else has it.
         unsafe { gpu.adopt(&layout, address, stream, copy) }.map_err(failed)
     }
 
     pub(crate) fn to_torch<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
         let helper = py.import("opweave._cuda")?;
-        let device = tensor.device_buffer().map_or(0, |buffer| buffer.device());
+        let device = tensor.gpu().unwrap_or(0);
         let stream: usize = helper.call_method1("stream", (device,))?.extract()?;
         let gpu = Gpu::new(device).map_err(failed)?;
         // SAFETY: `stream` is torch's current one on this GPU, which torch never destroys, and the

@@ -14,6 +14,7 @@ mod launch;
 mod plan;
 mod runs;
 mod select;
+mod tasks;
 mod value;
 mod waiting;
 
@@ -35,7 +36,7 @@ mod _native {
         launch::{Handle, Launchers, Stream, read_job},
         main,
         plan::{Plan, Timeline, pipeline, read_graph},
-        runs::{Caller, InStep, Pending},
+        runs::{Caller, InStep, Pending, Run},
         select::Selection,
     };
 

@@ -1,4 +1,4 @@
-//! Runs that have started: in step, or driven by a caller.
+//! Runs: in step, or driven by a caller.
 
 use std::sync::Arc;
 
@@ -6,19 +6,52 @@ use opweave::exec::{self, TensorMut};
 use pyo3::prelude::*;
 
 use crate::plan::Timeline;
+use crate::tasks::Tasks;
 use crate::value::{decode_outputs, encode};
 use crate::waiting::{Closable, seconds, wait};
 
 const RUN: &str = "the run";
 
+/// A run that has not started yet.
 #[pyclass(frozen, module = "opweave._native")]
-pub(crate) struct InStep(Closable<exec::InStep<'static, ()>>);
+pub(crate) struct Run(Closable<exec::Run>, Tasks);
 
-impl InStep {
-    pub(crate) fn new(run: exec::InStep<'static, ()>) -> Self {
-        Self(Closable::new(run))
+impl Run {
+    pub(crate) fn new(run: exec::Run, tasks: Tasks) -> Self {
+        Self(Closable::new(run), tasks)
+    }
+
+    /// Leaves nothing here, since a traceback may keep this object, and with it the job.
+    fn start<T: Send>(
+        &self,
+        py: Python<'_>,
+        start: impl FnOnce(exec::Run, &Tasks) -> Result<T, exec::Error> + Send,
+    ) -> PyResult<T> {
+        let run = self.0.get(RUN)?;
+        self.0.close(py);
+        wait(py, || start(run, &self.1))
     }
 }
+
+#[pymethods]
+impl Run {
+    fn in_step(&self, py: Python<'_>) -> PyResult<InStep> {
+        let run = self.start(py, |run, tasks| run.in_step(tasks.actor()))?;
+        Ok(InStep(Closable::new(run)))
+    }
+
+    fn drive(&self, py: Python<'_>) -> PyResult<Caller> {
+        let caller = self.start(py, |run, tasks| run.drive(|_| tasks.actor()))?;
+        Ok(Caller(Closable::new(Arc::new(caller))))
+    }
+
+    fn serve(&self, py: Python<'_>) -> PyResult<()> {
+        self.start(py, |run, tasks| run.serve(|_| tasks.actor()))
+    }
+}
+
+#[pyclass(frozen, module = "opweave._native")]
+pub(crate) struct InStep(Closable<exec::InStep<'static, ()>>);
 
 #[pymethods]
 impl InStep {
@@ -46,10 +79,6 @@ impl InStep {
 pub(crate) struct Caller(Closable<Arc<exec::Caller>>);
 
 impl Caller {
-    pub(crate) fn new(caller: exec::Caller) -> Self {
-        Self(Closable::new(Arc::new(caller)))
-    }
-
     /// The clone is dropped without the interpreter lock, since the last one waits for the actors.
     fn with<T: Send>(
         &self,

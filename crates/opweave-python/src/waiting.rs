@@ -58,11 +58,18 @@ pub(crate) fn seconds(seconds: Option<f64>) -> PyResult<Option<Duration>> {
 }
 
 /// Something that `close` takes away, and whose end may wait for threads that run Python.
-pub(crate) struct Closable<T: Send>(Mutex<Option<T>>);
+pub(crate) struct Closable<T: Send>(Mutex<State<T>>);
+
+struct State<T> {
+    /// Also `None` while it is borrowed.
+    value: Option<T>,
+    closed: bool,
+}
 
 impl<T: Send> Closable<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self(Mutex::new(Some(value)))
+        let (value, closed) = (Some(value), false);
+        Self(Mutex::new(State { value, closed }))
     }
 
     /// Takes the value for the time of `call`, so that no lock is held while it runs.
@@ -72,10 +79,16 @@ impl<T: Send> Closable<T> {
         call: impl FnOnce(&mut T) -> PyResult<R>,
     ) -> PyResult<R> {
         let gone = || errors::usage(format_args!("{what} is closed, or in use by another call"));
-        let taken = self.lock().take();
+        let taken = self.lock().value.take();
         let mut value = taken.ok_or_else(gone)?;
         let outcome = call(&mut value);
-        *self.lock() = Some(value);
+        let mut state = self.lock();
+        state.value = Some(value);
+        // A `close` that came meanwhile found nothing to take.
+        if state.closed {
+            drop(state);
+            Python::try_attach(|py| self.close(py));
+        }
         outcome
     }
 
@@ -83,18 +96,22 @@ impl<T: Send> Closable<T> {
     where
         T: Clone,
     {
-        let value = self.lock().clone();
+        let value = self.lock().value.clone();
         value.ok_or_else(|| errors::usage(format_args!("{what} is closed")))
     }
 
     pub(crate) fn close(&self, py: Python<'_>) {
-        let value = self.lock().take();
+        let value = {
+            let mut state = self.lock();
+            state.closed = true;
+            state.value.take()
+        };
         if value.is_some() {
             py.detach(|| drop(value));
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<T>> {
+    fn lock(&self) -> MutexGuard<'_, State<T>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -186,6 +186,30 @@ def test_collectives_keep_each_values_kind(kind, expected):
     assert as_threads(2, worker) == expected
 
 
+def test_a_run_that_is_closed_during_a_step_ends_with_that_step():
+    graph = opweave.Graph()
+    graph.output(graph.task("close", "A", lambda: run.close() or 7))
+    with opweave.Job.alone() as job:
+        run = job.in_step(graph.plan())
+        assert run.step() == 7
+        with pytest.raises(opweave.UsageError, match="the run is closed"):
+            run.step()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "why"),
+    [
+        ({"in_flight": -1}, opweave.UsageError, "`in_flight` cannot be -1"),
+        ({"place": {"A": -1}}, opweave.UsageError, "a rank cannot be -1"),
+        ({"timeout": -1}, opweave.UsageError, "not a number of seconds"),
+        ({"time_out": 1}, TypeError, "time_out"),
+    ],
+)
+def test_bad_options_say_why(options, error, why):
+    with opweave.Job.alone() as job, pytest.raises(error, match=why):
+        job.drive(relay().plan(), **options)
+
+
 def test_graphs_and_plans_are_those_of_the_command(tmp_path):
     def command(*args):
         return subprocess.run([*OPWEAVE, *args], capture_output=True, check=True).stdout

@@ -11,6 +11,7 @@ import torch
 from opweave.torch import Pipeline, VerifyError
 from ranks import as_threads
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
 from training import assert_trains_alike, close, gradients, on_ranks, vectors
 
@@ -194,6 +195,20 @@ def test_a_model_on_the_meta_device_loads_a_state_dict(on_every_rank):
     assert nothing == {}
 
 
+def test_a_state_dict_keeps_the_names_that_hooks_give():
+    def wrapped():
+        return nn.Sequential(*map(checkpoint_wrapper, chain()))
+
+    source = wrapped().state_dict()
+    assert "5.0.bias" in source
+
+    def worker(pipe):
+        pipe.load_state_dict(source if pipe.rank == 0 else {})
+        return pipe.state_dict()
+
+    torch.testing.assert_close(on_two(wrapped(), worker)[0], source, rtol=0, atol=0)
+
+
 def test_a_state_dict_that_does_not_fit_is_refused_on_every_rank_and_changes_nothing():
     model = chain()
     wrong = chain().state_dict() | {"extra": torch.ones(1), "4.0.bias": torch.ones(5)}
@@ -272,6 +287,35 @@ def test_ranks_with_different_settings_are_told():
             Pipeline(chain(), ["3"], F.mse_loss, 2 + job.rank, job=job)
 
     as_threads(2, worker)
+
+
+def test_a_call_that_only_rank_0_makes_is_an_error_and_no_hang():
+    [(x, y, _)] = vectors(4)
+
+    def worker(pipe):
+        pipe.step(x, y)
+        with pytest.raises(opweave.PeerError, match="every rank must make the same calls"):
+            pipe.state_dict() if pipe.rank == 0 else pipe.step(x, y)
+
+    on_two(chain(), worker)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "wanted", "ranks", "chosen"),
+    [(4, "cuda", 2, 1), (1, "cuda", 2, 0), (4, "cuda:3", 1, 3), (4, "cuda:0", 2, None)],
+)
+def test_the_gpu_is_the_one_that_nccl_takes(monkeypatch, gpus, wanted, ranks, chosen):
+    from opweave.torch._device import choose_device
+
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    if chosen is None:
+        with pytest.raises(opweave.UsageError, match="sends and receives on `cuda:1`"):
+            choose_device(chain(), wanted, ranks)
+    else:
+        assert choose_device(chain(), wanted, ranks) == torch.device("cuda", chosen)
 
 
 def test_dropout_differs_between_steps_and_leaves_the_scripts_generator_alone():

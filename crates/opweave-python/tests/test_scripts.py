@@ -27,6 +27,17 @@ def test_the_manuals_programs(name, ranks, output):
     assert output in done.stdout
 
 
+def test_the_readmes_lines():
+    readme = (TESTS.parents[2] / "README.md").read_text()
+    [lines] = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    train = re.search(r"```python\n(# train.py\n.*?)```", MANUAL, re.DOTALL)[1]
+    Path("readme.py").write_text(train[: train.index("pipe = ")] + lines + "print(loss)")
+    done = as_processes(2, "readme.py")
+    assert done.returncode == 0, done.stderr
+    first, second = (float(line.split()[1]) for line in done.stdout.splitlines())
+    assert 0 < first == second < 10
+
+
 def test_the_gpu_check_on_the_cpu():
     command = [sys.executable, TESTS / "gpu_pipeline.py", "cpu"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

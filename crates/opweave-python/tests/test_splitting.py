@@ -145,6 +145,19 @@ def checkpoints(net, x):
     return net.head(x)
 
 
+def checkpoints_that_begin_with_a_stage(net, x):
+    def two_blocks(x):
+        assert x.dim() == 2
+        return net.blocks[2](net.blocks[1](x))
+
+    return net.blocks[3](checkpoint(two_blocks, net.blocks[0](x), use_reentrant=False))
+
+
+def saved_elsewhere(net, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        return net.chain(x)
+
+
 def shape_of_anothers_weight(net, x):
     return net.chain(x).to(net.blocks[0].linear.weight.dtype) / net.blocks[0].linear.weight.numel()
 
@@ -296,6 +309,8 @@ CASES = [
     (own_function, Block),
     (own_function_that_returns_its_input, Block),
     (checkpoints, Block),
+    (checkpoints_that_begin_with_a_stage, Block),
+    (saved_elsewhere, Block),
     (shape_of_anothers_weight, Block),
     (catches_everything, Block),
     (integers_and_views, Block),
@@ -391,6 +406,20 @@ def reentrant(net, x):
     return x
 
 
+def within_a_checkpoint(net, x):
+    return net.head(checkpoint(net.chain, net.stem(x), use_reentrant=False))
+
+
+def within_an_outer_checkpoint(net, x):
+    return checkpoint(checkpoints, net, x, use_reentrant=False)
+
+
+def weight_changed_on_one_rank(net, x):
+    with torch.no_grad():
+        net.scale.mul_(0.5)
+    return net.chain(x * net.scale) * net.scale
+
+
 def computed_out_of_sight(net, x):
     x = net.stem(x)
     with torch._C.DisableTorchFunction():
@@ -425,6 +454,9 @@ def buffer_on_two_ranks(net, x):
         (backwards, "`blocks.3` is called before `blocks.1`"),
         (looped, "`blocks.0.linear.weight` is used in a stage whose rank does not hold it"),
         (reentrant, "`blocks.1` is called with gradients off"),
+        (within_a_checkpoint, "`blocks.1` is called in the middle of a checkpoint"),
+        (within_an_outer_checkpoint, "`blocks.1` is called in the middle of a checkpoint"),
+        (weight_changed_on_one_rank, "`scale` changes in the forward pass"),
         (computed_out_of_sight, "by an extension that torch does not announce"),
         (views_changed_later, "two views of one tensor cross a split"),
         (through_numpy, "`numpy` returns an object of type ndarray"),

@@ -5,7 +5,7 @@
 
 pub use opweave_exec::{
     Actor, BoxError, Caller, Context, DType, Element, Error, ErrorKind, InStep, Job, JobBuilder,
-    Layout, Outputs, Pending, Run, Settings, Tensor, TensorMut, Value, device, transport,
+    Layout, Outputs, Pending, Run, Tensor, TensorMut, Value, transport,
 };
 #[cfg(feature = "nccl")]
 pub use opweave_exec_nccl as nccl;

@@ -39,7 +39,9 @@ pub(super) fn measure(
         return Ok(None);
     }
 
-    (0..WARM_UP).try_for_each(|round| verify(&mut run, peer, round))?;
+    // Before `message` is written to, so that a size past the pool limit takes no memory.
+    run.step(()).map_err(failure)?;
+    (1..WARM_UP).try_for_each(|round| verify(&mut run, peer, round))?;
     let mut times = Histogram::new();
     let mut start = Instant::now();
     for _ in 0..rounds {

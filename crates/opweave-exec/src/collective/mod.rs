@@ -121,8 +121,8 @@ impl Membership {
         let readers: Vec<_> = self
             .members
             .iter()
-            .filter(|_| self.two_rounds)
             .map(|&(actor, _)| actor)
+            .filter(|&actor| self.two_rounds && actor != self.members[self.me].0)
             .collect();
         let mut value = Value::new();
         for (index, Entry { layout, .. }) in

@@ -3,8 +3,8 @@
 //! It is a value like any other. Its first tensor lists the layout and the place of every tensor
 //! of the real value, and the rest are what travels of those that are on the host.
 
+use crate::tensor::layout::{decode_layout, encode_layout};
 use crate::tensor::{Layout, Tensor, Value};
-use crate::transport::{decode_layout, encode_layout};
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct Entry {

@@ -7,10 +7,11 @@ use opweave_graph::TaskId;
 
 use super::program::Tag;
 use crate::error::{Error, ErrorKind, Result};
+use crate::internal::{Heap, MAX_TENSORS, past_pool_limit};
 use crate::job::Job;
 use crate::setup::Stage;
 use crate::tensor::{Layout, Tensor, TensorMut, Value};
-use crate::transport::{ALWAYS_FITS, Heap, MAX_TENSORS, Received, Receiver, Sender};
+use crate::transport::{ALWAYS_FITS, Received, Receiver, Sender, THREAD};
 
 /// In a stamp, above the execution's low 32 bits and below the tag.
 const FAILED: u64 = 1 << 32;
@@ -24,7 +25,7 @@ const KINDS: [ErrorKind; 3] = [ErrorKind::Task, ErrorKind::Limit, ErrorKind::Clo
 pub(crate) struct Links {
     pub(crate) job: Job,
     pub(crate) stage: Arc<Stage>,
-    me: usize,
+    pub(super) me: usize,
     /// By the party at the other end.
     ends: Vec<End>,
     heap: Heap,
@@ -80,6 +81,11 @@ impl Links {
     #[inline]
     pub(crate) fn tensor(&mut self, layout: Layout, readers: &[usize]) -> Result<TensorMut> {
         TensorMut::lent_by(layout, |len| {
+            let limit = self.stage.pool_limit;
+            let is_pooled = |&reader: &usize| self.ends[reader].transport != Some(THREAD);
+            if len > limit.max(ALWAYS_FITS) && readers.iter().any(is_pooled) {
+                return Err(past_pool_limit(len, 0, limit));
+            }
             let lent = readers
                 .iter()
                 .find_map(|&reader| self.ends[reader].sender.as_mut()?.lend(len));

@@ -22,6 +22,7 @@ pub(crate) use program::{Program, Tag};
 
 use crate::actor::Tasks;
 use crate::board::{IDLE, Status};
+use crate::deadlock::{Awaited, Stall, What};
 use crate::device::Communicator;
 use crate::error::{Error, ErrorKind, Result, with_sources};
 use crate::recording::Recorder;
@@ -269,26 +270,30 @@ impl Core {
             readers: &compute.readers,
             links: RefCell::new(&mut self.links),
         };
-        let failed = |how: &str, why: &str| {
+        let failed = |kind, how: &str, why: &str| {
             let (task, actor) = (
                 stage.plan.graph().task(compute.task).name(),
                 stage.describe(status.program.actor),
             );
             stage.blame(
                 compute.task,
-                Error::new(
-                    ErrorKind::Task,
-                    format_args!("task `{task}` of {actor} {how}: {why}"),
-                ),
+                Error::new(kind, format_args!("task `{task}` of {actor} {how}: {why}")),
             )
         };
         match panic::catch_unwind(AssertUnwindSafe(|| tasks.call(compute.nth, &context))) {
             Ok(Ok(value)) => self.slots[compute.slot].value = value,
-            Ok(Err(cause)) => self.spoil(
-                compute.slot,
-                failed("failed", &with_sources(&*cause)).caused_by(cause),
-            ),
-            Err(panic) => self.spoil(compute.slot, failed("panicked", panic_message(&*panic))),
+            Ok(Err(cause)) => {
+                let kind = match cause.downcast_ref().map(Error::kind) {
+                    Some(ErrorKind::Limit) => ErrorKind::Limit,
+                    _ => ErrorKind::Task,
+                };
+                let failure = failed(kind, "failed", &with_sources(&*cause));
+                self.spoil(compute.slot, failure.caused_by(cause));
+            }
+            Err(panic) => {
+                let failure = failed(ErrorKind::Task, "panicked", panic_message(&*panic));
+                self.spoil(compute.slot, failure);
+            }
         }
         Ok(())
     }
@@ -306,7 +311,7 @@ impl Core {
         while !self.slots[slot].arrived {
             let (tag, failure) = match next_message(
                 &mut self.links,
-                from,
+                (from, wanted),
                 self.execution,
                 limits,
                 &mut self.slots[slot].value,
@@ -337,8 +342,13 @@ impl Core {
         if let Some(earlier) = self
             .execution
             .checked_sub(self.links.stage.in_flight as u64)
-            && let Err(closed) =
-                next_message(&mut self.links, from, earlier, limits, &mut Value::new())?
+            && let Err(closed) = next_message(
+                &mut self.links,
+                (from, Tag::NEXT),
+                earlier,
+                limits,
+                &mut Value::new(),
+            )?
         {
             self.fail(closed);
         }
@@ -366,18 +376,32 @@ impl Core {
 #[inline]
 fn next_message(
     links: &mut Links,
-    from: usize,
+    (from, wanted): (usize, Tag),
     execution: u64,
     limits: Limits,
     value: &mut Value,
 ) -> Result<Result<(Tag, Option<Error>)>> {
-    let wait = Wait::new(limits);
+    let (wait, mut stall) = (Wait::new(limits), None);
     loop {
         match links.receive(from, execution, wait.slice(), value)? {
             Arrival::Value(tag) => return Ok(Ok((tag, None))),
             Arrival::Failure(tag, failure) => return Ok(Ok((tag, Some(failure)))),
             Arrival::Closed(closed) => return Ok(Err(closed)),
             Arrival::Nothing => wait.check(&links.job, links.stage.run)?,
+        }
+        // A driven run's caller may be on any thread, so nothing can be said of when it goes on.
+        if limits.timeout.is_none() && links.stage.caller().is_none() {
+            let awaited = Awaited {
+                from: links.stage.ranks[from],
+                run: links.stage.run,
+                what: What::Message {
+                    execution,
+                    to: links.me,
+                    tag: wanted.0,
+                },
+            };
+            let stall = stall.get_or_insert_with(|| Stall::new(&links.job, awaited));
+            stall.check()?;
         }
     }
 }

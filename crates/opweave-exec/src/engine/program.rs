@@ -120,6 +120,20 @@ pub(super) struct Compute {
 }
 
 impl Program {
+    /// Whether a step before `step` sends the message with `tag` to the actor `reader`.
+    pub(crate) fn sends_before(&self, step: usize, reader: usize, wanted: Tag) -> bool {
+        let in_round =
+            |member: &Membership, round| Tag::round(member.members[member.me].1, round) == wanted;
+        self.steps.iter().take(step).any(|step| match step.action {
+            Action::Write { to, tag, .. }
+            | Action::Signal { to, tag }
+            | Action::Announce { to, tag, .. } => (to, tag) == (reader, wanted),
+            Action::Offer(ref member) => in_round(member, 0),
+            Action::Combine(ref member) => in_round(member, 1),
+            _ => false,
+        })
+    }
+
     /// What an actor at `step` is doing, or `None` between executions.
     pub(crate) fn describe(&self, step: usize) -> Option<String> {
         let Step { action, op, .. } = self.steps.get(step)?;

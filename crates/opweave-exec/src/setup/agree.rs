@@ -30,7 +30,7 @@ pub(super) struct Card {
     in_flight: usize,
     record: bool,
     emulate: bool,
-    pub(super) pool_limit: usize,
+    pool_limit: usize,
     pub(super) transports: Vec<String>,
     /// The same for ranks under one running kernel.
     pub(super) host: String,
@@ -120,11 +120,13 @@ pub(super) fn agree(run: &Run, number: u64, cards: &[Card]) -> Result<Stage> {
     ranks.extend(caller);
     let on_device = uses_nccl && !run.job.options().emulate_nccl();
     let record = cards.iter().any(|card| card.record);
+    let pool_limit = cards.iter().map(|card| card.pool_limit).max().unwrap_or(0);
     Stage::new(
         number,
         run.plan.clone(),
         ranks,
         in_flight,
+        pool_limit,
         record,
         on_device,
     )

@@ -15,6 +15,7 @@ pub(crate) use stage::Stage;
 pub(crate) use traffic::Traffic;
 
 use crate::actor::Actor;
+use crate::deadlock::Seat;
 use crate::engine::{Engine, Links, Program};
 use crate::error::{Error, ErrorKind, Result};
 use crate::post::Post;
@@ -25,6 +26,7 @@ use crate::run::Run;
 pub(crate) struct Started<'a, S> {
     pub(crate) actors: Vec<(Engine, Actor<'a, S>)>,
     pub(crate) caller: Option<Links>,
+    pub(crate) seat: Arc<Seat>,
 }
 
 pub(crate) fn start<'a, S>(
@@ -34,9 +36,11 @@ pub(crate) fn start<'a, S>(
 ) -> Result<Started<'a, S>> {
     run.job.check()?;
     let board = run.job.board();
+    let number = board.start_run();
     let post = Post {
         job: &run.job,
-        run: board.start_run(),
+        run: number,
+        seat: &board.ledger.seat(number),
         timeout: run.timeout,
     };
     let started = set_up(&post, run, role, actor);
@@ -120,6 +124,7 @@ fn set_up<'a, S>(
     Ok(Started {
         actors: engines.zip(actors).collect(),
         caller,
+        seat: Arc::clone(post.seat),
     })
 }
 

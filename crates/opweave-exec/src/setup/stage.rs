@@ -16,6 +16,7 @@ pub(crate) struct Stage {
     /// The rank of each party.
     pub(crate) ranks: Vec<usize>,
     pub(crate) in_flight: usize,
+    pub(crate) pool_limit: usize,
     pub(crate) record: bool,
     /// Whether `nccl` edges go through a device transport.
     pub(crate) on_device: bool,
@@ -30,6 +31,7 @@ impl Stage {
         plan: Plan,
         ranks: Vec<usize>,
         in_flight: usize,
+        pool_limit: usize,
         record: bool,
         on_device: bool,
     ) -> Result<Self> {
@@ -38,6 +40,7 @@ impl Stage {
             plan,
             ranks,
             in_flight,
+            pool_limit,
             record,
             on_device,
             groups: Vec::new(),

@@ -10,7 +10,7 @@ use crate::device::{Communicator, DeviceSetup};
 use crate::engine::Links;
 use crate::error::{Error, ErrorKind, Result, with_sources};
 use crate::post::Post;
-use crate::transport::{self, Lane, Wiring};
+use crate::transport::{self, Lane, THREAD, Wiring};
 
 /// The links of each party on this rank.
 pub(super) fn open_lanes(
@@ -38,10 +38,10 @@ pub(super) fn open_lanes(
             let (sender, receiver) = transport::queue();
             links
                 .entry(from)
-                .and_modify(|links| links.end(to, "thread").sender = Some(sender));
+                .and_modify(|links| links.end(to, THREAD).sender = Some(sender));
             links
                 .entry(to)
-                .and_modify(|links| links.end(from, "thread").receiver = Some(receiver));
+                .and_modify(|links| links.end(from, THREAD).receiver = Some(receiver));
         } else {
             waiting.insert(
                 id,
@@ -55,7 +55,6 @@ pub(super) fn open_lanes(
         }
     }
 
-    let pool_limit = cards.iter().map(|card| card.pool_limit).max().unwrap_or(0);
     let ranks_on_host = cards
         .iter()
         .filter(|card| card.host == cards[me].host)
@@ -76,28 +75,20 @@ pub(super) fn open_lanes(
         let opened = transport.open(&Wiring {
             post,
             lanes,
-            pool_limit,
+            pool_limit: stage.pool_limit,
             ranks_on_host,
         })?;
-        for (id, sender) in opened
-            .senders
-            .into_iter()
-            .filter(|(id, _)| waiting.remove(id).is_some())
-        {
+        for (id, sender) in opened.senders {
             let (from, to) = pair(id);
-            links
-                .entry(from)
-                .and_modify(|links| links.end(to, name).sender = Some(sender));
+            if let (Some(_), Some(links)) = (waiting.remove(&id), links.get_mut(&from)) {
+                links.end(to, name).sender = Some(sender);
+            }
         }
-        for (id, receiver) in opened
-            .receivers
-            .into_iter()
-            .filter(|(id, _)| waiting.remove(id).is_some())
-        {
+        for (id, receiver) in opened.receivers {
             let (from, to) = pair(id);
-            links
-                .entry(to)
-                .and_modify(|links| links.end(from, name).receiver = Some(receiver));
+            if let (Some(_), Some(links)) = (waiting.remove(&id), links.get_mut(&to)) {
+                links.end(from, name).receiver = Some(receiver);
+            }
         }
     }
     match waiting.values().next() {

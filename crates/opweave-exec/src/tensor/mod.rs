@@ -95,6 +95,7 @@ impl Tensor {
     }
 
     /// A tensor in the memory of a GPU.
+    #[doc(hidden)]
     pub fn on_device(dtype: DType, shape: &[usize], buffer: Arc<dyn DeviceBuffer>) -> Result<Self> {
         let layout = Layout::new(dtype, shape)?;
         check_size(&layout, buffer.byte_len())?;
@@ -156,7 +157,13 @@ impl Tensor {
         }
     }
 
-    /// The GPU memory that holds the elements, or `None` for a tensor on the host.
+    /// The number of the GPU that holds the elements, or `None` for a tensor on the host.
+    pub fn gpu(&self) -> Option<usize> {
+        self.device_buffer().map(|buffer| buffer.device())
+    }
+
+    /// The GPU memory that holds the elements.
+    #[doc(hidden)]
     #[inline]
     pub fn device_buffer(&self) -> Option<&Arc<dyn DeviceBuffer>> {
         match &self.buffer {
@@ -245,8 +252,8 @@ impl PartialEq for Tensor {
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.device_buffer(), self.bytes()) {
-            (Some(buffer), _) => write!(f, "Tensor({} on GPU {})", self.layout, buffer.device()),
+        match (self.gpu(), self.bytes()) {
+            (Some(gpu), _) => write!(f, "Tensor({} on GPU {gpu})", self.layout),
             (_, Ok(bytes)) if bytes.len() <= INLINE_BYTES => {
                 write!(f, "Tensor({}, {bytes:02x?})", self.layout)
             }

@@ -9,30 +9,23 @@
 //! - A transport need not notice that a peer has died. Waits come in short slices, and between
 //!   them the executor asks the ranks' meeting.
 
-mod spin;
+pub(crate) mod spin;
 mod threads;
 mod wiring;
 
 use std::time::Duration;
 
-pub use opweave_meet::Birthplace;
-pub use spin::Spin;
-pub(crate) use threads::{Threads, queue};
+pub(crate) use threads::{THREAD, Threads, queue};
 pub use wiring::{Lane, Opened, Wiring};
 
 use crate::error::Result;
-pub use crate::tensor::INLINE_BYTES;
-pub use crate::tensor::layout::{decode_layout, encode_layout};
-pub use crate::tensor::loan::{Heap, Lender, Loan, LoanMut};
-use crate::tensor::{Layout, Tensor, Value};
+use crate::tensor::loan::LoanMut;
+use crate::tensor::{Tensor, Value};
 pub use crate::watch::Watch;
 
 /// A message of one flat tensor of at most this many bytes never fails for lack of room. That is
 /// how the news that something else did not fit gets through.
 pub const ALWAYS_FITS: usize = 440;
-
-/// The most tensors in one message.
-pub const MAX_TENSORS: usize = 1 << 20;
 
 /// A way to carry host tensors between ranks.
 pub trait Transport: Send + Sync {
@@ -53,6 +46,7 @@ pub trait Sender: Send {
     fn send(&mut self, stamp: u64, tensors: &[Tensor]) -> Result<()>;
 
     /// Memory for `len` bytes, aligned to 16, that `send` would not have to copy.
+    #[doc(hidden)]
     fn lend(&mut self, _len: usize) -> Option<LoanMut> {
         None
     }
@@ -78,16 +72,4 @@ pub enum Received {
     Nothing,
     /// The sender has closed the lane, and all its messages have been read.
     Closed,
-}
-
-/// A tensor whose elements are `loan`.
-#[inline]
-pub fn lent_tensor(layout: Layout, loan: Loan) -> Result<Tensor> {
-    Tensor::from_loan(layout, loan)
-}
-
-/// The loan that holds `tensor`'s elements, if they are lent.
-#[inline]
-pub fn loan_of(tensor: &Tensor) -> Option<&Loan> {
-    tensor.loan()
 }

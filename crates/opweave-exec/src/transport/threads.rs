@@ -5,10 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use super::{Opened, Received, Receiver, Sender, Spin, Transport, Wiring};
+use super::spin::Spin;
+use super::{Opened, Received, Receiver, Sender, Transport, Wiring};
 use crate::error::Result;
 use crate::lock;
 use crate::tensor::{Tensor, Value};
+
+/// The name of every lane within a process.
+pub(crate) const THREAD: &str = "thread";
 
 /// The transport of ranks that are threads. They all share one.
 #[derive(Default)]
@@ -19,7 +23,7 @@ pub(crate) struct Threads {
 
 impl Transport for Threads {
     fn name(&self) -> &'static str {
-        "thread"
+        THREAD
     }
 
     fn open(&self, wiring: &Wiring<'_>) -> Result<Opened> {

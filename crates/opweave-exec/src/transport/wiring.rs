@@ -70,11 +70,13 @@ impl Wiring<'_> {
     }
 
     /// How many of the job's ranks run on this host, this one included.
+    #[doc(hidden)]
     pub fn ranks_on_host(&self) -> usize {
         self.ranks_on_host
     }
 
-    /// Sends set-up data to the same transport on `peer`, without waiting.
+    /// Sends set-up data of up to 64 MiB to the same transport on `peer`, without waiting for it
+    /// to be heard.
     pub fn tell(&self, peer: usize, letter: &[u8]) -> Result<()> {
         self.post.send(peer, letter)
     }
@@ -95,11 +97,9 @@ impl Wiring<'_> {
 
     /// The other end of [`connect`](Self::connect).
     pub fn accept(&self, lane: &Lane, number: u8) -> Result<TcpStream> {
-        self.post.wait(|slice| {
-            self.post
-                .meeting()
-                .accept(lane.peer, label(lane, number), slice)
-        })
+        let (meeting, label) = (self.post.meeting(), label(lane, number));
+        self.post
+            .wait(|slice| Ok(meeting.accept(lane.peer, label, slice)?))
     }
 
     /// For background threads, to learn that the job is over.

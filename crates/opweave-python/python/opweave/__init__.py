@@ -16,10 +16,11 @@ from opweave._errors import (
     UsageError,
     WaitTimeout,
 )
-from opweave._exec import Caller, Future, InStep, Job, join
+from opweave._exec import Job, join
 from opweave._graph import Graph, Plan, Timeline
 from opweave._launch import JobHandle, LogChunk, Status, attach, dry_run, jobs, launch, queues, run
 from opweave._native import VERSION as __version__
+from opweave._runs import Caller, Future, InStep
 from opweave._select import Dropped, Environment, InstanceType, JobQueue, Queues
 from opweave._spec import JobSpec, Mount, Role
 

@@ -51,7 +51,7 @@ class TaskError(RunError):
 
 
 class PeerError(RunError):
-    """Another rank never came, has left or was lost."""
+    """Another rank never came, has left or was lost, or the ranks wait for each other."""
 
 
 def describe(error: BaseException) -> str:

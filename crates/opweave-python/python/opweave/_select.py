@@ -59,7 +59,7 @@ class JobQueue:
     environments: Sequence[Environment] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Dropped:
     """Which selector dropped the queue called `name`, and why."""
 
@@ -125,7 +125,10 @@ class Queues(Sequence[JobQueue]):
     @property
     def dropped(self) -> list[Dropped]:
         """The queues that the selectors so far have dropped."""
-        return [Dropped(*dropped) for dropped in self._native.dropped()]
+        return [
+            Dropped(name=name, stage=stage, reason=reason)
+            for name, stage, reason in self._native.dropped()
+        ]
 
     @property
     def warnings(self) -> list[str]:

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use opweave::exec::device::{
-    Cancel, Communicator, DeviceBuffer, DeviceCollective, DeviceSetup, DeviceTransport,
-};
 use opweave::exec::{Actor, BoxError, DType, ErrorKind, Job, Layout, Tensor, Value};
 use opweave::graph::{Collective, CollectiveKind, Transport};
+use opweave_exec::device::{
+    Cancel, Communicator, DeviceBuffer, DeviceCollective, DeviceSetup, DeviceTransport,
+};
 
 use crate::common::*;
 
@@ -161,7 +161,7 @@ fn seen(value: &Value) -> Vec<(i64, bool)> {
         .map(|tensor| {
             (
                 tensor.to_host().unwrap().item().unwrap(),
-                tensor.device_buffer().is_some(),
+                tensor.gpu().is_some(),
             )
         })
         .collect()

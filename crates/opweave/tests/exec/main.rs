@@ -4,6 +4,7 @@
 
 mod collectives;
 mod common;
+mod deadlock;
 mod device;
 mod driven;
 mod in_step;

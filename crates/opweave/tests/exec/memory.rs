@@ -156,6 +156,35 @@ fn a_value_past_the_pool_limit_fails_its_execution_by_name() {
 }
 
 #[test]
+fn room_past_the_pool_limit_is_refused_before_it_is_taken() {
+    let plan = plan(&graph("a@A b@B<a"));
+    for (name, builder) in transports() {
+        on_ranks(builder.pool_limit(1 << 20), 2, |job| {
+            let actor = relay().task("a", |(), task| Ok(task.output(DType::U8, &[2 << 20])?));
+            let outcome = job.run(&plan).in_step(actor).unwrap().step(());
+            // Threads hand values over, and have no pool.
+            if name == "thread" {
+                return drop(outcome.unwrap());
+            }
+            let error = outcome.unwrap_err();
+            assert_eq!((error.kind(), error.task()), (ErrorKind::Limit, Some("a")));
+            assert_says(&error, &["2.0 MiB is past the pool limit of 1.0 MiB"]);
+        });
+    }
+}
+
+#[test]
+fn a_value_of_too_many_tensors_fails_its_execution_by_name() {
+    let plan = plan(&graph("a@A b@B<a"));
+    on_ranks(Job::builder(), 2, |job| {
+        let actor = relay().task("a", |(), _| Ok(vec![number(0); (1 << 20) + 1]));
+        let error = job.run(&plan).in_step(actor).unwrap().step(()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Limit);
+        assert_says(&error, &["at most 1048576 tensors"]);
+    });
+}
+
+#[test]
 fn a_failure_gets_through_even_without_any_pool() {
     let plan = plan(&graph("a@A b@B<a"));
     for (_, builder) in transports().into_iter().skip(1) {

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from opweave.torch import _tape
+from opweave.torch import _checkpoints, _tape
 from opweave.torch._audit import Audit
 from opweave.torch._errors import SplitError
 from opweave.torch._layout import Layout
@@ -115,6 +115,8 @@ class _Pass(TorchFunctionMode):
         self._on_stack = self._listening = False
         self._within_sealed = False
         self._refused = False
+        # The checkpoints within which this stage has computed something.
+        self._checkpoints: list[Any] = []
         self._handover: Handover | None = None
 
     def run(self, forward: Callable[[], Any]) -> Any:
@@ -208,6 +210,11 @@ class _Pass(TorchFunctionMode):
             if self._is_first or not self._is_last:
                 self._listen()
             return
+        if self._checkpoints and any(one in self._checkpoints for one in _checkpoints.active()):
+            raise SplitError(
+                f"`{name}` is called in the middle of a checkpoint\n"
+                "hint: split where a checkpoint begins"
+            )
         labels, tensors = self.numbering.depart(name)
         if not torch.is_grad_enabled():
             if self._wants_gradients and any(label[1] for label in labels):
@@ -245,6 +252,8 @@ class _Pass(TorchFunctionMode):
             why = f"`{name}` returns an object of type {kind}, which later stages cannot be given"
             written, self._refused = [_tape.REFUSED, why], True
         self._tape.append([what, written, adopted])
+        if what not in METADATA:
+            self._checkpoints += _checkpoints.active()
 
     def _replay(self, what: str | int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._replayed == len(self._tape) or self._tape[self._replayed][0] != what:

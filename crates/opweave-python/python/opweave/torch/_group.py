@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from opweave._exec import InStep, Job
+from opweave._exec import Job
 from opweave._graph import Graph
+from opweave._runs import InStep
 
 # Large tensors go in pieces, which keeps shared memory small: a container has only 64 MB of it.
 _PIECE_BYTES = 4 << 20

@@ -12,10 +12,12 @@ import torch
 from torch import nn
 
 from opweave._errors import TaskError, UsageError
-from opweave._exec import InStep, Job, join
+from opweave._exec import Job, join
 from opweave._graph import Timeline
+from opweave._runs import InStep
 from opweave.torch import _state
 from opweave.torch._batch import Batch
+from opweave.torch._device import choose_device
 from opweave.torch._errors import SplitError
 from opweave.torch._forward import Splitter
 from opweave.torch._group import Group
@@ -41,8 +43,8 @@ class Pipeline:
         count: gets the target of one microbatch, and returns the number of things that `loss` is
             the mean over, such as the tokens that are not padding. By default, the rows.
         whole: keyword inputs that are not to be cut, though their first dimension is the batch's.
-        device: where this rank's stages run; `cuda` is the GPU `LOCAL_RANK`. By default, where
-            the model is.
+        device: where this rank's stages run; `cuda` is the only GPU that it sees, or else number
+            `LOCAL_RANK`. By default, where the model is.
         job: by default the one that this process was started in, or else this process alone.
         timeout: how many seconds any one wait for another rank may last; for ever by default.
         record: whether to keep the times of each step, for `timeline`.
@@ -72,8 +74,9 @@ class Pipeline:
         self._record = record
 
         self._group = Group(job, timeout)
+        device = choose_device(model, device, job.world_size)
         rank_of = dict(sorted((action.stage, action.rank) for action in self._actions))
-        self._weights = Weights(layout, list(rank_of.values()), self._group, _device(model, device))
+        self._weights = Weights(layout, list(rank_of.values()), self._group, device)
         self._splitter = Splitter(layout, self._weights)
         self._stages = Stages(self._splitter, loss)
         self._randomness = OwnRandomness(job.rank, self.device)
@@ -253,22 +256,3 @@ def _defaults(model: nn.Module) -> dict[str, Any]:
     if hasattr(model, "config") and "use_cache" in inspect.signature(model.forward).parameters:
         return {"use_cache": False}
     return {}
-
-
-def _device(model: nn.Module, wanted: torch.device | str | None) -> torch.device:
-    if wanted is None:
-        devices = {one.device for one in model.parameters() if not one.is_meta}
-        if len(devices) > 1:
-            raise UsageError("the model is on several devices\nhint: pass `device`")
-        wanted = devices.pop() if devices else "cpu"
-    device = torch.device(wanted)
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda":
-        raise UsageError(f"a pipeline runs on `cpu` or `cuda`, not on `{device}`")
-    if not torch.cuda.is_available():
-        raise UsageError("the device is `cuda`, but torch finds no GPU")
-    if device.index is None:
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    torch.cuda.set_device(device)
-    return device

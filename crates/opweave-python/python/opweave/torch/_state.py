@@ -16,22 +16,20 @@ _SHOWN = 5
 
 def gather(weights: Weights) -> dict[str, Any]:
     """On rank 0, the state dict on the CPU. Tied weights are one tensor under each name."""
-    state = weights.model.state_dict(keep_vars=True)
+    state, by_key = weights.in_state_dict()
     copies: dict[Weight, torch.Tensor | None] = {}
-    for name in state:
-        weight = weights.by_name.get(name)
-        if weight is not None:
-            if weight not in copies:
-                copies[weight] = weights.fetch(weight, weights.current(weight))
-            state[name] = copies[weight]
+    for key, weight in by_key.items():
+        if weight not in copies:
+            copies[weight] = weights.fetch(weight, weights.current(weight))
+        state[key] = copies[weight]
     return state if weights.group.rank == 0 else {}
 
 
 def scatter(weights: Weights, state: Mapping[str, Any] | None, strict: bool) -> None:
     """Loads each rank's part from its own `state`, or from rank 0's if any rank has none."""
     group, state = weights.group, state or {}
-    expected = weights.model.state_dict(keep_vars=True)
-    problems = _problems(weights, state, expected, strict) if state or group.rank == 0 else ""
+    expected, by_key = weights.in_state_dict()
+    problems = _problems(by_key, state, expected, strict) if state or group.rank == 0 else ""
     reports = group.gather((bool(state), problems))
     for rank, (_, problems) in enumerate(reports):
         if problems:
@@ -41,7 +39,7 @@ def scatter(weights: Weights, state: Mapping[str, Any] | None, strict: bool) -> 
     given = [name for name in state if name in expected]
     if from_rank_0:
         given = group.share(given)
-    names = {weights.by_name[name]: name for name in given if name in weights.by_name}
+    names = {by_key[name]: name for name in given if name in by_key}
     with torch.no_grad():
         for weight, name in names.items():
             own = weights.current(weight) if weights.holds(weight) else None
@@ -54,26 +52,29 @@ def scatter(weights: Weights, state: Mapping[str, Any] | None, strict: bool) -> 
             weights.unloaded.discard(weight)
 
     # What modules save through `get_extra_state`.
-    extra = {name: state.get(name) for name in given if name not in weights.by_name}
+    extra = {name: state.get(name) for name in given if name not in by_key}
     if extra:
         weights.model.load_state_dict(group.share(extra) if from_rank_0 else extra, strict=False)
 
 
 def _problems(
-    weights: Weights, state: Mapping[str, Any], expected: Mapping[str, Any], strict: bool
+    by_key: Mapping[str, Weight],
+    state: Mapping[str, Any],
+    expected: Mapping[str, Any],
+    strict: bool,
 ) -> str:
     problems = []
     for name, value in state.items():
-        weight = weights.by_name.get(name)
+        weight = by_key.get(name)
         if name not in expected:
             problems += [f"`{name}` is unknown"] if strict else []
         elif weight is not None and getattr(value, "shape", None) != weight.shape:
             shape = tuple(getattr(value, "shape", ()))
             problems.append(f"`{name}` has shape {shape}, not {tuple(weight.shape)}")
+    # Files often hold a tied weight under only one of its names.
+    given = {by_key[name] for name in state if name in by_key}
     for name in expected if strict else ():
-        # Files often hold a tied weight under only one of its names.
-        names = weights.by_name[name].names if name in weights.by_name else [name]
-        if not any(one in state for one in names):
+        if name not in state and by_key.get(name) not in given:
             problems.append(f"`{name}` is missing")
     more = f", and {len(problems) - _SHOWN} more" if len(problems) > _SHOWN else ""
     return ", ".join(problems[:_SHOWN]) + more

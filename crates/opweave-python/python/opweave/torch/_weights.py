@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -54,7 +55,7 @@ class Weights:
         self.transport = "nccl" if device.type == "cuda" else "host"
         self.all = _find(layout, rank_of)
         self.numbers = {id(weight.tensor): number for number, weight in enumerate(self.all)}
-        self.by_name = {name: weight for weight in self.all for name in weight.names}
+        self._by_name = {name: weight for weight in self.all for name in weight.names}
         # Those that were on the meta device, and have had no values since.
         self.unloaded: set[Weight] = set()
         # Those that more than one rank holds.
@@ -84,6 +85,13 @@ class Weights:
         """A module may have replaced a buffer with another tensor."""
         path, _, name = weight.names[0].rpartition(".")
         return getattr(self.model.get_submodule(path), name)
+
+    def in_state_dict(self) -> tuple[dict[str, Any], dict[str, Weight]]:
+        """This rank's state dict, and the weight under each key. Hooks may have renamed those."""
+        state = self.model.state_dict(keep_vars=True)
+        known = {id(self.current(weight)): weight for weight in self.all}
+        found = {key: known.get(id(value), self._by_name.get(key)) for key, value in state.items()}
+        return state, {key: weight for key, weight in found.items() if weight is not None}
 
     def fetch(self, weight: Weight, tensor: torch.Tensor | None) -> torch.Tensor | None:
         """On rank 0, a copy on the CPU of the owner's `tensor`, which is shaped like `weight`."""
@@ -124,13 +132,10 @@ class Weights:
         flags = bytearray()
         for weight, version in zip(self._common, self._versions, strict=True):
             tensor = weight.tensor
-            if not self.holds(weight):
-                flags.append(0)
-            elif weight.is_parameter:
-                has_gradient = tensor.grad is not None
-                flags.append(_USED | _HAS_GRADIENT if has_gradient else _USED * weight.used_here)
-            else:
-                flags.append(_USED * weight.used_here | _CHANGED * (tensor._version != version))
+            flag = _USED * weight.used_here | _CHANGED * (tensor._version != version)
+            if weight.is_parameter and tensor.grad is not None:
+                flag |= _USED | _HAS_GRADIENT
+            flags.append(flag if self.holds(weight) else 0)
         return bytes(flags)
 
     def end_step(self, reports: list[bytes], settle: bool) -> None:
@@ -138,16 +143,16 @@ class Weights:
         try:
             for weight, flags in zip(self._common, zip(*reports, strict=True), strict=False):
                 users = {rank for rank, flag in enumerate(flags) if flag & (_USED | _CHANGED)}
-                if weight.is_parameter and not settle:
-                    continue
-                weight.users = tuple(sorted(users.union(weight.users)))
-                if weight.is_parameter:
-                    self._settle(weight, any(flag & _HAS_GRADIENT for flag in flags))
-                elif len(weight.users) > 1 and any(flag & _CHANGED for flag in flags):
+                users.update(weight.users)
+                if len(users) > 1 and any(flag & _CHANGED for flag in flags):
                     raise SplitError(
-                        f"the buffer `{weight.names[0]}` changes in the forward pass, and is used "
-                        "on more than one rank\nhint: keep its uses within one stage"
+                        f"`{weight.names[0]}` changes in the forward pass, and is used on more "
+                        "than one rank\nhint: keep its uses within one stage"
                     )
+                if settle or not weight.is_parameter:
+                    weight.users = tuple(sorted(users))
+                if settle and weight.is_parameter:
+                    self._settle(weight, any(flag & _HAS_GRADIENT for flag in flags))
         finally:
             self._put_back()
         self._common = [weight for weight in self._common if len(weight.ranks) > 1]

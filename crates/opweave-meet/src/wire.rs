@@ -1,0 +1,25 @@
+//! Reading what a peer has sent, here and in the transports.
+
+use std::io::{self, Read};
+
+/// The next `N` bytes.
+#[inline]
+pub fn read_array<const N: usize>(from: &mut impl Read) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    from.read_exact(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// Adds the next `length` bytes to `bytes`. Memory follows what arrives, not what was announced.
+#[inline]
+pub fn read_announced(from: &mut impl Read, length: u32, bytes: &mut Vec<u8>) -> io::Result<()> {
+    if from.take(length.into()).read_to_end(bytes)? < length as usize {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(())
+}
+
+/// The error for bytes that make no sense.
+pub fn invalid(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, message.into())
+}
