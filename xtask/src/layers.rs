@@ -1,4 +1,4 @@
-//! Checks that the published crates depend on each other one way, as docs/architecture.md says.
+//! Checks that the crates depend on each other one way, as docs/architecture.md says.
 
 use anyhow::{Context, Result, ensure};
 
@@ -28,17 +28,13 @@ fn short(name: &str) -> &str {
 }
 
 pub(crate) fn check(workspace: &Workspace) -> Result<()> {
-    for package in workspace
-        .packages
-        .iter()
-        .filter(|package| package.publish.is_none())
-    {
+    for package in workspace.products() {
         let name = &package.name;
         let allowed = may_use(short(name)).with_context(|| format!("{name} has no layer"))?;
         let used = package
             .dependencies
             .iter()
-            .filter(|used| used.kind.is_none());
+            .filter(|used| used.kind.as_deref() != Some("dev"));
         for used in used
             .map(|used| &used.name)
             .filter(|used| used.starts_with("opweave"))

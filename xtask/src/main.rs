@@ -5,6 +5,7 @@
 mod bench;
 mod fuzz;
 mod gpu;
+mod install;
 mod instance_types;
 mod layers;
 mod lint;
@@ -37,6 +38,8 @@ enum Task {
     Corpus { dir: PathBuf },
     /// Measure opweave beside its peers
     Bench(bench::Args),
+    /// Install and build opweave outside the checkout, in each way that a user can
+    Install(install::Args),
     /// Build the tests that need a GPU, to copy to a machine that has one
     Gpu(gpu::Args),
     /// Generate the table of EC2 instance types from the output of `aws ec2 describe-instance-types`
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Corpus { dir } => corpus(dir),
         Task::Bench(args) => bench::run(&args),
+        Task::Install(args) => install::run(&args),
         Task::Gpu(args) => gpu::run(&args),
         Task::InstanceTypes { files } => instance_types::run(&files),
     };
@@ -70,4 +74,32 @@ fn corpus(dir: PathBuf) -> Result<()> {
     cargo("run --locked --release --package opweave-corpus --")
         .arg(path::absolute(dir)?)
         .run()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn the_manual_names_only_tasks_and_flags_that_exist() {
+        let docs = fs::read_dir(shell::root().join("docs")).unwrap();
+        let pages = docs.map(|entry| entry.unwrap().path());
+        let mut seen = 0;
+        for page in pages.chain([shell::root().join("README.md")]) {
+            let text = fs::read_to_string(&page).unwrap_or_default();
+            for rest in text.split("cargo xtask ").skip(1) {
+                let line = rest.split(['`', '\n', '#']).next().unwrap();
+                // What is in brackets is optional, and often only a placeholder.
+                let words = line.split('[').next().unwrap().split_whitespace();
+                let parsed = Task::try_parse_from(["xtask"].into_iter().chain(words));
+                if let Err(error) = parsed.map(drop) {
+                    assert!(!error.use_stderr(), "{}: {line}\n{error}", page.display());
+                }
+                seen += 1;
+            }
+        }
+        assert!(seen > 0);
+    }
 }

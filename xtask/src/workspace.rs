@@ -1,5 +1,6 @@
 //! What Cargo and git know about the workspace.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -16,7 +17,10 @@ pub(crate) struct Workspace {
 #[derive(Deserialize)]
 pub(crate) struct Package {
     pub(crate) name: String,
+    pub(crate) version: String,
+    pub(crate) manifest_path: PathBuf,
     pub(crate) dependencies: Vec<Dependency>,
+    pub(crate) features: BTreeMap<String, Vec<String>>,
     /// An empty list for `publish = false`.
     pub(crate) publish: Option<Vec<String>>,
 }
@@ -32,6 +36,14 @@ impl Workspace {
     pub(crate) fn load() -> Result<Self> {
         let json = cargo("metadata --format-version 1 --no-deps").read()?;
         Ok(serde_json::from_str(&json)?)
+    }
+
+    /// The packages that users get, as opposed to benchmarks, stand-ins and xtask.
+    pub(crate) fn products(&self) -> impl Iterator<Item = &Package> {
+        self.packages.iter().filter(|package| {
+            let folder = package.manifest_path.ancestors().nth(2);
+            folder.is_some_and(|folder| folder.ends_with("crates"))
+        })
     }
 }
 

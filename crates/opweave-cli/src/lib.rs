@@ -2,6 +2,7 @@
 //!
 //! Data goes to stdout; messages and progress go to stderr.
 
+mod completions;
 mod failure;
 mod jobs;
 mod output;
@@ -28,6 +29,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Queues(command) => command.run(),
         Command::Planning(command) => command.run(),
         Command::Ping(command) => command.run(),
+        Command::Completions(args) => completions::run(&args),
     };
     outcome.map_or_else(failure::Failure::report, |()| 0)
 }
@@ -44,4 +46,6 @@ enum Command {
     Planning(planning::Command),
     #[command(flatten)]
     Ping(ping::Command),
+    /// Print a script that completes opweave's commands in a shell
+    Completions(completions::Args),
 }

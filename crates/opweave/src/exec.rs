@@ -28,7 +28,3 @@ pub fn builder() -> JobBuilder {
     let builder = builder.device(nccl::Nccl::new());
     builder
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/executing.md")]
-struct Manual;

@@ -1,0 +1,188 @@
+//! `cargo xtask install`: gets opweave in each way that a user can, outside the checkout.
+//!
+//! Only the target folder is shared with the checkout, so that dependencies are built once.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use tempfile::TempDir;
+
+use crate::shell::{Run, cargo, command, root};
+use crate::workspace::Workspace;
+
+/// What the training example needs beside the facade.
+const TRAIN_DEPENDENCIES: &str = r#"
+clap = { version = "4", features = ["derive"] }
+futures = "0.3"
+ndarray = "0.17"
+rand = "0.10"
+rand_chacha = "0.10"
+tokio = { version = "1", features = ["macros", "rt"] }
+"#;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The ways to try. All of them by default
+    ways: Vec<Way>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Way {
+    /// A new project that depends on the packaged `opweave-select` alone, built from nothing
+    Select,
+    /// A new project that depends on the packaged facade, and runs the training example
+    Facade,
+    /// `cargo install` from this repository's last commit, by URL
+    Git,
+    /// `cargo install` from the packaged crates
+    Packages,
+    /// Each crate with no feature, and with each feature by itself
+    Features,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let workspace = Workspace::load()?;
+    let outside = Outside::with_packages(&workspace)?;
+    let ways = match args.ways.as_slice() {
+        [] => Way::value_variants(),
+        chosen => chosen,
+    };
+    ways.iter().try_for_each(|way| match way {
+        Way::Select => outside.select(),
+        Way::Facade => outside.facade(),
+        Way::Git => outside.install("git", &["--locked", "--git", &url(), "opweave-cli"]),
+        Way::Packages => outside.install("packages", &["--path", "crates/opweave-cli"]),
+        Way::Features => features(&workspace),
+    })
+}
+
+fn url() -> String {
+    format!("file://{}", root().display())
+}
+
+fn features(workspace: &Workspace) -> Result<()> {
+    for package in workspace.products() {
+        let names = package.features.keys().filter(|name| *name != "default");
+        for feature in [""].into_iter().chain(names.map(String::as_str)) {
+            cargo("check --locked --quiet --no-default-features --package")
+                .args([&package.name, &format!("--features={feature}")])
+                .run()?;
+        }
+    }
+    Ok(())
+}
+
+/// A folder where the crates that `cargo package` made stand in for those of the registry.
+struct Outside {
+    dir: TempDir,
+    target: PathBuf,
+}
+
+impl Outside {
+    fn with_packages(workspace: &Workspace) -> Result<Self> {
+        let dir = TempDir::new()?;
+        let target = workspace.target_directory.clone();
+        let published = || workspace.products().filter(|one| one.publish.is_none());
+        cargo("package --locked --quiet --no-verify --allow-dirty")
+            .args(published().map(|one| format!("--package={}", one.name)))
+            .read()?;
+
+        let mut patches = String::from("[patch.crates-io]\n");
+        for package in published() {
+            let (name, version) = (&package.name, &package.version);
+            let unpacked = dir.path().join("crates").join(name);
+            fs::create_dir_all(&unpacked)?;
+            // New file times, or Cargo would take an earlier build of these crates for current.
+            command("tar")
+                .args(["--extract", "--touch", "--strip-components=1", "--file"])
+                .arg(target.join(format!("package/{name}-{version}.crate")))
+                .current_dir(&unpacked)
+                .read()?;
+            patches += &format!("{name}.path = \"crates/{name}\"\n");
+        }
+        fs::write(dir.path().join("patches.toml"), patches)?;
+        Ok(Self { dir, target })
+    }
+
+    fn select(&self) -> Result<()> {
+        let example = self.dir.path().join("crates/opweave-select/examples");
+        self.project("pick", "opweave-select = \"*\"")?;
+        fs::copy(example.join("pick.rs"), self.source("pick").join("main.rs"))?;
+        let cargo = |words| {
+            let mut cargo = self.cargo(words, "pick");
+            cargo.env("CARGO_TARGET_DIR", self.dir.path().join("pick/target"));
+            cargo
+        };
+        cargo("fetch").read()?;
+        cargo("build").run()?;
+        let said = cargo("run").read()?;
+        ensure!(said.contains("choice 1: ml-calm"), "it printed:\n{said}");
+        Ok(())
+    }
+
+    fn facade(&self) -> Result<()> {
+        let facade = self.dir.path().join("crates/opweave");
+        self.project("trainer", &format!("opweave = \"*\"{TRAIN_DEPENDENCIES}"))?;
+        for file in fs::read_dir(facade.join("examples/train"))? {
+            let file = file?;
+            fs::copy(file.path(), self.source("trainer").join(file.file_name()))?;
+        }
+        self.cargo("build --release", "trainer").run()?;
+        let said = self
+            .cargo("run --release", "trainer")
+            .arg(facade.join("README.md"))
+            .read()?;
+        let losses: Vec<f64> = said
+            .lines()
+            .filter_map(|line| line.strip_prefix("step ")?.rsplit(' ').next()?.parse().ok())
+            .collect();
+        let (first, last) = (losses.first().zip(losses.last())).context("it printed no loss")?;
+        ensure!(*last < 0.9 * first, "the loss went from {first} to {last}");
+        Ok(())
+    }
+
+    /// Installs the command from `source`, and runs a job with it.
+    fn install(&self, name: &str, source: &[&str]) -> Result<()> {
+        let prefix = self.dir.path().join(name);
+        let mut install = self.cargo("install --root", "");
+        install.arg(&prefix).args(source).run()?;
+
+        let opweave = prefix.join("bin/opweave");
+        let said = command(&opweave)
+            .args(["run", "-n", "2", "--"])
+            .args([opweave.as_path(), Path::new("ping"), Path::new("--json")])
+            .current_dir(&prefix)
+            .env("OPWEAVE_STATE_DIR", prefix.join("state"))
+            .read()?;
+        ensure!(said.contains("p50_us"), "ping printed:\n{said}");
+        Ok(())
+    }
+
+    fn project(&self, name: &str, dependencies: &str) -> Result<()> {
+        fs::create_dir_all(self.source(name))?;
+        let manifest = format!(
+            "[package]\nname = \"{name}\"\nedition = \"2024\"\n[dependencies]\n{dependencies}"
+        );
+        let path = self.dir.path().join(name).join("Cargo.toml");
+        Ok(fs::write(path, manifest)?)
+    }
+
+    fn source(&self, project: &str) -> PathBuf {
+        self.dir.path().join(project).join("src")
+    }
+
+    fn cargo(&self, words: &str, folder: &str) -> Command {
+        let mut cargo = command("cargo");
+        cargo
+            .args(["--quiet", "--config"])
+            .arg(self.dir.path().join("patches.toml"))
+            .args(words.split(' '))
+            .current_dir(self.dir.path().join(folder))
+            .env("CARGO_TARGET_DIR", &self.target)
+            .env("OPWEAVE_STATE_DIR", self.dir.path().join("state"));
+        cargo
+    }
+}
