@@ -1,7 +1,6 @@
 //! The `[aws-batch]` table.
 
 use std::collections::BTreeMap;
-
 use std::time::Duration;
 
 use opweave_job::{Settings, Size};
@@ -19,6 +18,7 @@ const MAX_SHARE_ID: usize = 255;
 const MAX_TAGS: usize = 45;
 
 #[derive(Clone, Debug, Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
     /// Where to look for queues. By default, the AWS configuration's region.
@@ -30,6 +30,7 @@ pub(crate) struct Options {
     /// The job's share, on a fair-share queue.
     pub(crate) share_id: Option<String>,
     /// From 0 to 9999, on a fair-share queue.
+    #[cfg_attr(test, schemars(range(min = 0, max = MAX_PRIORITY)))]
     pub(crate) priority: Option<i32>,
     /// The worker's role.
     pub(crate) job_role_arn: Option<String>,
@@ -38,8 +39,10 @@ pub(crate) struct Options {
     /// Gives the containers all of the host's devices and capabilities.
     pub(crate) privileged: bool,
     /// Each as `NAME:SOFT:HARD`, with -1 for no limit.
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub(crate) ulimits: Vec<Ulimit>,
     /// The size of `/dev/shm`. By default, the job's memory.
+    #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Size>"))]
     pub(crate) shared_memory: Option<Size>,
     /// Variables, each with its ARN in Secrets Manager or Parameter Store.
     pub(crate) secrets: BTreeMap<String, String>,
@@ -54,6 +57,7 @@ pub(crate) struct Options {
     /// On Fargate, for a subnet without NAT.
     pub(crate) assign_public_ip: bool,
     /// Adds to the built-in instance types, or corrects them.
+    #[cfg_attr(test, schemars(schema_with = "opweave_schemas::instance_types"))]
     pub(crate) instance_types: Vec<InstanceType>,
     /// How long the main node stays for the others. By default, 30m.
     straggler_timeout: Option<Time>,
@@ -154,6 +158,8 @@ fn or_millis(time: Option<Time>, default: u64) -> Duration {
 
 /// A time above 0, written as in a job file.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(test, schemars(with = "opweave_schemas::Time"))]
 struct Time(Duration);
 
 impl<'de> Deserialize<'de> for Time {
@@ -185,4 +191,9 @@ impl TryFrom<String> for Ulimit {
             hard_limit,
         })
     }
+}
+
+#[test]
+fn the_schema_is_published() {
+    opweave_schemas::assert_backend_published::<Options>(BACKEND);
 }

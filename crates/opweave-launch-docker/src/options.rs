@@ -4,7 +4,7 @@ use bollard::models::ResourcesUlimits;
 use opweave_job::{JobSpec, Role, Settings, Size};
 use opweave_launch::support::{gpus_wanted, role_fault, ulimit};
 use opweave_launch::{Error, Result};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
 use crate::BACKEND;
 use crate::reference::Reference;
@@ -18,6 +18,7 @@ const MAX_REPLICAS: usize = 1_000;
 const MAX_GPUS: usize = 1_024;
 
 #[derive(Clone, Debug, Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
     /// The engine: `unix://PATH` or `tcp://HOST:PORT`. By default, the one that `docker` would use.
@@ -27,19 +28,21 @@ pub(crate) struct Options {
     /// An existing network to join. By default, the job gets a new one.
     pub(crate) network: Option<String>,
     /// `NAME`, `UID` or `UID:GID`. By default, the image's.
-    #[serde(deserialize_with = "name_or_id")]
     pub(crate) user: Option<String>,
     /// Gives the containers all of the host's devices and capabilities.
     pub(crate) privileged: bool,
     /// The size of `/dev/shm`. By default, the role's `memory`, or else half of the host's.
+    #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Size>"))]
     pub(crate) shm_size: Option<Size>,
     /// Device files, or folders of them, that every replica gets.
     pub(crate) devices: Vec<String>,
     /// Each as `NAME:SOFT:HARD`, with -1 for no limit.
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub(crate) ulimits: Vec<Ulimit>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Pull {
     #[default]
@@ -88,19 +91,6 @@ impl TryFrom<String> for Ulimit {
             hard: Some(hard),
         }))
     }
-}
-
-fn name_or_id<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected NAME, UID or UID:GID")]
-    enum User {
-        Name(String),
-        Id(u32),
-    }
-    Ok(Option::deserialize(input)?.map(|user| match user {
-        User::Name(name) => name,
-        User::Id(id) => id.to_string(),
-    }))
 }
 
 /// Whether Docker takes `text` as the name of a volume or a network.
@@ -172,5 +162,10 @@ mod tests {
             let error = check(&job).unwrap_err().to_string();
             assert!(error.contains(words), "{error}");
         }
+    }
+
+    #[test]
+    fn the_schema_is_published() {
+        opweave_schemas::assert_backend_published::<Options>(BACKEND);
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use opweave_job::{Settings, Size};
 use opweave_launch::Result;
 use opweave_launch::support::duration;
-use serde::{Deserialize, Deserializer, Serialize, de};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::render::overlay;
@@ -18,6 +18,7 @@ pub(crate) const DEFAULT_ERROR_TIMEOUT: Duration = Duration::from_secs(20);
 const DEFAULT_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Table {
     /// By default, `$KUBECONFIG`, or else `~/.kube/config`.
@@ -35,32 +36,33 @@ pub(crate) struct Table {
     /// The Secrets that hold registry logins.
     pub(crate) pull_secrets: Vec<String>,
     /// The labels that a node must have.
-    #[serde(deserialize_with = "texts")]
     pub(crate) node_selector: BTreeMap<String, String>,
     /// The taints that the pods put up with.
     pub(crate) tolerations: Vec<Toleration>,
     /// Set on every object.
-    #[serde(deserialize_with = "texts")]
     pub(crate) labels: BTreeMap<String, String>,
     /// Set on every object.
-    #[serde(deserialize_with = "texts")]
     pub(crate) annotations: BTreeMap<String, String>,
     /// The resource that `gpus` asks for. By default, `nvidia.com/gpu`.
     pub(crate) gpu_resource: String,
     /// The size of `/dev/shm`. By default, the memory limit, or else the node's memory.
+    #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Size>"))]
     pub(crate) shm_size: Option<Size>,
     /// How long a pod may keep failing to start for a reason that could pass.
     #[serde(deserialize_with = "duration")]
+    #[cfg_attr(test, schemars(with = "opweave_schemas::Time", extend("default" = DEFAULT_ERROR_TIMEOUT.as_secs())))]
     pub(crate) error_timeout: Duration,
     /// How long the API server may take to answer.
     #[serde(deserialize_with = "duration")]
+    #[cfg_attr(test, schemars(with = "opweave_schemas::Time", extend("default" = DEFAULT_REQUEST_TIMEOUT.as_secs())))]
     pub(crate) request_timeout: Duration,
     /// Merged into the pod template.
     pub(crate) pod: Map<String, Value>,
 }
 
-/// Read in the spelling of opweave's files or of Kubernetes', and written in the latter.
+// Read in the spelling of opweave's files or of Kubernetes', and written in the latter.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all(deserialize = "kebab-case"))]
 pub(crate) enum PullPolicy {
     #[serde(alias = "Always")]
@@ -72,19 +74,16 @@ pub(crate) enum PullPolicy {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Toleration {
     key: Option<String>,
     operator: Option<String>,
-    value: Option<Text>,
+    value: Option<String>,
     effect: Option<String>,
     #[serde(alias = "toleration_seconds")]
     toleration_seconds: Option<i64>,
 }
-
-/// Text, which may be a whole number or a boolean without quotes, as labels often are.
-#[derive(Clone, Debug, Serialize)]
-struct Text(String);
 
 impl Table {
     pub(crate) fn read(settings: &Settings) -> Result<Self> {
@@ -167,18 +166,7 @@ impl Toleration {
     }
 }
 
-impl<'de> Deserialize<'de> for Text {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        match Value::deserialize(input)? {
-            Value::String(text) => Ok(Self(text)),
-            Value::Bool(value) => Ok(Self(value.to_string())),
-            Value::Number(value) if !value.is_f64() => Ok(Self(value.to_string())),
-            _ => Err(de::Error::custom("expected text in quotes")),
-        }
-    }
-}
-
-fn texts<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, String>, D::Error> {
-    let texts = BTreeMap::<String, Text>::deserialize(input)?.into_iter();
-    Ok(texts.map(|(key, text)| (key, text.0)).collect())
+#[test]
+fn the_schema_is_published() {
+    opweave_schemas::assert_backend_published::<Table>(BACKEND);
 }

@@ -68,6 +68,7 @@ pub struct LocalLauncher {
 
 /// `[local]` has no keys.
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 struct Settings {}
 
@@ -220,4 +221,9 @@ impl Launcher for LocalLauncher {
         }
         Ok(Box::new(Orphan::new(target.dir())))
     }
+}
+
+#[test]
+fn the_schema_is_published() {
+    opweave_schemas::assert_backend_published::<Settings>(BACKEND);
 }

@@ -29,6 +29,7 @@ const TAKEN: &[(&str, &str)] = &[
 ];
 
 #[derive(Clone, Debug, Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
     /// The account to charge.
@@ -51,6 +52,7 @@ pub(crate) struct Options {
 
 /// What becomes of a role's `image`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Container {
     Apptainer,
@@ -156,4 +158,9 @@ fn check_role(role: &Role, options: &Options) -> Result<(), (&'static str, &'sta
         ));
     }
     Ok(())
+}
+
+#[test]
+fn the_schema_is_published() {
+    opweave_schemas::assert_backend_published::<Options>(BACKEND);
 }

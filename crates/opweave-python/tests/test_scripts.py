@@ -9,7 +9,7 @@ import pytest
 from ranks import as_processes
 
 TESTS = Path(__file__).parent
-MANUAL = (TESTS.parents[2] / "docs/python.md").read_text()
+MANUAL = "".join((TESTS.parents[2] / "docs" / page).read_text() for page in ("python.md", "moving.md"))
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,7 @@ MANUAL = (TESTS.parents[2] / "docs/python.md").read_text()
     [
         ("train.py", 2, "loss"),
         ("serve.py", 3, "[0] 6.0\n[0] 12.0\n"),
+        ("double.py", 3, "[0] 42\n"),
         ("submit.py", 1, "[1] hello from rank 1"),
     ],
 )

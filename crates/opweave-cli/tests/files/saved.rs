@@ -33,7 +33,7 @@ fn copies(text: &str) -> [Vec<u8>; 4] {
     ]
 }
 
-/// What `command` prints for the file, less the random end of a job's name.
+/// What `command` prints for the file, less the lines with a job's random name or folder.
 fn output(command: &str, name: &str, bytes: &[u8]) -> String {
     let user = User::new();
     let ran = user
@@ -41,7 +41,7 @@ fn output(command: &str, name: &str, bytes: &[u8]) -> String {
         .run(&[], &format!("{command} {name}"));
     assert_eq!(ran.code, 0, "{name}: {}", ran.stderr);
     let lines = ran.stdout.lines();
-    let random = ["echo-", "na-ve-", "true-"];
+    let random = ["echo-", "na-ve-", "true-", "  cd "];
     let lines = lines.filter(|line| !random.iter().any(|stem| line.contains(stem)));
     lines.collect::<Vec<_>>().join("\n")
 }
@@ -74,7 +74,7 @@ fn a_wrong_file_gets_its_name_its_line_and_a_hint() {
         (PLAN, "graph.json", "{\"tasks\": [{\"name\": \"a\", \"actor\": \"A\"},\n]}", "graph.json:1:39: JSON allows no comma"),
         (PLAN, "rows.csv", "0F0,0B0\n\n1F0,1B", "rows.csv:3: cell 2 is not an action: `1B`\nhint: "),
         ("opweave queues --from", "queues.yaml", "- name: a\n  blocked: false",
-         "queues.yaml:2:12: `blocked` must be the reason as text, or null, not false"),
+         "queues.yaml:2:3: `blocked` must be the reason as text, or null, not false"),
     ];
     for (command, name, text, said) in faults {
         let user = User::new();

@@ -32,11 +32,12 @@ async fn out_of_memory_eviction_and_a_crash_are_three_reasons() {
 #[ignore = "needs Kubernetes"]
 async fn the_first_to_exit_is_named_and_not_the_peer_that_it_took_along() {
     let world = World::new().await;
-    // Rank 0 fails milliseconds after rank 2, on losing its connection.
+    // Rank 0 fails on losing its connection, mostly in the same second as rank 2. `nc` hangs up
+    // before its shell exits, so without the pauses a busy machine could swap the two.
     let script = r#"case $RANK in
-        0) mkfifo /tmp/open; nc -l -p 7000 <>/tmp/open; echo lost rank 2; exit 1;;
+        0) mkfifo /tmp/open; nc -l -p 7000 <>/tmp/open; echo lost rank 2; sleep 0.4; exit 1;;
         1) echo ready; exec sleep 999;;
-        2) until (sleep 1; echo the real fault >&2) | nc $MASTER_ADDR 7000; do :; done; exit 3;;
+        2) until (sleep 1; echo the real fault >&2; sleep 0.4) | nc $MASTER_ADDR 7000; do :; done; exit 3;;
     esac"#;
     let job = world.launch(sh(script).replicas(3)).await;
     let status = fails(&job, Reason::Exited, "rank 2 exited with 3").await;

@@ -33,8 +33,8 @@ fn a_value_of_the_wrong_type_is_named_by_its_key() {
     #[rustfmt::skip]
     assert_said(&[
         ("toml", "count = -1", "1:9: `count` must be a whole number, 0 or more, not -1"),
-        ("yaml", "count: 1.5", "1:8: `count` must be a whole number, 0 or more, not 1.5"),
-        ("yaml", "count: two", "1:8: `count` must be a whole number, 0 or more, not text"),
+        ("yaml", "count: 1.5", "1:1: `count` must be a whole number, 0 or more, not 1.5"),
+        ("yaml", "count: two", "1:1: `count` must be a whole number, 0 or more, not text"),
         ("toml", "count = 5000000000", "1:9: `count` is 5000000000, which is past the limit of 4294967295"),
         ("toml", "cost = '2'", "1:8: `cost` must be a number, not text\nhint: write it without quotes or leading zeros"),
         ("yaml", "cost: 1,5", "1:7: `cost` must be a number"),

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use opweave::exec::{Actor, BoxError, Context, DType, ErrorKind, Tensor, TensorMut, Value};
+use opweave::exec::{Actor, BoxError, Context, DType, ErrorKind, Job, Tensor, TensorMut, Value};
 
 use crate::common::*;
 

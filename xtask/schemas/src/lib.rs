@@ -94,6 +94,14 @@ fn generate<T: JsonSchema>(settings: SchemaSettings, title: &str) -> Value {
     schema
 }
 
+/// A list of the queue file's instance types, for `#[schemars(schema_with = "...")]` in a backend's table.
+pub fn instance_types(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({
+        "type": "array",
+        "items": { "$ref": "../queues.json#/definitions/InstanceType" },
+    })
+}
+
 /// Stands for a size, in `#[schemars(with = "...")]`.
 #[derive(Debug, JsonSchema)]
 #[schemars(
