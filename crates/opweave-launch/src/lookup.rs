@@ -127,6 +127,8 @@ impl Launchers {
         let seeker = self.handle(record.clone(), store.clone())?;
         let run = insist(|| seeker.job.run(&launched)).await?;
         launched.locator = Some(run.locator().0);
+        launched.attempt = run.attempt().unwrap_or(launched.attempt);
+        record.status.attempt = launched.attempt;
         record.launches.push(launched);
         record.status.name = run.job_name().unwrap_or(record.status.name);
         record.grace = run.job_grace();
