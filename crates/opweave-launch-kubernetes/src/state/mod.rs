@@ -16,6 +16,7 @@ use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
+use opweave_job::Reason;
 
 pub(crate) use self::end::Fault;
 pub(crate) use self::notes::{Note, Notes};
@@ -78,6 +79,8 @@ pub(crate) struct Deletions(HashMap<String, Deletion>);
 struct Deletion {
     /// As first seen: the pod's own record of it moves when the kubelet confirms.
     at: Timestamp,
+    /// The pod's resource version then, which orders the deletions of one second.
+    version: Option<u64>,
     pod: Pod,
 }
 
@@ -88,8 +91,28 @@ impl Deletions {
             return;
         };
         let pod = pod.clone();
-        let at = self.0.get(&uid).map_or(at, |known| known.at.min(at));
-        self.0.insert(uid, Deletion { at, pod });
+        let known = self.0.get(&uid);
+        let at = known.map_or(at, |known| known.at.min(at));
+        let version = pod.resource_version().and_then(|it| it.parse().ok());
+        let version = known
+            .and_then(|it| it.version)
+            .into_iter()
+            .chain(version)
+            .min();
+        self.0.insert(uid, Deletion { at, version, pod });
+    }
+
+    /// Of the suspects that were deleted, keeps only the first. A Job that has lost a pod deletes
+    /// the others at once, and may then list those as failed too.
+    fn clear_followers(&self, suspects: &mut Vec<Fault>) {
+        let named = |it: &Deletion| Some((it.pod.name_any(), it.version?));
+        let versions: HashMap<_, _> = self.0.values().filter_map(named).collect();
+        let version = |fault: &Fault| {
+            let is_lost = fault.failure.reason == Reason::Lost;
+            versions.get(fault.pod.as_ref()?).filter(|_| is_lost)
+        };
+        let first = suspects.iter().filter_map(version).min();
+        suspects.retain(|fault| version(fault).is_none() || version(fault) == first);
     }
 
     fn time_of(&self, pod: &Pod) -> Option<Timestamp> {

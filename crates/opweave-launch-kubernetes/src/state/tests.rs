@@ -124,6 +124,29 @@ fn in_one_second_the_job_tells_a_deletion_from_its_own() {
 }
 
 #[test]
+fn of_pods_deleted_in_one_second_the_first_is_named() {
+    let pod = |rank: u32, version: &str| {
+        let mut pod = running(rank, deleted(5));
+        pod.metadata.resource_version = Some(version.to_owned());
+        pod
+    };
+    // A listing shows later versions than the watch, and may arrive before it.
+    let pods = vec![pod(0, "101"), pod(1, "102")];
+    let mut deletions = Deletions::default();
+    for pod in pods.iter().chain(&[pod(1, "99"), pod(0, "100")]) {
+        deletions.note(pod);
+    }
+    let objects = Objects {
+        jobs: vec![failed_job("0-1")],
+        pods,
+        ..Objects::default()
+    };
+    let verdict = judge(&objects, &deletions, true, at(6));
+    assert_eq!(verdict.suspects.len(), 1);
+    assert_eq!(cause(verdict.progress), (Reason::Lost, Some(1), false));
+}
+
+#[test]
 fn a_crash_after_a_peers_deadline_is_the_timeouts_doing() {
     let saving = || running(0, json!({ "spec": { "activeDeadlineSeconds": 60 } }));
     let seen = |second| {

@@ -85,7 +85,8 @@ pub(crate) fn judge(
         let failure = Failure::new(Reason::Lost, "its Job was deleted from the cluster");
         return verdict(failed(failure), Vec::new());
     }
-    let suspects = tally.suspects();
+    let mut suspects = tally.suspects();
+    deletions.clear_followers(&mut suspects);
     let cause = suspects.first().map(|fault| fault.failure.clone());
     match cause.or_else(|| tally.last_resort()) {
         Some(failure) => verdict(failed(failure), suspects),
