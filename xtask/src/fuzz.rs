@@ -77,13 +77,17 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Type-checks the targets, and the hooks that the crates have for them under `cfg(fuzzing)`.
+/// Builds and lints the targets, and the hooks that the crates have for them under `cfg(fuzzing)`.
 pub(crate) fn lint(workspace: &Workspace) -> Result<()> {
-    cargo("clippy --locked --manifest-path fuzz/Cargo.toml --no-default-features --target-dir")
-        .arg(workspace.target_directory.join("fuzz"))
-        .args(["--", "-D", "warnings"])
-        .env("RUSTFLAGS", "--cfg fuzzing")
-        .run()
+    for (task, last) in [("build", ""), ("clippy", "-- -D warnings")] {
+        cargo(task)
+            .args(["--locked", "--manifest-path=fuzz/Cargo.toml", "--target-dir"])
+            .arg(workspace.target_directory.join("fuzz"))
+            .args(last.split_whitespace())
+            .env("RUSTFLAGS", "--cfg fuzzing")
+            .run()?;
+    }
+    Ok(())
 }
 
 fn targets() -> Result<Vec<String>> {

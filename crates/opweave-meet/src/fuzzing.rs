@@ -24,7 +24,7 @@ pub fn fuzz(bytes: &[u8]) {
 
     let (mut rest, mut again) = (bytes, Vec::new());
     while let Ok(frame) = Frame::read(&mut rest) {
-        Frame::write(&mut again, frame.kind, frame.number, &frame.body).expect("it was read");
+        again.extend(Frame::encode(frame.kind, frame.number, &frame.body));
         assert_eq!(again, bytes[..bytes.len() - rest.len()]);
     }
 }
