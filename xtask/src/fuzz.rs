@@ -81,7 +81,11 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 pub(crate) fn lint(workspace: &Workspace) -> Result<()> {
     for (task, last) in [("build", ""), ("clippy", "-- -D warnings")] {
         cargo(task)
-            .args(["--locked", "--manifest-path=fuzz/Cargo.toml", "--target-dir"])
+            .args([
+                "--locked",
+                "--manifest-path=fuzz/Cargo.toml",
+                "--target-dir",
+            ])
             .arg(workspace.target_directory.join("fuzz"))
             .args(last.split_whitespace())
             .env("RUSTFLAGS", "--cfg fuzzing")
