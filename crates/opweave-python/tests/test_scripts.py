@@ -9,7 +9,9 @@ import pytest
 from ranks import as_processes
 
 TESTS = Path(__file__).parent
-MANUAL = "".join((TESTS.parents[2] / "docs" / page).read_text() for page in ("python.md", "moving.md"))
+MANUAL = "".join(
+    (TESTS.parents[2] / "docs" / page).read_text() for page in ("python.md", "moving.md")
+)
 
 
 @pytest.mark.parametrize(
