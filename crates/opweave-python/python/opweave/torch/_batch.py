@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -97,7 +98,8 @@ class Batch:
         if tensor.layout == torch.strided:
             # An odd stride does not keep landing in the same column.
             sample = tensor.reshape(-1)[:: tensor.numel() // _SAMPLED | 1].tolist()
-        self._digest = zlib.crc32(repr((tensor.shape, sample)).encode(), self._digest)
+        # Quicker than `repr` for floats. Version 2 writes equal values as equal bytes.
+        self._digest = zlib.crc32(marshal.dumps((*tensor.shape, sample), 2), self._digest)
         return tensor.to(self._device)
 
 

@@ -7,7 +7,7 @@ import re
 import struct
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from opweave.torch._forward import Handover, Splitter
 Loss = Callable[[Any, Any], torch.Tensor]
 
 _LOSS = struct.Struct("d")
+# Most microbatches come with the same header, and nothing changes what is read from one.
+_read_header = lru_cache(maxsize=16)(json.loads)
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ class Stages:
                     "hint: seed every rank alike, and use no DistributedSampler"
                 )
             if header is not None:
-                tape, labels = json.loads(header)
+                tape, labels = _read_header(header)
                 received = Handover(tape, labels, tensors)
         batch = self._microbatches[number]
         if batch is None:
