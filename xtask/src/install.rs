@@ -101,7 +101,7 @@ impl Outside {
                 .arg(target.join(format!("package/{name}-{version}.crate")))
                 .current_dir(&unpacked)
                 .read()?;
-            patches += &format!("{name}.path = \"crates/{name}\"\n");
+            patches += &format!("{name}.path = {}\n", serde_json::to_string(&unpacked)?);
         }
         fs::write(dir.path().join("patches.toml"), patches)?;
         Ok(Self { dir, target })
