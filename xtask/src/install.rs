@@ -67,9 +67,13 @@ fn features(workspace: &Workspace) -> Result<()> {
     for package in workspace.products() {
         let names = package.features.keys().filter(|name| *name != "default");
         for feature in [""].into_iter().chain(names.map(String::as_str)) {
-            cargo("check --locked --quiet --no-default-features --package")
-                .args([&package.name, &format!("--features={feature}")])
-                .run()?;
+            let mut check = cargo("check --locked --quiet --no-default-features --package");
+            check.args([&package.name, &format!("--features={feature}")]);
+            // Without `latest`, the choice of k8s-openapi's version is left to the program.
+            if package.name == "opweave-launch-kubernetes" && feature.is_empty() {
+                check.env("K8S_OPENAPI_ENABLED_VERSION", "1.33");
+            }
+            check.run()?;
         }
     }
     Ok(())
