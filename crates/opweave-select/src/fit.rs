@@ -56,7 +56,7 @@ pub(crate) fn usable<'a>(
             (true, None) => pack::fits([host], max_vcpus, need),
             (false, _) => {
                 roles.all(|role| role.fits(host))
-                    && need.replicas().saturating_mul(host.vcpus) <= max_vcpus
+                    && pack::times(need.replicas(), host.vcpus) <= max_vcpus.into()
             }
         }
     }

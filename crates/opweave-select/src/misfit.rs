@@ -58,7 +58,7 @@ fn of_environment(environment: &Environment, need: &Need) -> String {
         return "no one instance type suits every role".to_owned();
     };
     let (name, most) = (&smallest.name, environment.max_vcpus);
-    let vcpus = replicas.saturating_mul(smallest.vcpus);
+    let vcpus = pack::times(replicas, smallest.vcpus);
     format!("{replicas} × {name} is {vcpus} vCPUs, and the limit is {most}")
 }
 
@@ -71,13 +71,13 @@ fn of_replica(role: &Role, types: &[&InstanceType]) -> Option<String> {
     let mut narrowed_by = Vec::new();
     for (resource, &amount) in &role.amounts {
         let best = left.iter().rev().max_by_key(|host| resource.on(host))?;
-        let (asked, most) = (quantity(resource, amount), resource.on(best));
+        let (asked, most) = (quantity(resource, amount.into()), resource.on(best));
         if most < amount {
             let among = match narrowed_by.is_empty() {
                 true => String::new(),
                 false => format!(" with {}", narrowed_by.join(" and ")),
             };
-            let (most, name) = (available(resource, most), &best.name);
+            let (most, name) = (available(resource, most.into()), &best.name);
             return Some(format!(
                 "a replica needs {asked}, and the most{among} is {most} ({name})"
             ));
@@ -100,12 +100,12 @@ fn of_packing(environment: &Environment, need: &Need) -> String {
 
     for resource in need.roles.iter().flat_map(|role| role.amounts.keys()) {
         let in_pool = |pool: &[&InstanceType]| {
-            let all = |host| pack::host_count(host, max_vcpus).saturating_mul(resource.on(host));
-            pool.iter().copied().map(all).fold(0, u64::saturating_add)
+            let all = |host| pack::times(pack::host_count(host, max_vcpus), resource.on(host));
+            pool.iter().copied().map(all).fold(0, u128::saturating_add)
         };
         let mut most = pools.clone().map(in_pool).max().unwrap_or(0);
         if *resource == Resource::MilliCpus {
-            most = most.min(max_vcpus.saturating_mul(1000));
+            most = most.min(pack::times(max_vcpus, 1000));
         }
         let total = pack::total(need, resource);
         if total > most {
@@ -118,7 +118,7 @@ fn of_packing(environment: &Environment, need: &Need) -> String {
     format!("its hosts hold only {room} of the {replicas} replicas")
 }
 
-fn quantity(resource: &Resource, amount: u64) -> String {
+fn quantity(resource: &Resource, amount: u128) -> String {
     let number = match resource {
         Resource::MemoryMib => return format!("{amount} MiB of memory"),
         _ => available(resource, amount),
@@ -131,7 +131,7 @@ fn quantity(resource: &Resource, amount: u64) -> String {
     }
 }
 
-fn available(resource: &Resource, amount: u64) -> String {
+fn available(resource: &Resource, amount: u128) -> String {
     match resource {
         Resource::MilliCpus => (amount as f64 / 1000.0).to_string(),
         Resource::MemoryMib => format!("{amount} MiB usable"),

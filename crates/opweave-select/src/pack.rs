@@ -12,15 +12,20 @@ pub(crate) fn fits<'a>(
     max_vcpus: u64,
     need: &Need,
 ) -> bool {
-    total(need, &Resource::MilliCpus) <= max_vcpus.saturating_mul(1000)
+    total(need, &Resource::MilliCpus) <= times(max_vcpus, 1000)
         && placed(types, max_vcpus, need) == need.replicas()
 }
 
 /// What all replicas together need of `resource`.
-pub(crate) fn total(need: &Need, resource: &Resource) -> u64 {
-    let of = |role: &Role| Some(role.amounts.get(resource)?.saturating_mul(role.replicas));
+pub(crate) fn total(need: &Need, resource: &Resource) -> u128 {
+    let of = |role: &Role| Some(times(role.replicas, *role.amounts.get(resource)?));
     let amounts = need.roles.iter().filter_map(of);
-    amounts.fold(0, u64::saturating_add)
+    amounts.fold(0, u128::saturating_add)
+}
+
+/// Exact, since a product that saturated would pass for being within the largest limit.
+pub(crate) fn times(count: u64, each: u64) -> u128 {
+    u128::from(count) * u128::from(each)
 }
 
 pub(crate) fn host_count(host: &InstanceType, max_vcpus: u64) -> u64 {

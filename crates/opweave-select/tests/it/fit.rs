@@ -154,3 +154,20 @@ fn only_what_can_run_the_job_is_left() {
     let left = vec![queue].filter_resource(&Need::new(2).with_gpus(1));
     assert_eq!(left, [gpu_queue("q", 8, 0)]);
 }
+
+#[test]
+fn totals_past_64_bits_are_over_any_limit() {
+    let host = InstanceType::new("vast", u64::MAX, 0);
+    let whole = Environment::new("e", u64::MAX).with_instance_type(host.clone());
+    assert_eq!(verdict(&whole, Need::new(1)), "fits");
+    assert_eq!(
+        verdict(&whole, Need::new(2)),
+        "2 × vast is 36893488147419103230 vCPUs, and the limit is 18446744073709551615"
+    );
+    let shared = Environment::new("e", 1 << 60)
+        .with_shared(true)
+        .with_instance_type(host.with_hosts(u64::MAX));
+    let need = |replicas| Need::new(replicas).with_cpus(1024.0);
+    assert_eq!(verdict(&shared, need(1 << 50)), "fits");
+    assert!(verdict(&shared, need(1 << 51)).starts_with("the job needs"));
+}
