@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import GradientEdge, Node, _engine_run_backward, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.utils import checkpoint
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -19,8 +20,13 @@ _INDIVISIBLE = {"CheckpointFunctionBackward", "CompiledFunctionBackward"}
 class Backward:
     """The graph of one microbatch in one stage, from `leaves` and the weights to `outputs`."""
 
-    def __init__(self, leaves: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-        self._leaves, self._outputs = leaves, outputs
+    def __init__(
+        self, leaves: list[torch.Tensor], outputs: list[torch.Tensor | GradientEdge]
+    ) -> None:
+        self._leaves = leaves
+        self._outputs = [
+            get_gradient_edge(o) if isinstance(o, torch.Tensor) else o for o in outputs
+        ]
         self._gradients: list[torch.Tensor] = []
         # The nodes where a weight's gradient branches off, with those weights.
         self._forks: dict[Node, list[torch.Tensor]] | None = None
@@ -36,7 +42,7 @@ class Backward:
         self._take(gradients)
         if not self._leaves or not self._outputs:
             return [None] * len(self._leaves)
-        order = _children_first([get_gradient_edge(output).node for output in self._outputs])
+        order = _children_first([output.node for output in self._outputs])
         if any(node.name() in _INDIVISIBLE for node in order):
             return self._run_whole()
         self._forks, at_once = self._divide(order)
@@ -54,15 +60,19 @@ class Backward:
         if self._forks is None:
             self._run_whole()
             return
-        for fork, arrived in self._arrived.items():
-            given = {place: one for place, one in enumerate(arrived) if one is not None}
-            if not given:
-                continue
+        # Within a group, a checkpoint is computed again once, and not once for each fork.
+        with checkpoint.GraphExecGroup():
+            for fork, arrived in self._arrived.items():
+                self._go_on_from(fork, arrived, self._forks[fork])
+
+    def _go_on_from(self, fork: Node, arrived: Gradients, weights: list[torch.Tensor]) -> None:
+        given = {place: one for place, one in enumerate(arrived) if one is not None}
+        if given:
             # Hooks on the fork's outputs run again, but have had their say already.
-            hook = fork.register_prehook(lambda _, arrived=arrived: arrived)
+            hook = fork.register_prehook(lambda _: arrived)
             try:
                 edges = [GradientEdge(fork, place) for place in given]
-                torch.autograd.backward(edges, list(given.values()), True, inputs=self._forks[fork])
+                torch.autograd.backward(edges, list(given.values()), True, inputs=weights)
             finally:
                 hook.remove()
 
@@ -74,17 +84,7 @@ class Backward:
 
     def _run_whole(self) -> Gradients:
         if self._outputs:
-            # What `torch.autograd.backward` calls, less checks that the engine makes again.
-            # They show in the time of a small stage.
-            _engine_run_backward(
-                tuple(self._outputs),
-                tuple(self._gradients),
-                False,
-                False,
-                (),
-                allow_unreachable=True,
-                accumulate_grad=True,
-            )
+            torch.autograd.backward(self._outputs, self._gradients)
         self._outputs = []
         return [leaf.grad for leaf in self._leaves]
 
@@ -102,9 +102,7 @@ class Backward:
             if any(child in on_the_way for child, _ in node.next_functions):
                 on_the_way.add(node)
         # For each node off the way to the leaves: the one fork above it, or None.
-        above: dict[Node, Node | None] = {
-            get_gradient_edge(output).node: None for output in self._outputs
-        }
+        above: dict[Node, Node | None] = {output.node: None for output in self._outputs}
         forks: dict[Node, list[torch.Tensor]] = {}
         at_once: list[torch.Tensor] = []
         for node in reversed(order):

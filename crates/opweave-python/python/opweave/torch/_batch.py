@@ -2,120 +2,253 @@
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 import marshal
+import operator
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 
 from opweave._errors import UsageError
+from opweave.torch._places import PLAIN
 
-# How many elements of each tensor go into the batch's digest.
-_SAMPLED = 31
+# How many elements of a tensor go into its digest.
+_SAMPLED, _WHOLE = 31, 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """What the model is called with, and the loss's target."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    target: Any = None
+
+    def map(self, function: Callable[[torch.Tensor], Any]) -> Batch:
+        """The same batch with `function(tensor)` in place of each tensor."""
+        done: dict[int, Any] = {}
+
+        def once(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return _rebuilt(value, once)
+            if id(value) not in done:
+                done[id(value)] = function(value)
+            return done[id(value)]
+
+        return Batch(tuple(map(once, self.args)), _rebuilt(self.kwargs, once), once(self.target))
+
+
+Cut = int | Callable[[Batch, int], Sequence[Batch]]
 
 
 @dataclass(slots=True)
-class Microbatch:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    target: Any
-    # Its share of the batch's loss.
-    share: float = 1.0
+class Part:
+    """A microbatch."""
+
+    batch: Batch
+    rows: int
 
 
-class Batch:
-    """The model's arguments and the loss's target, on the stage's device."""
+class Cutter:
+    """One batch, on the stage's device, and how it is cut."""
 
     def __init__(
-        self, input: Any, target: Any, kwargs: dict[str, Any], device: torch.device
+        self, batch: Batch, parts: int, cut: Cut, whole: Collection[str], device: torch.device
     ) -> None:
-        args = input if type(input) is tuple else (input,)
-        if isinstance(input, Mapping):
-            args, kwargs = (), {**input, **kwargs}
-        self._device = device
-        self._digest = 0
-        self.whole = Microbatch(*_map(self._take, (args, kwargs, target)))
-        # What the modules may behave differently for.
-        self.way = tuple((key, _kind(value)) for key, value in kwargs.items())
+        self.parts, self._cut, self._whole = parts, cut, whole
+        self._dim = cut if isinstance(cut, int) else 0
+        # Most likely different for ranks that were given different batches.
+        self.digest = 0
+        self.tensors: list[torch.Tensor] = []
+        self.batch = batch.map(lambda tensor: self._take(tensor, device))
+        self.rows = self._rows_of(self.batch)
+        # Whether lists and arrays with an item for each row are cut too.
+        self.cuts_lists = True
+        self.has_lists = False
+        self.is_whole = parts == 1
+        kwargs = self.batch.kwargs
+        # The arguments, or parts of them, that the forward pass could change.
+        self.objects = mutable_in(self.batch)
+        # What the model may behave differently for. A keyword's string may name a mode.
+        self.kind = (
+            tuple(map(self._kind, self.batch.args)),
+            tuple((key, type(one) is str and one, self._kind(one)) for key, one in kwargs.items()),
+            self._kind(self.batch.target),
+        )
 
-    @property
-    def digest(self) -> int:
-        """Most likely different for ranks that were given different batches."""
-        return self._digest
+    def cut(self) -> list[Part | None]:
+        """The microbatches, with `None` for those that have no rows."""
+        if self.is_whole:
+            parts = [Part(self.batch, self.rows)]
+        elif callable(self._cut):
+            parts = self._by_function(self.batch, self.parts)
+        else:
+            parts = self._by_rows(self.batch, self._spans())
+        return [*parts, *[None] * (self.parts - len(parts))]
 
-    def cut(
-        self, parts: int, whole: Collection[str], count: Callable[[Any], Any] | None
-    ) -> list[Microbatch | None]:
-        """The microbatches, with `None` for those that have no rows or count for nothing."""
-        rows = self._count_rows(whole)
-        sizes = [rows // parts + (part < rows % parts) for part in range(parts)]
+    def pair(self, first: int, second: int) -> tuple[Part, list[Part]]:
+        """Two microbatches as one, and apart."""
+        if callable(self._cut):
+            larger = self._by_function(self.batch, (self.parts + 1) // 2)
+            joined = larger[min(first // 2, len(larger) - 1)]
+            return joined, self._by_function(joined.batch, 2)
+        spans = [self._spans()[number] for number in (first, second)]
+        [joined] = self._by_rows(self.batch, [[row for span in spans for row in span]])
+        return joined, self._by_rows(self.batch, spans)
 
-        def pieces(value: Any) -> list[Any]:
-            if isinstance(value, torch.Tensor) and value.dim() and value.shape[0] == rows:
-                # With `data`, a change in place to one piece does not count against the others.
-                return [piece.data for piece in value.split_with_sizes(sizes)]
-            if isinstance(value, Mapping) and value:
-                return [dict(zip(value, row, strict=True)) for row in columns(value.values())]
-            if isinstance(value, tuple | list) and value:
-                return [_like(value, row) for row in columns(value)]
-            return [value] * parts
+    def _spans(self) -> list[range]:
+        size, more = divmod(self.rows, self.parts)
+        ends = accumulate((size + (part < more) for part in range(self.parts)), initial=0)
+        return [range(start, end) for start, end in pairwise(ends) if start < end]
 
-        def columns(values: Any) -> Any:
-            return zip(*map(pieces, values), strict=True)
+    def _by_function(self, batch: Batch, count: int) -> list[Part]:
+        assert callable(self._cut)
+        parts = list(self._cut(batch, count)) if count > 1 else [batch]
+        if not 0 < len(parts) <= count or not all(isinstance(one, Batch) for one in parts):
+            raise UsageError(f"`cut` must return a list of 1 to {count} `Batch` objects")
+        return [Part(part.map(lambda one: one.data), self._rows_of(part)) for part in parts]
 
-        kept = {key: value for key, value in self.whole.kwargs.items() if key in whole}
-        cut = {key: value for key, value in self.whole.kwargs.items() if key not in whole}
-        every = columns((self.whole.args, cut, self.whole.target))
-        batches = [Microbatch(args, kwargs | kept, target) for args, kwargs, target in every]
-        counts = [
-            float(count(batch.target)) if count and size else size
-            for batch, size in zip(batches, sizes, strict=True)
-        ]
-        if not all(0 <= one < float("inf") for one in counts):
-            raise UsageError(f"`count` must give numbers from 0 up, but gave {counts}")
-        total = sum(counts)
-        for batch, one in zip(batches, counts, strict=True):
-            batch.share = one / total if one else 0.0
-        return [batch if batch.share else None for batch in batches]
+    def _by_rows(self, batch: Batch, groups: Iterable[Sequence[int]]) -> list[Part]:
+        whole = self._whole
 
-    def _count_rows(self, whole: Collection[str]) -> int:
-        cut = [value for key, value in self.whole.kwargs.items() if key not in whole]
-        lengths: list[int] = []
-        _map(lambda tensor: lengths.extend(tensor.shape[:1]), (self.whole.args, cut))
-        if not lengths or not lengths[0]:
+        def part(rows: Sequence[int]) -> Part:
+            done: dict[int, torch.Tensor] = {}
+
+            def take(value: Any) -> Any:
+                if isinstance(value, torch.Tensor):
+                    if (dim := self._dim_of(value)) is None:
+                        return value
+                    if id(value) not in done:
+                        done[id(value)] = _take_rows(value, dim, rows)
+                    return done[id(value)]
+                if self.cuts_lists and self._is_per_row(value):
+                    if not isinstance(value, tuple | list):
+                        return value[list(rows)]
+                    return type(value)(value[row] for row in rows)
+                return _rebuilt(value, take)
+
+            kwargs = {key: one if key in whole else take(one) for key, one in batch.kwargs.items()}
+            return Part(Batch(tuple(map(take, batch.args)), kwargs, take(batch.target)), len(rows))
+
+        return [part(rows) for rows in groups]
+
+    def _dim_of(self, tensor: torch.Tensor) -> int | None:
+        """Beside a sequence-first input, masks and labels often have their rows first."""
+        shape = tensor.shape
+        if self._dim < len(shape) and shape[self._dim] == self.rows:
+            return self._dim
+        return 0 if shape and shape[0] == self.rows else None
+
+    def _is_per_row(self, value: Any) -> bool:
+        if type(value) in (list, tuple):
+            if len(value) != self.rows:
+                return False
+            # As many tensors as there are rows may each have all the rows.
+            tensors = tensors_in(value)
+            return not tensors or any(self._dim_of(tensor) is None for tensor in tensors)
+        return type(value).__name__ == "ndarray" and value.shape[:1] == (self.rows,)
+
+    def _rows_of(self, batch: Batch) -> int:
+        cut = [value for key, value in batch.kwargs.items() if key not in self._whole]
+        shapes = (tensor.shape for tensor in tensors_in((batch.args, cut)))
+        rows = next((shape[self._dim] for shape in shapes if len(shape) > self._dim), 0)
+        if not rows and not callable(self._cut):
             raise UsageError("the batch has no rows: its first tensor is empty, or it has none")
-        return lengths[0]
+        return rows or 1
 
-    def _take(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _kind(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.dim(), self._dim_of(value)
+        if isinstance(value, bool | enum.Enum):
+            return value
+        if isinstance(value, PLAIN):
+            return type(value), not value
+        if self._is_per_row(value):
+            self.has_lists = True
+            return "rows"
+        kinds = map(self._kind, _items(value))
+        if isinstance(value, Mapping):
+            return tuple(zip(value, kinds, strict=True))
+        return type(value), *(dict.fromkeys(kinds) if isinstance(value, list) else kinds)
+
+    def _take(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         if tensor.requires_grad:
             raise UsageError(
                 "a tensor of the batch requires a gradient, which the pipeline would not give it\n"
                 "hint: detach it, or move what computes it into the model"
             )
-        sample = []
-        if tensor.layout == torch.strided:
-            # An odd stride does not keep landing in the same column.
-            sample = tensor.reshape(-1)[:: tensor.numel() // _SAMPLED | 1].tolist()
-        # Quicker than `repr` for floats. Version 2 writes equal values as equal bytes.
-        self._digest = zlib.crc32(marshal.dumps((*tensor.shape, sample), 2), self._digest)
-        return tensor.to(self._device)
+        self.digest = digest(tensor, self.digest)
+        self.tensors.append(tensor.to(device))
+        return self.tensors[-1]
 
 
-def _map(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+def batch_of(input: Any, target: Any, kwargs: dict[str, Any]) -> Batch:
+    if isinstance(input, Mapping):
+        return Batch((), {**input, **kwargs}, target)
+    return Batch(input if type(input) is tuple else (input,), kwargs, target)
+
+
+def digest(tensor: torch.Tensor, start: int = 0, whole: bool = False) -> int:
+    """Of the shape and a sample of the values. With `whole`, of all of a small tensor's."""
+    sample = []
+    if tensor.layout == torch.strided and not tensor.is_meta:
+        # An odd stride does not keep landing in the same column.
+        stride = tensor.numel() // (_WHOLE if whole else _SAMPLED) | 1
+        sample = tensor.detach().reshape(-1)[::stride].tolist()
+    # Quicker than `repr` for floats. Version 2 writes equal values as equal bytes.
+    return zlib.crc32(marshal.dumps((*tensor.shape, sample), 2), start)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        return function(value)
+        return [value]
+    return [tensor for item in _items(value) for tensor in tensors_in(item)]
+
+
+def mutable_in(batch: Batch) -> list[Any]:
+    def within(values: Iterable[Any]) -> Iterable[Any]:
+        for value in values:
+            if isinstance(value, tuple):
+                yield from within(value)
+            elif not isinstance(value, (torch.Tensor, *PLAIN, enum.Enum, torch.dtype)):
+                yield value
+
+    return list(within((*batch.args, *batch.kwargs.values())))
+
+
+def _take_rows(tensor: torch.Tensor, dim: int, rows: Sequence[int]) -> torch.Tensor:
+    if isinstance(rows, range) and tensor.layout == torch.strided:
+        # With `data`, a change in place to one piece does not count against the others.
+        return tensor.narrow(dim, rows.start, len(rows)).data
+    return tensor.index_select(dim, torch.tensor(rows, device=tensor.device))
+
+
+def _items(value: Any) -> Collection[Any]:
     if isinstance(value, tuple | list):
-        return _like(value, [_map(function, item) for item in value])
+        return value
     if isinstance(value, Mapping):
-        return {key: _map(function, item) for key, item in value.items()}
-    return value
+        return value.values()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return ()
 
 
-def _like(sequence: Any, items: Any) -> Any:
-    return getattr(sequence, "_make", type(sequence))(items)
-
-
-def _kind(value: Any) -> Any:
-    return value if value is None or isinstance(value, bool | str) else type(value)
+def _rebuilt(value: Any, function: Callable[[Any], Any]) -> Any:
+    """A container with `function` of each item, or `value` itself if that changes nothing."""
+    items = _items(value)
+    mapped = [function(item) for item in items]
+    if all(map(operator.is_, mapped, items)):
+        return value
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))(mapped)
+    if isinstance(value, Mapping):
+        return dict(zip(value, mapped, strict=True))
+    rebuilt = object.__new__(type(value))
+    for field, item in zip(dataclasses.fields(value), mapped, strict=True):
+        object.__setattr__(rebuilt, field.name, item)
+    return rebuilt

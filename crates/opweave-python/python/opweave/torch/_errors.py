@@ -1,10 +1,14 @@
 """What `Pipeline` raises, beside the errors of the core."""
 
-from opweave._errors import Error
+from opweave._errors import Error, UsageError
 
 
 class SplitError(Error, ValueError):
     """The model cannot be split where asked. The message says why."""
+
+
+class CutError(SplitError, UsageError):
+    """The batch's microbatches do not add up to the batch. The message says what to do."""
 
 
 class VerifyError(Error):

@@ -1,169 +1,147 @@
 """One stage's share of the model's own forward pass.
 
-Every stage calls the whole model. Up to its first module it *replays* the tape that it was sent,
-and computes nothing. From there it computes, adding to the tape, until the next stage's first
-module is called: there it stops, and passes on the tape and the tensors that are still referred to.
+Every stage calls the whole model. At first it *replays* the tape that it was sent, and computes
+nothing. At the tape's end it starts to compute, adding to the tape, until a later stage's module is
+called: there it stops, and passes on the tape and the tensors that are still referred to.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from functools import partial
+import sys
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from opweave.torch import _checkpoints, _tape
-from opweave.torch._audit import Audit
+from opweave.torch import _private, _tape
+from opweave.torch._attempt import Attempt, Loss
+from opweave.torch._batch import Batch, tensors_in
+from opweave.torch._crossing import Handover
 from opweave.torch._errors import SplitError
+from opweave.torch._journal import Journal
 from opweave.torch._layout import Layout
-from opweave.torch._numbering import Label, Numbering
+from opweave.torch._numbering import Numbering
+from opweave.torch._observer import Observer
+from opweave.torch._random import Randomness
 from opweave.torch._released import METADATA, name_of
+from opweave.torch._replay import Replay
+from opweave.torch._sealing import Call, Leaks
+from opweave.torch._units import Unit
 from opweave.torch._weights import Weights
 
-# `Module.__call__` runs this in place of the hooks and `forward`, if it is set.
-_CALL = "_compiled_call_impl"
-_push = torch._C._push_on_torch_function_stack
-_pop = torch._C._pop_torch_function_stack
+# After these, it does not matter what their first argument held.
+_OVERWRITING = {"fill_", "zero_", "copy_", "normal_", "uniform_", "bernoulli_", "__setitem__"}
+# Stands for the call of the loss, where a stage ends if the model returns.
+_LOSS = "loss"
 
 
 @dataclass(slots=True)
-class Handover:
-    """What one stage gives the next."""
+class Setting:
+    """What all passes share."""
 
-    tape: list[Any]
-    labels: list[Label]
-    tensors: list[torch.Tensor]
-
-
-class Splitter:
-    """Runs stages of a model. It takes over the calls of some modules, only within `with`."""
-
-    def __init__(self, layout: Layout, weights: Weights) -> None:
-        self.layout, self.weights = layout, weights
-        self._units = layout.units()
-        self._watched = list(dict.fromkeys([*self._units, *layout.begins]))
-        self._own_calls: list[Any] = []
-        # For each stage and way of calling the model: which units have been found sealed.
-        self._sealed: dict[Hashable, dict[int, bool]] = {}
-        self._current: _Pass | None = None
-
-    def __enter__(self) -> None:
-        self._own_calls = [vars(module).get(_CALL) for module in self._watched]
-        for number, module in enumerate(self._watched):
-            inner = self._own_calls[number] or module._call_impl
-            unit = number if number < len(self._units) else None
-            begins = self.layout.begins.get(module, 0)
-            vars(module)[_CALL] = partial(self._call, (module, unit, begins, inner))
-
-    def __exit__(self, *_: object) -> None:
-        for module, own in zip(self._watched, self._own_calls, strict=True):
-            vars(module).pop(_CALL)
-            if own is not None:
-                vars(module)[_CALL] = own
-
-    def run(
-        self, stage: int, way: Hashable, forward: Callable[[], Any], received: Handover
-    ) -> tuple[list[torch.Tensor], Any]:
-        """Returns the leaves of `received`, and a `Handover` or the result of `forward`.
-
-        `way` tells apart the calls in which modules may behave differently.
-        """
-        sealed = self._sealed.get((stage, way))
-        current = self._current = _Pass(self, stage, received, sealed)
-        try:
-            result = current.run(forward)
-        finally:
-            self._current = None
-        self._sealed[stage, way] = current.sealed
-        return current.numbering.leaves, result
-
-    def _call(self, target: _Target, /, *args: Any, **kwargs: Any) -> Any:
-        # There is no pass while a checkpoint is computed again.
-        if self._current is None:
-            return target[3](*args, **kwargs)
-        return self._current.call(target, args, kwargs)
-
-
-# A module, its number if it is a unit, the stage that it begins or 0, and how to call it.
-_Target = tuple[nn.Module, int | None, int, Callable[..., Any]]
+    layout: Layout
+    loss: Loss
+    weights: Weights
+    journal: Journal
+    randomness: Randomness
+    units: list[Unit]
+    # The stages that have been seen to end.
+    ended: set[int] = field(default_factory=set)
 
 
 class _Stop(BaseException):
     """Leaves the model's `forward`. Not an `Exception`, so that the model does not catch it."""
 
 
-class _Pass(TorchFunctionMode):
+class Pass(TorchFunctionMode):
     """One microbatch in one stage. As a mode, it sees each of torch's operations."""
 
     def __init__(
-        self, splitter: Splitter, stage: int, received: Handover, sealed: dict[int, bool] | None
+        self,
+        setting: Setting,
+        attempt: Attempt,
+        stage: int,
+        batch: Batch,
+        received: Handover,
+        observer: Observer,
     ) -> None:
-        self.numbering = Numbering(splitter.weights, received.labels, received.tensors)
-        self.sealed = sealed or {}
-        self._layout, self._weights, self._stage = splitter.layout, splitter.weights, stage
-        self._is_first = sealed is None
-        self._is_last = stage == splitter.layout.stages - 1
+        tape, self._start, count, self._aliases, self._draws = received.header or _NO_HEADER
+        inputs = tensors_in((batch.args, batch.kwargs))
+        self.numbering = Numbering(setting.weights, inputs, received, count)
+        self._setting, self._attempt, self._observer = setting, attempt, observer
+        self._weights, self._stage, self._batch = setting.weights, stage, batch
+        self._is_last = stage == setting.layout.stages - 1
         self._wants_gradients = torch.is_grad_enabled()
-        self._tape = list(received.tape)
-        self._replayed = 0
-        # The stage that the model's `forward` has come to.
-        self._reached = 0
+        self._tape = list(tape)
+        # None once this stage computes.
+        self._replay = Replay(tape) if stage else None
+        self._skipped: list[Call] = []
+        self._arrival: list[Any] = []
+        # The stages whose first module has been called, and the latest stage's module so far.
+        self._begun: set[int] = set()
+        self._latest: Unit | None = None
         self._on_stack = self._listening = False
-        self._within_sealed = False
-        self._refused = False
+        # The sealed unit that is running, and what it has made if it is watched.
+        self._within: Unit | None = None
+        self._leaks: Leaks | None = None
         # The checkpoints within which this stage has computed something.
         self._checkpoints: list[Any] = []
         self._handover: Handover | None = None
+        self._eager: Any = None
 
-    def run(self, forward: Callable[[], Any]) -> Any:
+    def run(self) -> Any:
+        """Returns a `Handover`, or the loss."""
+        setting, batch = self._setting, self._batch
+        setting.journal.follow(self._draws, is_over=False)
+        # The compiler must not trace what the tape has to see.
+        self._eager = torch.compiler.set_stance("force_eager")
         self._listen()
         try:
-            result = forward()
+            output = setting.layout.model(*batch.args, **batch.kwargs)
+            self._pause()
+            self._replays(_LOSS)
+            if not self._is_last:
+                if not self._may_overrun():
+                    raise SplitError(
+                        f"the model returned without calling `{self._split(1)}`\n"
+                        "hint: name a module that is called as `module(...)` in a forward pass"
+                    )
+                self._attempt.overran = True
+                self._stop(_LOSS)
+            self._listen()
+            result = self._observer.loss(setting.loss, output, batch.target)
+            self._pause()
+            self.numbering.check_aliases()
         except _Stop:
-            return self._handover
+            result = self._handover
         finally:
             self._pause()
-        if not self._is_last or self._reached < self._stage:
-            raise SplitError(
-                f"the model returned without calling `{self._layout.split[self._reached]}`\n"
-                "hint: name a module that is called as `module(...)` in every forward pass"
-            )
-        self.numbering.check_aliases()
+            self._eager.__exit__(None, None, None)
+        # What this stage has changed, the units of earlier ranks may read in the next call.
+        if lacking := setting.journal.beyond_other_ranks(self._arrival):
+            stale = (call for call in self._skipped if call.can_read(lacking))
+            self._attempt.to_open.update(call.unit.number for call in stale)
         return result
 
-    def call(self, target: _Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module, unit, begins, inner = target
-        if begins > self._reached:
-            self._cross(begins)
-        if unit is None or not self._listening or (self._is_last and self._reached == self._stage):
-            return inner(*args, **kwargs)
+    def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._within is not None or not self._listening:
+            if unit.begins > self._stage:
+                raise SplitError(f"`{unit.name}` is called from within another stage's module")
+            return unit.plain(*args, **kwargs)
         self._pause()
         try:
-            if self._reached < self._stage:
-                result = self._replay(unit, args, kwargs)
-                if result is not _tape.RUN:
-                    return result
+            self._check_order(unit)
+            if self._replay is not None and self._replays(unit.number):
+                result = self._skip(unit, args, kwargs)
             else:
-                arguments, immutable = self._arguments(args, kwargs)
-                adopted = self.numbering.adopt(arguments)
-                del arguments
-                sealed = immutable and self.sealed.get(unit)
-                if sealed:
-                    self._within_sealed = True
-                    result = inner(*args, **kwargs)
-                    self._within_sealed = False
-                    self._record(unit, result, adopted, type(module).__name__)
-                    return result
-                self._tape.append([unit, _tape.RUN, adopted])
-                if sealed is None:
-                    return self._audit(module, unit, partial(inner, *args, **kwargs))
+                if not self._is_last and self._lies_later(unit):
+                    self._stop(unit.number)
+                result = self._compute(unit, args, kwargs)
         finally:
-            self._listen()
-        return inner(*args, **kwargs)
+            if self._handover is None:
+                self._listen()
+        return unit.plain(*args, **kwargs) if result is _tape.RUN else result
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -171,134 +149,229 @@ class _Pass(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self._listening:
             return func(*args, **kwargs)
-        name = name_of(func)
-        if self._reached < self._stage:
-            result = self._replay(name, args, kwargs)
-            return func(*args, **kwargs) if result is _tape.RUN else result
-        arguments, _ = self._arguments(args, kwargs)
-        if name not in METADATA:
-            self._weights.note_use(arguments)
-        if self._is_last:
+        name, numbering = name_of(func), self.numbering
+        if _private.within_transform():
+            # Its tensors exist only within it, so every stage runs it for itself.
+            if self._replay is None:
+                outer = map(_private.untransformed, _tensors(args, kwargs))
+                self._weights.note_use([numbering.pin(tensor) for tensor in outer])
             return func(*args, **kwargs)
-        adopted = self.numbering.adopt(arguments)
-        result = func(*args, **kwargs)
-        if arguments or isinstance(result, torch.Tensor | tuple):
-            self._record(name, result, adopted, name)
+        if self._replay is not None and self._replays(name):
+            if name in _OVERWRITING and args:
+                numbering.ignore_values(args[0])
+            result = self._take(name, *numbering.describe((args, kwargs)))[0]
+            return func(*args, **kwargs) if result is _tape.RUN else result
+        if self._is_last or self._within is not None:
+            if name in METADATA:
+                return func(*args, **kwargs)
+            self._weights.note_use(tensors := _tensors(args, kwargs))
+            result = self._observer.call(func, name, args, kwargs, tensors)
+            if self._leaks is not None:
+                self._leaks.note(result, tensors)
+            return result
+        return self._record(func, name, args, kwargs)
+
+    def _record(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        numbering = self.numbering
+        if name in _OVERWRITING and args:
+            numbering.ignore_values(args[0])
+        text, tensors = numbering.describe((args, kwargs))
+        if name in METADATA:
+            numbers, result = numbering.adopt(tensors), func(*args, **kwargs)
+            if tensors and _private.is_transform_code(sys._getframe(2)):
+                numbering.pin(tensors[0])
         else:
-            # Such as turning gradients off.
-            self._tape.append([name, _tape.RUN, adopted])
+            if self._weights.lie_later(tensors, self._stage) and self._may_overrun():
+                del tensors
+                self._stop(name)
+            numbers = numbering.adopt(tensors)
+            self._weights.note_use(tensors)
+            self._checkpoints += _private.checkpoints()
+            result = self._observer.call(func, name, args, kwargs, tensors)
+            if name == "data":
+                numbering.mistrust(tensors[0])
+        # A call without tensors, such as turning gradients off, is made on every stage.
+        written = _tape.RUN
+        if tensors or isinstance(result, torch.Tensor | tuple):
+            try:
+                written = _tape.write(result, numbering.number)
+            except _tape.Unwritable:
+                for tensor in tensors:
+                    numbering.pin(tensor)
+        self._tape.append([name + text, numbers, written, None])
         return result
 
-    def _cross(self, stage: int) -> None:
-        name, expected = self._layout.split[stage - 1], self._layout.split[self._reached]
-        if stage != self._reached + 1:
-            raise SplitError(
-                f"`{name}` is called before `{expected}`\n"
-                "hint: name the modules in the order in which they run"
-            )
-        if self._within_sealed:
-            raise SplitError(f"`{name}` is called by a module that does not always call it")
-        self._reached = stage
-        if stage < self._stage:
-            return
-        self._pause()
-        if stage == self._stage:
-            if self._replayed != len(self._tape):
-                raise self._went_astray()
-            self.numbering.arrive()
-            # The last stage writes no tape. It listens once, to learn which weights it uses.
-            if self._is_first or not self._is_last:
+    def _compute(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        unit.is_run, unit.is_last = True, self._is_last
+        if unit.holds_a_split or unit.is_open and not self._is_last:
+            if not self._is_last:
+                self._tape.append([f"{unit.number}", [], _tape.RUN, None])
+            return _tape.RUN
+        if self._is_last:
+            return self._run_sealed(unit, args, kwargs)
+        call = Call(unit, args, kwargs, self.numbering, self._setting.journal)
+        numbers = self.numbering.adopt(call.take_tensors())
+        call.watch()
+        self._leaks = leaks = Leaks() if self._attempt.watched else None
+        returned = [self._run_sealed(unit, args, kwargs)]
+        self._leaks = None
+        self._checkpoints += _private.checkpoints()
+        if (written := call.write(returned, leaks)) is None:
+            self._attempt.to_open.add(unit.number)
+        else:
+            self._tape.append([call.text, numbers, *written])
+        return returned[0]
+
+    def _run_sealed(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._within = unit
+        try:
+            if not self._attempt.watched and not unit.is_listened_to:
+                self._eager.__exit__(None, None, None)
+                try:
+                    return (unit.compiled or unit.plain)(*args, **kwargs)
+                finally:
+                    self._eager.__enter__()
+            is_compiled = not unit.is_listened_to and unit.is_compiled()
+            if not is_compiled and self._weights.are_foreign(unit.reach.look(), unit.module):
+                # It may begin to use one of them at any step.
+                unit.is_listened_to = True
+            with self._observer.within(unit, is_compiled):
                 self._listen()
-            return
-        if self._checkpoints and any(one in self._checkpoints for one in _checkpoints.active()):
+                return unit.plain(*args, **kwargs)
+        finally:
+            self._pause()
+            self._within = None
+
+    def _skip(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if unit.holds_a_split or unit.is_open:
+            return self._take(unit.number, "", [])[0]
+        call = Call(unit, args, kwargs, self.numbering, self._setting.journal)
+        result, effects = self._take(unit.number, call.arguments, call.take_tensors())
+        if effects and not call.repeat(effects, self._weights.device):
+            self._attempt.to_open.add(unit.number)
+            raise _Stop
+        unit.is_skipped = True
+        self._skipped.append(call)
+        return result
+
+    def _replays(self, what: str | int) -> bool:
+        """Whether this call is still an earlier stage's. If not, this stage starts to compute."""
+        if self._replay is None:
+            return False
+        if self._replay.pending and what != _LOSS:
+            return True
+        confused = self._replay.confused
+        if self._replay.pending or what != self._start or self.numbering.receives_any(confused):
+            raise self._went_astray(what)
+        self._replay, journal = None, self._setting.journal
+        routed = self.numbering.arrive(self._aliases)
+        self._observer.add_routed(routed)
+        journal.follow(self._draws, is_over=True)
+        if self._attempt.watched or journal.has_seen_changes:
+            self._arrival = journal.looks()
+        return False
+
+    def _take(self, what: str | int, arguments: str, tensors: list[torch.Tensor]) -> Any:
+        """The result and the effects of a call that an earlier stage has made."""
+        assert self._replay is not None
+        numbering = self.numbering
+        numbers = numbering.known(tensors)
+        entry = self._replay.take(f"{what}{arguments}", numbers)
+        if entry is None:
+            if isinstance(what, str) or not self._replay.has_skipped(what):
+                raise self._went_astray(what)
+            # The operations within it show whether the difference matters.
+            self._attempt.to_open.add(what)
+            raise _Stop
+        if None in numbers:
+            for tensor, ours, theirs in zip(tensors, numbers, entry[1], strict=True):
+                if ours is None and theirs is not None:
+                    numbering.adopt_as(tensor, theirs)
+        if entry[2] == _tape.RUN:
+            return _tape.RUN, None
+        return _tape.read(entry[2], numbering.tensor, self._weights.device), entry[3]
+
+    def _lies_later(self, unit: Unit) -> bool:
+        """The next stage's first module may have been left out, as a layer that is dropped."""
+        if unit.begins > self._stage or (unit.weights and unit.earliest > self._stage):
+            return True
+        if self._weights.lie_later([one.tensor for one in unit.weights], self._stage):
+            return self._may_overrun()
+        return False
+
+    def _may_overrun(self) -> bool:
+        """Whether the next stage's first module is called at other times, or may be by chance."""
+        setting = self._setting
+        is_chance = setting.randomness.has_drawn() or setting.journal.draws() or self._draws
+        return self._stage in setting.ended or bool(is_chance)
+
+    def _check_order(self, unit: Unit) -> None:
+        latest = self._latest
+        if unit.begins and unit.begins not in self._begun:
+            if latest is not None and max(latest.begins, latest.earliest) > unit.begins:
+                raise SplitError(
+                    f"`{latest.name}` is called before `{unit.name}`\n"
+                    "hint: name the modules in the order in which they run"
+                )
+            self._begun.add(unit.begins)
+            self._latest = unit
+
+    def _stop(self, what: str | int) -> None:
+        name, numbering, routing = self._split(1), self.numbering, self._observer.routing
+        if self._checkpoints and any(one in self._checkpoints for one in _private.checkpoints()):
             raise SplitError(
                 f"`{name}` is called in the middle of a checkpoint\n"
                 "hint: split where a checkpoint begins"
             )
-        labels, tensors = self.numbering.depart(name)
+        labels, tensors = numbering.depart(name)
         if not torch.is_grad_enabled():
-            if self._wants_gradients and any(label[1] for label in labels):
+            if self._wants_gradients and any(label.wants_gradient for label in labels):
                 raise SplitError(
                     f"`{name}` is called with gradients off, but some have to cross there\n"
                     "hint: checkpoint with `use_reentrant=False`"
                 )
-            labels = [(number, False, aliased) for number, _, aliased in labels]
-        for _, result, _ in self._tape if self._refused else ():
-            if isinstance(result, list) and result[0] == _tape.REFUSED:
-                raise SplitError(f"before the split at `{name}`, {result[1]}")
-        self._handover = Handover(list(self._tape), labels, tensors)
+            labels = [label._replace(wants_gradient=False) for label in labels]
+        if routing is not None:
+            pairs = zip(labels, tensors, strict=True)
+            labels = [label._replace(routed=tensor in routing) for label, tensor in pairs]
+        draws = self._setting.journal.draws(self._draws)
+        header = list(self._tape), what, numbering.count, numbering.aliases(labels), draws
+        self._handover = Handover(header, labels, tensors)
+        self._setting.ended.add(self._stage)
         raise _Stop
 
-    def _audit(self, module: nn.Module, unit: int, call: Callable[[], Any]) -> Any:
-        """Makes the call on tape, and cuts its entries out again if they prove needless."""
-        numbering, entries = self.numbering, len(self._tape)
-        tensors, audit = len(numbering.tensors), Audit(module, numbering)
-        self._listen()
-        returned = [call()]
-        self._pause()
-        self.sealed[unit] = audit.finds_sealed(returned) and _is_writable(returned)
-        result = returned.pop()
-        if self.sealed[unit]:
-            adopted = self._tape[entries - 1][2]
-            del self._tape[entries - 1 :]
-            numbering.forget_from(tensors)
-            self._record(unit, result, adopted, type(module).__name__)
-        return result
+    def _split(self, ahead: int) -> str:
+        return self._setting.layout.split[self._stage - 1 + ahead]
 
-    def _record(self, what: str | int, result: Any, adopted: list[int], name: str) -> None:
-        try:
-            written = _tape.write(result, self.numbering.number)
-        except _tape.Unwritable as kind:
-            why = f"`{name}` returns an object of type {kind}, which later stages cannot be given"
-            written, self._refused = [_tape.REFUSED, why], True
-        self._tape.append([what, written, adopted])
-        if what not in METADATA:
-            self._checkpoints += _checkpoints.active()
-
-    def _replay(self, what: str | int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._replayed == len(self._tape) or self._tape[self._replayed][0] != what:
-            raise self._went_astray()
-        _, written, adopted = self._tape[self._replayed]
-        self._replayed += 1
-        if adopted:
-            arguments, _ = self._arguments(args, kwargs)
-            for place in adopted:
-                self.numbering.adopt_one(arguments[place])
-        if written == _tape.RUN:
-            return _tape.RUN
-        return _tape.read(written, self.numbering.tensor, self._weights.device)
-
-    def _went_astray(self) -> SplitError:
+    def _went_astray(self, what: str | int) -> SplitError:
+        called = self._setting.units[what].name if isinstance(what, int) else what
         return SplitError(
-            f"before the split at `{self._layout.split[self._stage - 1]}`, the model takes "
-            "another path on this rank than on the one before\n"
-            "hint: it may depend on `random`, or on state that differs between the ranks"
+            f"before the split at `{self._split(0)}`, the model takes another path on this rank "
+            f"than on the one before, or has other values: it shows at `{called}`\n"
+            "hint: the model may read a tensor or an object that is changed after the split, or "
+            "one that differs between the ranks, as the order of a set does without the same "
+            "PYTHONHASHSEED. If it cannot be changed, use `Pipeline.from_stages`"
         )
-
-    @staticmethod
-    def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], bool]:
-        found: list[torch.Tensor] = []
-        immutable = _tape.find_tensors((*args, *kwargs.values()) if kwargs else args, found)
-        return found, immutable
 
     def _listen(self) -> None:
         if not self._on_stack:
-            _push(self)
+            _private.push_mode(self)
         self._on_stack = self._listening = True
 
     def _pause(self) -> None:
         """Off torch's stack, operations run at full speed. Under another mode, it has to stay."""
         self._listening = False
         if self._on_stack:
-            top = _pop()
+            top = _private.pop_mode()
             self._on_stack = top is not self
             if self._on_stack:
-                _push(top)
+                _private.push_mode(top)
 
 
-def _is_writable(result: Any) -> bool:
-    try:
-        _tape.write(result, id)
-    except _tape.Unwritable:
-        return False
-    return True
+_NO_HEADER: Any = ([], None, 0, [], [])
+
+
+def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    _tape.find_tensors((*args, *kwargs.values()) if kwargs else args, found)
+    return found

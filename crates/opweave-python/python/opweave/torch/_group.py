@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,9 +35,24 @@ class Group:
         self._outbox[:] = [value]
         return list(self._runs["gather",].step())
 
-    def share(self, value: Any) -> Any:
-        """The small `value` of rank 0."""
-        return self.gather(value if self.rank == 0 else None)[0]
+    def share(self, value: Any, source: int = 0) -> Any:
+        """The small `value` of rank `source`."""
+        return self.gather(value if self.rank == source else None)[source]
+
+    def send(self, value: Any, ranks: Sequence[int]) -> Any:
+        """The first rank's `value`, on the other `ranks`: anything that `torch.load` takes."""
+        data = io.BytesIO()
+        if self.rank == ranks[0]:
+            torch.save(value, data)
+        size = self.share(data.tell(), ranks[0])
+        buffer = (
+            data.getbuffer() if self.rank == ranks[0] else bytearray(size * (self.rank in ranks))
+        )
+        tensor = torch.frombuffer(buffer, dtype=torch.uint8) if buffer else None
+        self.broadcast(tensor, size, ranks)
+        if self.rank not in ranks[1:]:
+            return value
+        return torch.load(io.BytesIO(buffer), map_location="cpu", weights_only=True)
 
     def broadcast(self, tensor: torch.Tensor | None, size: int, ranks: Sequence[int]) -> None:
         """Copies the first rank's `tensor`, of `size` bytes, into those of the other `ranks`."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from opweave.torch import _private
 from opweave.torch._errors import SplitError
 
 _ORDERED = (nn.Sequential, nn.ModuleList)
@@ -17,11 +18,11 @@ class Layout:
 
     def __init__(self, model: nn.Module, split: Sequence[str]) -> None:
         self.model = model
-        self.split = list(split)
         self.stages = len(split) + 1
         self._modules = dict(model.named_modules(remove_duplicate=False))
+        self.split = split = [self._in_full(name) for name in split]
         self._places = {
-            name: {child: place for place, child in enumerate(module._modules)}
+            name: {child: place for place, child in enumerate(_private.child_names(module))}
             for name, module in self._modules.items()
             if isinstance(module, _ORDERED)
         }
@@ -56,18 +57,31 @@ class Layout:
                 last = min(last, stage - 1)
         return range(min(first, last), max(first, last) + 1)
 
-    def units(self) -> list[nn.Module]:
-        """The largest modules that no stage begins within."""
+    def units(self) -> dict[nn.Module, list[nn.Module]]:
+        """The largest modules that no stage begins within, each with those that it lies in."""
 
-        def below(module: nn.Module) -> Iterator[nn.Module]:
-            for child in module.children():
+        def below(*outer: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
+            for name, child in outer[-1].named_children():
                 inner = (one for one in child.modules() if one is not child)
-                if _has_no_forward(child) or any(one in self.begins for one in inner):
-                    yield from below(child)
+                is_the_model = name == _private.COMPILED_CHILD and len(outer) == 1
+                if is_the_model or _has_no_forward(child) or any(m in self.begins for m in inner):
+                    yield from below(*outer, child)
                 else:
-                    yield child
+                    yield child, list(outer)
 
-        return list(dict.fromkeys(below(self.model)))
+        return dict(below(self.model))
+
+    def earliest(self) -> dict[nn.Module, int]:
+        """The first stage that may call each module."""
+        found: dict[nn.Module, int] = {}
+        for name, module in self._modules.items():
+            found[module] = min(self.stages_of(name + ".weight")[0], found.get(module, self.stages))
+        return found
+
+    def _in_full(self, name: str) -> str:
+        """A module keeps its name when the model is compiled."""
+        compiled = f"{_private.COMPILED_CHILD}.{name}"
+        return compiled if name and compiled in self._modules else name
 
     def _find(self, name: str) -> nn.Module:
         if not isinstance(name, str):

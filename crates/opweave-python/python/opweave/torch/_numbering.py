@@ -2,126 +2,173 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 import torch
 
+from opweave.torch import _crossing, _private, _tape
+from opweave.torch._batch import digest
+from opweave.torch._crossing import Handover, Label, memory_of
 from opweave.torch._errors import SplitError
-from opweave.torch._holders import holders
+from opweave.torch._private import holders, version
 from opweave.torch._tape import Ghost
 from opweave.torch._weights import Weights
 
 _NOTHING = torch.empty(0, device="cpu")
 
-# What is said of each tensor that is passed on: its number, whether its gradient is wanted back,
-# and whether it shares its memory with another.
-Label = tuple[int, bool, bool]
-
 
 class Numbering:
-    """Numbers are given in the same order on every stage. Weights have none: they never travel."""
+    """The stage that first meets a tensor numbers it. Weights have no number: they never travel."""
 
-    def __init__(self, weights: Weights, labels: list[Label], received: list[torch.Tensor]) -> None:
-        self.tensors: list[torch.Tensor] = []
+    def __init__(
+        self, weights: Weights, inputs: list[torch.Tensor], received: Handover, count: int
+    ) -> None:
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.count = count or len(inputs)
         # The received tensors whose gradients the stage before waits for.
         self.leaves: list[torch.Tensor] = []
         self._weights = weights
         self._numbers: dict[int, int] = {}
-        self._labels = labels
-        self._received = {label[0]: one for label, one in zip(labels, received, strict=True)}
+        pairs = zip(received.labels, received.tensors, strict=True)
+        self._received = {label.number: (label, tensor) for label, tensor in pairs}
         # The versions of tensors that every stage has for itself, such as the model's inputs.
         self._outside: dict[int, int] = {}
-        # The versions of received tensors that shared their memory before they were sent.
-        self._aliased: dict[int, int] = {}
+        # How calls describe those that are no inputs: by their values, which must agree.
+        self._values: dict[int, str] = {}
+        # The versions of tensors whose values the replay needs.
+        self._pinned: dict[int, int] = {}
+        # Received views, and all else over the same memory, with their versions.
+        self._aliased: list[tuple[torch.Tensor, int]] = []
+        self._views: set[int] = set()
         # Tensors that were computed without the tape noticing.
         self._unseen: set[int] = set()
+        for number, tensor in enumerate(inputs):
+            self.adopt_as(tensor, number)
+
+    def describe(self, arguments: Any) -> tuple[str, list[torch.Tensor]]:
+        """A call's arguments as text that is the same on all ranks, and the tensors in them."""
+        found: list[torch.Tensor] = []
+
+        def name(tensor: torch.Tensor) -> str:
+            found.append(tensor)
+            key = id(tensor)
+            if key in self._weights.numbers:
+                return f"w{self._weights.numbers[key]}"
+            if key not in self._numbers and key not in self._values:
+                is_ghost = type(tensor) is Ghost
+                self._values[key] = "?" if is_ghost else f"v{digest(tensor, whole=True)}"
+            return self._values.get(key, "t")
+
+        return _tape.describe(arguments, name), found
+
+    def ignore_values(self, tensor: torch.Tensor) -> None:
+        """Of a tensor that is about to be overwritten, and may never have had any."""
+        if id(tensor) not in self._numbers and id(tensor) not in self._weights.numbers:
+            self._values[id(tensor)] = "v"
+
+    def known(self, tensors: list[torch.Tensor]) -> list[int | None]:
+        return [self._numbers.get(id(tensor)) for tensor in tensors]
 
     def number(self, tensor: torch.Tensor) -> Any:
         """What stands for a result on the tape."""
         key = id(tensor)
         if key in self._weights.numbers:
             return ["weight", self._weights.numbers[key]]
-        number = self._numbers.get(key)
-        return self._add(tensor) if number is None else number
+        if key not in self._numbers:
+            self._add(tensor, self.count)
+        return self._numbers[key]
 
     def tensor(self, number: Any) -> torch.Tensor:
         """The result that `number` stands for on the tape."""
         if type(number) is list:
             return self._weights.all[number[1]].tensor
-        if number == len(self.tensors):
-            received = self._received.get(number)
-            if received is None:
-                self.tensors.append(torch.Tensor._make_subclass(Ghost, _NOTHING))
+        if number not in self.tensors:
+            if number not in self._received:
+                self._add(_private.as_subclass(Ghost, _NOTHING), number)
             else:
-                # It is filled at the split, where nothing that is replayed can cut it off from
-                # its gradient.
-                self._add(torch.empty_like(received))
+                # It is tied to its gradient at the split, where nothing that is replayed can cut
+                # it off again.
+                label, received = self._received[number]
+                self._add(_crossing.empty_for(label, received), number)
+                if label.pinned:
+                    _crossing.fill(self.tensors[number], received)
         return self.tensors[number]
 
-    def adopt(self, arguments: list[torch.Tensor]) -> list[int]:
-        """Numbers the arguments that are new, and returns their places."""
-        places = []
-        for place, tensor in enumerate(arguments):
-            key = id(tensor)
-            if key not in self._numbers and key not in self._weights.numbers:
-                self.adopt_one(tensor)
-                places.append(place)
-        return places
+    def adopt(self, arguments: list[torch.Tensor]) -> list[int | None]:
+        """The numbers of a call's arguments, with new ones for those from outside the pass."""
+        for tensor in arguments if self._values else ():
+            if id(tensor) in self._values and id(tensor) not in self._numbers:
+                self.adopt_as(tensor, self.count)
+        return self.known(arguments)
 
-    def adopt_one(self, tensor: torch.Tensor) -> None:
-        number = self._add(tensor)
-        if type(tensor) is not Ghost:
-            self._outside[number] = version(tensor)
-            if tensor.grad_fn is not None:
-                self._unseen.add(number)
+    def adopt_as(self, tensor: torch.Tensor, number: int) -> None:
+        if number not in self.tensors:
+            self._add(tensor, number)
+            if type(tensor) is not Ghost:
+                self._outside[number] = version(tensor)
+                if tensor.grad_fn is not None:
+                    self._unseen.add(number)
 
-    def known(self, tensor: torch.Tensor) -> int | None:
-        return self._numbers.get(id(tensor))
+    def receives_any(self, numbers: set[int]) -> bool:
+        return not numbers.isdisjoint(self._received)
 
-    def is_outside(self, number: int) -> bool:
-        return number in self._outside
+    def pin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Later stages will compute with `tensor` as they replay."""
+        if (number := self._numbers.get(id(tensor))) is not None:
+            self._pinned.setdefault(number, version(tensor))
+        return tensor
 
-    def is_changed(self, number: int) -> bool:
-        """Whether a tensor from outside has been changed in place."""
-        return version(self.tensors[number]) != self._outside[number]
+    def mistrust(self, tensor: torch.Tensor) -> None:
+        """Changes to `tensor` may no longer show in its version."""
+        if (number := self._numbers.get(id(tensor), -1)) in self._outside:
+            self._outside[number] = -1
 
-    def forget_from(self, first: int) -> None:
-        for number in range(first, len(self.tensors)):
-            del self._numbers[id(self.tensors[number])]
-            self._outside.pop(number, None)
-            self._unseen.discard(number)
-        del self.tensors[first:]
-
-    def arrive(self) -> None:
-        """Gives the received tensors their contents, and ties them to their leaves."""
-        for number, wants_gradient, aliased in self._labels:
-            tensor, received = self.tensors[number], self._received[number]
+    def arrive(self, aliases: list[Any]) -> list[torch.Tensor]:
+        """Gives the received tensors their contents and leaves. Returns those that are routed."""
+        routed = []
+        for number, (label, received) in self._received.items():
+            tensor = self.tensor(number)
             if self._outside.pop(number, None) is not None and tensor.shape != received.shape:
                 raise SplitError("an earlier stage reshapes an input or a constant in place")
             if tensor.requires_grad:
                 tensor.detach_()
-            if wants_gradient:
+            if label.wants_gradient:
                 self.leaves.append(received.requires_grad_())
             # A checkpoint around the stage's first module has saved the tensor already, and must
             # not take this for a change.
             before = version(tensor)
-            tensor.copy_(received)
-            if not tensor.is_inference():
-                torch._C._autograd._unsafe_set_version_counter((tensor,), (before,))
-            if aliased:
-                self._aliased[number] = version(tensor)
+            _crossing.fill(tensor, received)
+            _private.set_version(tensor, before)
+            if label.aliased:
+                self._views.add(number)
+                self._aliased.append((tensor.detach(), before))
+            if label.pinned:
+                self._pinned[number] = before
+            if label.routed:
+                routed.append(tensor)
         self._received = {}
+        for tensor in map(self.tensor, aliases):
+            if type(tensor) is not Ghost:
+                self._aliased.append((tensor, version(tensor)))
+        return routed
 
     def depart(self, split: str) -> tuple[list[Label], list[torch.Tensor]]:
         """The tensors that later stages can reach and do not have."""
         self.check_aliases()
         tensors, numbers = self.tensors, []
-        for number in self._numbers.values():
+        for number in tensors:
+            if type(tensors[number]) is Ghost:
+                continue
+            if number in self._pinned and version(tensors[number]) != self._pinned[number]:
+                raise SplitError(
+                    f"before the split at `{split}`, a tensor is changed in place after NumPy or "
+                    "`vmap` has read it\nhint: use the operation that is not in place"
+                )
             if number in self._outside and number not in self._unseen:
-                if self.is_changed(number) and holders(tensors, number) > 0:
-                    numbers.append(number)
-            elif type(tensors[number]) is not Ghost and holders(tensors, number) > 0:
+                is_needed = version(tensors[number]) != self._outside[number]
+            else:
+                is_needed = True
+            if is_needed and (number in self._pinned or holders(tensors, number) > 0):
                 numbers.append(number)
         if not self._unseen.isdisjoint(numbers):
             raise SplitError(
@@ -130,29 +177,42 @@ class Numbering:
                 "hint: split elsewhere, or compute it within a module"
             )
         passed = [tensors[number] for number in numbers]
-        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in passed):
-            raise SplitError(f"a sparse or nested tensor would cross the split at `{split}`")
-        aliased = set(self._aliased)
-        if len(passed) > 1:
-            memory = [tensor.untyped_storage().data_ptr() for tensor in passed]
-            users = Counter(memory)
-            aliased.update(n for n, at in zip(numbers, memory, strict=True) if at and users[at] > 1)
-        return [(n, tensors[n].requires_grad, n in aliased) for n in numbers], passed
+        strides = [_crossing.strides_of(tensor, split) for tensor in passed]
+        shared = _crossing.shared_memory(passed) if len(passed) > 1 else set()
+        shared.update(self._others_over(numbers))
+        labels = [
+            Label(
+                number,
+                tensor.requires_grad,
+                its_strides,
+                number in self._views or memory_of(tensor) in shared,
+                number in self._pinned,
+            )
+            for number, tensor, its_strides in zip(numbers, passed, strides, strict=True)
+        ]
+        return labels, passed
+
+    def aliases(self, labels: list[Label]) -> list[Any]:
+        """The weights and tensors from outside that share their memory with one that is passed."""
+        if not any(label.aliased for label in labels):
+            return []
+        return list(self._others_over([label.number for label in labels]).values())
 
     def check_aliases(self) -> None:
         """Views of one tensor arrive as separate copies, which holds only until one is changed."""
-        if any(version(self.tensors[number]) != was for number, was in self._aliased.items()):
-            raise SplitError(
-                "two views of one tensor cross a split, and one is then changed in place\n"
-                "hint: use the operation that is not in place, or split elsewhere"
-            )
+        if any(version(tensor) != was for tensor, was in self._aliased):
+            raise _crossing.changed_view()
 
-    def _add(self, tensor: torch.Tensor) -> int:
-        number = self._numbers[id(tensor)] = len(self.tensors)
-        self.tensors.append(tensor)
-        return number
+    def _others_over(self, numbers: list[int]) -> dict[int, Any]:
+        memory = {memory_of(self.tensors[number]) for number in numbers} - {0}
+        weights = self._weights.by_memory
+        found: dict[int, Any] = {at: ["weight", weights[at]] for at in memory if at in weights}
+        for number in self._outside.keys() - numbers:
+            if (at := memory_of(self.tensors[number])) in memory:
+                found[at] = number
+        return found
 
-
-def version(tensor: torch.Tensor) -> int:
-    """Goes up with each change in place."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    def _add(self, tensor: torch.Tensor, number: int) -> None:
+        self._numbers[id(tensor)] = number
+        self.tensors[number] = tensor
+        self.count = max(self.count, number + 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,20 +12,27 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from opweave._errors import TaskError, UsageError
+from opweave._errors import UsageError
 from opweave._exec import Job, join
 from opweave._graph import Timeline
-from opweave._runs import InStep
-from opweave.torch import _state
-from opweave.torch._batch import Batch
+from opweave.torch import _private, _state, _transformers
+from opweave.torch._attempt import Loss, Splitter
+from opweave.torch._backups import Backups
+from opweave.torch._batch import Batch, Cut, Cutter, Part, batch_of
+from opweave.torch._by_hand import ByHand, Chain
+from opweave.torch._check import eval_mode
 from opweave.torch._device import choose_device
-from opweave.torch._errors import SplitError
-from opweave.torch._forward import Splitter
 from opweave.torch._group import Group
+from opweave.torch._journal import Journal
 from opweave.torch._layout import Layout
-from opweave.torch._random import OwnRandomness
-from opweave.torch._stages import Loss, Stages, actions
-from opweave.torch._verify import Verified, eval_mode, verify
+from opweave.torch._optimizers import Optimizers
+from opweave.torch._random import Randomness
+from opweave.torch._reach import Reach, packages_of
+from opweave.torch._schedule import actions
+from opweave.torch._splitter import Replaying
+from opweave.torch._steps import Steps
+from opweave.torch._trials import Trials
+from opweave.torch._verify import Verified, verify
 from opweave.torch._weights import Weights
 
 
@@ -34,15 +42,23 @@ class Pipeline:
     Every rank builds the same model, makes the same calls and passes the same batches. The
     pipeline takes the model over: the weights that other ranks hold become empty tensors.
 
+    A step gives the loss and gradients that one process gives on the whole batch, or it raises.
+    Only batch normalization and a router's balance loss see one microbatch at a time.
+
     Args:
         model: any module, with its `forward` unchanged.
         split: the names of the modules that begin each later stage, in the order that they run.
-        loss: gets the model's output and the target of one microbatch, and returns their mean loss.
+        loss: gets the model's output and the target of one microbatch, and returns their loss, as
+            it would for a batch. By default it is the output's `loss`.
         microbatches: how many parts a batch is cut into.
         schedule: one of the names that `opweave pipeline` takes.
-        count: gets the target of one microbatch, and returns the number of things that `loss` is
-            the mean over, such as the tokens that are not padding. By default, the rows.
-        whole: keyword inputs that are not to be cut, though their first dimension is the batch's.
+        cut: the dimension that holds the rows, or a function that gets a `Batch` and a number of
+            parts, and returns at most so many `Batch` objects.
+        whole: keyword inputs that are not to be cut, though they seem to have the batch's rows.
+        count: what the loss is a mean over, where that cannot be seen, as in a fused kernel. It
+            gets one microbatch's target, and its inputs by name if it takes a second argument.
+        per_microbatch: the loss is meant to see each microbatch alone. A step then gives the mean
+            over the microbatches, weighted by their rows or by `count`.
         device: where this rank's stages run; `cuda` is the only GPU that it sees, or else number
             `LOCAL_RANK`. By default, where the model is.
         job: by default the one that this process was started in, or else this process alone.
@@ -54,36 +70,72 @@ class Pipeline:
         self,
         model: nn.Module,
         split: Iterable[str],
-        loss: Loss,
+        loss: Loss | None = None,
         microbatches: int = 4,
         schedule: str = "1f1b",
         *,
-        count: Callable[[Any], Any] | None = None,
+        cut: Cut = 0,
         whole: Iterable[str] = (),
+        count: Callable[..., Any] | None = None,
+        per_microbatch: bool = False,
         device: torch.device | str | None = None,
         job: Job | None = None,
         timeout: float | None = None,
         record: bool = False,
     ) -> None:
-        layout = Layout(model, [split] if isinstance(split, str) else list(split))
+        if not callable(cut) and not (type(cut) is int and cut >= 0):
+            raise UsageError(f"`cut` must be a dimension from 0 up or a function, not {cut!r}")
+        layout: Layout | Chain
+        if isinstance(model, Chain):
+            layout, stages, split = model, len(model), [f"{len(model)} stages"]
+        else:
+            _private.check_release()
+            layout = Layout(model, [split] if isinstance(split, str) else list(split))
+            stages, split = layout.stages, layout.split
         job = job or (join() if "RANK" in os.environ else Job.alone())
-        self._actions = actions(schedule, job.world_size, microbatches, layout.stages)
-        self._model, self._loss, self._microbatches, self._count = model, loss, microbatches, count
+        passes = actions(schedule, job.world_size, microbatches, stages)
+        self._model, self._loss = model, _own_loss if loss is None else loss
+        self._microbatches, self._cut, self._record = microbatches, cut, record
         self._whole = {whole} if isinstance(whole, str) else set(whole)
-        self._defaults = _defaults(model)
-        self._record = record
+        self._caches = _transformers.Caches(model)
 
         self._group = Group(job, timeout)
         device = choose_device(model, device, job.world_size)
-        rank_of = dict(sorted((action.stage, action.rank) for action in self._actions))
-        self._weights = Weights(layout, list(rank_of.values()), self._group, device)
-        self._splitter = Splitter(layout, self._weights)
-        self._stages = Stages(self._splitter, loss)
-        self._randomness = OwnRandomness(job.rank, self.device)
-        # The runs with and without a backward pass.
-        self._runs: dict[bool, InStep] = {}
-        have_values = self._agree(layout.split, schedule.lower())
-        self._weights.distribute(have_values)
+        rank_of = list(dict(sorted((action.stage, action.rank) for action in passes)).values())
+        weights = self._weights = Weights(model, layout.stages_of, rank_of, self._group, device)
+        settings = {"split": split, "microbatches": microbatches, "schedule": schedule.lower()}
+        weights.distribute(self._agree(settings | {"per_microbatch": per_microbatch}))
+
+        # A loss that is a module is a part of the model. A function's state is only the script's.
+        ours = (model, loss) if isinstance(loss, nn.Module) else (model,)
+        reach = Reach({"model": ours, "loss": loss}, packages_of(model))
+        journal = Journal(reach, isinstance(layout, Layout), per_microbatch)
+        randomness = Randomness(device)
+        splitter: Splitter
+        if isinstance(layout, Layout):
+            splitter = Replaying(layout, self._loss, weights, journal, randomness)
+        else:
+            splitter = ByHand(layout, self._loss, device)
+        backups = Backups(_private.version if splitter.replays else lambda _: 0)
+        counter = _counter(count, model) if count else None
+        self._trials = Trials(
+            passes, splitter, weights, journal, backups, randomness, counter, record
+        )
+        self._steps = Steps(
+            self._trials, ("count" if count else "rows") if per_microbatch else None
+        )
+        self._optimizers = Optimizers(weights)
+
+    @classmethod
+    def from_stages(
+        cls, stages: Iterable[nn.Module], loss: Loss | None = None, *args: Any, **options: Any
+    ) -> Self:
+        """A pipeline of stages that are made by hand, each called with the one before's output.
+
+        The other arguments are the class's own. Weights have the names that they would have in a
+        `Sequential` of the stages, and those of other ranks may be on the meta device.
+        """
+        return cls(Chain(stages), (), loss, *args, **options)
 
     @property
     def rank(self) -> int:
@@ -115,31 +167,32 @@ class Pipeline:
                 yield weight.names[0], weight.tensor
 
     def step(self, input: Any, target: Any = None, **kwargs: Any) -> float:
-        """Adds the gradients of one batch to the parameters, and returns its mean loss.
+        """Adds the gradients of one batch to the parameters, and returns its loss.
 
         `input` is the model's argument, a tuple of them, or a dict of keyword arguments like
         `kwargs`. Every tensor with as many rows as the first is cut into microbatches.
         """
-        return self._run(self._batch(input, target, kwargs), backward=True)
+        with self._caches.off():
+            loss = self._steps.run(self._cutter(input, target, kwargs), backward=True)
+        self._optimizers.join_scalers(self._trials.journal.latest().found.values())
+        return loss
 
     def evaluate(self, input: Any, target: Any = None, **kwargs: Any) -> float:
-        """The mean loss of one batch, in `eval` mode and without gradients."""
-        with eval_mode(self._model):
-            return self._run(self._batch(input, target, kwargs), backward=False)
+        """The loss of one batch, in `eval` mode and without gradients."""
+        with eval_mode(self._model), self._caches.off():
+            return self._steps.run(self._cutter(input, target, kwargs), backward=False)
 
     def verify(
         self, input: Any, target: Any = None, *, tolerance: float | None = None, **kwargs: Any
     ) -> Verified:
         """Compares a step's loss and gradients with the unsplit model's, or raises `VerifyError`.
 
-        Rank 0 needs room for the whole model and batch. Weights and gradients stay as they were.
-        `tolerance` is relative, and by default 3.5e-4 for float32.
+        Rank 0 needs room for the whole model and batch. Nothing changes, not even a random state.
+        `tolerance` is relative, and by default 3.5e-4 for float32 on the CPU.
         """
-        self._weights.check_loaded()
-        batch = self._batch(input, target, kwargs)
-        return verify(
-            self._weights, self._loss, batch.whole, lambda: self._run(batch, True), tolerance
-        )
+        with self._caches.off():
+            cutter = self._cutter(input, target, kwargs)
+            return verify(self._steps, self._loss, cutter, tolerance)
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
@@ -169,15 +222,14 @@ class Pipeline:
 
     def timeline(self) -> Timeline:
         """When each pass of the last step ran, on all ranks. It needs `record=True`."""
-        if not self._record or True not in self._runs:
+        if not self._record or True not in self._trials.runs:
             raise UsageError("no step has been recorded\nhint: pass `record=True`, and take a step")
-        return self._runs[True].timeline()
+        return self._trials.runs[True].timeline()
 
     def close(self) -> None:
         """Frees the pipeline's channels, as dropping it does."""
-        for run in self._runs.values():
-            run.close()
-        self._group.close()
+        self._optimizers.close()
+        self._trials.close()
 
     def __enter__(self) -> Self:
         return self
@@ -185,14 +237,11 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _agree(self, split: list[str], schedule: str) -> bool:
+    def _agree(self, settings: dict[str, Any]) -> bool:
         """Fails on every rank if they differ. Says whether all have values for their weights."""
         weights = self._weights.all
         shapes = [(weight.names, weight.shape, weight.tensor.dtype) for weight in weights]
-        mine = {
-            "split": split,
-            "microbatches": self._microbatches,
-            "schedule": schedule,
+        mine = settings | {
             "device": self.device.type,
             "model": f"{len(shapes)} weights with digest {zlib.crc32(repr(shapes).encode()):08x}",
         }
@@ -206,53 +255,36 @@ class Pipeline:
                     )
         return not any(is_meta for _, is_meta in everyone)
 
-    def _batch(self, input: Any, target: Any, kwargs: dict[str, Any]) -> Batch:
-        given = input if isinstance(input, Mapping) else ()
-        defaults = {key: value for key, value in self._defaults.items() if key not in given}
-        return Batch(input, target, defaults | kwargs, self.device)
-
-    def _run(self, batch: Batch, backward: bool) -> float:
-        weights, stages = self._weights, self._stages
-        weights.check_loaded()
-        microbatches = batch.cut(self._microbatches, self._whole, self._count)
-        if backward not in self._runs:
-            plan, group = stages.plan(self._actions, backward), self._group
-            run = group.job.in_step(plan, timeout=group.timeout, record=self._record)
-            self._runs[backward] = run
-        stages.begin(microbatches, batch.digest, (backward, self._model.training, batch.way))
-        weights.begin_step()
-        try:
-            # In inference mode, tensors would not count their changes.
-            with (
-                self._splitter,
-                self._randomness,
-                torch.inference_mode(False),
-                torch.set_grad_enabled(backward),
-            ):
-                loss, reports = stages.read(self._runs[backward].step())
-        except BaseException as error:
-            weights.abandon_step()
-            if not isinstance(error, TaskError):
-                # The step is half done, and other ranks must not wait for the rest.
-                self.close()
-            elif ours := _our_own(error):
-                raise ours from error
-            raise
-        finally:
-            stages.clear()
-        weights.end_step(reports, settle=backward)
-        return loss
+    def _cutter(self, input: Any, target: Any, kwargs: dict[str, Any]) -> Cutter:
+        self._weights.check_loaded()
+        batch = batch_of(input, target, kwargs)
+        batch = Batch(batch.args, self._caches.keywords | batch.kwargs, batch.target)
+        return Cutter(batch, self._microbatches, self._cut, self._whole, self.device)
 
 
-def _our_own(error: TaskError) -> Exception | None:
-    """A stage's refusal, which has come to this rank as a task's error."""
-    kind, _, rest = str(error).partition(" failed: ")[2].partition(": ")
-    ours = {"SplitError": SplitError, "UsageError": UsageError}.get(kind)
-    return ours(rest.partition("\n\n")[0]) if ours else None
+def _own_loss(output: Any, _: Any) -> torch.Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is None:
+        raise UsageError("the model's output has no `loss`\nhint: pass `labels=`, or a `loss`")
+    return loss
 
 
-def _defaults(model: nn.Module) -> dict[str, Any]:
-    """Hugging Face models fill a cache for generating text, which would be sent down the stages."""
-    if hasattr(model, "config") and "use_cache" in inspect.signature(model.forward).parameters:
-        return {"use_cache": False}
-    return {}
+def _counter(count: Callable[..., Any], model: nn.Module) -> Callable[[Part], float]:
+    try:
+        inspect.signature(count).bind(None)
+        sees_inputs = False
+    except (TypeError, ValueError) as error:
+        sees_inputs = isinstance(error, TypeError)
+    first = model[0] if isinstance(model, Chain) else getattr(model, _private.COMPILED_CHILD, model)
+    names = list(inspect.signature(first.forward).parameters)
+
+    def counted(part: Part) -> float:
+        batch = part.batch
+        target = batch.kwargs.get("labels") if batch.target is None else batch.target
+        inputs = dict(zip(names, batch.args, strict=False)) | batch.kwargs
+        number = float(count(target, inputs) if sees_inputs else count(target))
+        if not 0 <= number < math.inf:
+            raise UsageError(f"`count` must give numbers from 0 up, but gave {number}")
+        return number
+
+    return counted

@@ -1,32 +1,59 @@
 """Random numbers for the stages, apart from the script's.
 
 Each stage draws a different amount for its dropout. From the script's own generator, that would
-leave the ranks in different states, and the next shuffle would give each another batch.
+leave the ranks in different states, and the next shuffle would give each another batch. So the
+stages' seeds come from that generator, which then moves on alike on all ranks. Saving its state
+saves theirs.
 """
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
+# Ranks that are threads share torch's generators and the compiler's stance, so they take turns.
+TURN = threading.RLock()
 
-class OwnRandomness:
-    """Within `with`, torch's generators follow from the script's seed, the rank and the step."""
 
-    def __init__(self, rank: int, device: torch.device) -> None:
+class Randomness:
+    def __init__(self, device: torch.device) -> None:
         self._generators = [torch.default_generator]
         if device.type == "cuda":
             torch.cuda.init()
             self._generators.append(torch.cuda.default_generators[device.index])
-        self._rank, self._steps = rank, 0
-        self._states: list[torch.Tensor] = []
+        self._seeder, self._seed = torch.Generator(), 0
+        self._seeded: list[torch.Tensor] = []
 
-    def __enter__(self) -> None:
-        self._steps += 1
-        self._states = [generator.get_state() for generator in self._generators]
-        for generator in self._generators:
-            seed = hash((generator.initial_seed(), self._rank, self._steps))
-            generator.manual_seed(seed % 2**63)
+    def begin_step(self, salt: int) -> None:
+        with TURN:
+            self._seeder.set_state(torch.get_rng_state())
+        self._seed = _draw(self._seeder) ^ salt
 
-    def __exit__(self, *_: object) -> None:
-        for generator, state in zip(self._generators, self._states, strict=True):
-            generator.set_state(state)
+    def move_on(self) -> None:
+        """After a step that drew something, so that the next draws something else."""
+        with TURN:
+            _draw(torch.default_generator)
+
+    @contextmanager
+    def of(self, stage: int, microbatch: int) -> Iterator[None]:
+        """Within it, draws depend on neither the schedule nor how often the step is run."""
+        with TURN:
+            states = [generator.get_state() for generator in self._generators]
+            seed = hash((self._seed, stage, microbatch)) % 2**63
+            self._seeded = [one.manual_seed(seed).get_state() for one in self._generators]
+            try:
+                yield
+            finally:
+                for generator, state in zip(self._generators, states, strict=True):
+                    generator.set_state(state)
+
+    def has_drawn(self) -> bool:
+        pairs = zip(self._generators, self._seeded, strict=True)
+        return not all(torch.equal(generator.get_state(), state) for generator, state in pairs)
+
+
+def _draw(generator: torch.Generator) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device="cpu"))

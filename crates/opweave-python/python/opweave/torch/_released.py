@@ -1,17 +1,21 @@
 """What is left of a weight that another rank holds.
 
 It stays the same object, so that an optimizer which has it goes on working, but becomes empty.
-Within a forward pass it still tells its shape, and any use of its values is an error.
+Within a forward pass it still tells its shape, and any use of its values is an error. Outside the
+pipeline, so is running, saving or copying the module that has it.
 """
 
 from __future__ import annotations
 
 import threading
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from opweave._errors import UsageError
 from opweave.torch._errors import SplitError
 
 _SHAPE = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__"}
@@ -24,13 +28,15 @@ METADATA = _SHAPE | {
 
 class _State(threading.local):
     in_forward = False
+    # Whether the pipeline itself is calling the model or reading its state.
+    is_ours = False
 
 
 state = _State()
 
 
 class _Released:
-    _was: tuple[str, torch.Size]
+    released_as: tuple[str, torch.Size]
 
     @classmethod
     def __torch_function__(
@@ -38,7 +44,7 @@ class _Released:
     ) -> Any:
         if state.in_forward and (name := name_of(func)) not in METADATA - _SHAPE:
             released = _first_released((*args, *(kwargs or {}).values()))
-            weight, shape = released._was if released is not None else ("a weight", None)
+            weight, shape = released.released_as if released is not None else ("a weight", None)
             if shape is None or name not in _SHAPE:
                 raise SplitError(
                     f"`{weight}` is used in a stage whose rank does not hold it\n"
@@ -46,8 +52,14 @@ class _Released:
                     "once, in order, and any other weight in the stages that first used it"
                 )
             args = (torch.empty(shape, device="meta"), *args[1:])
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+        # A parameter's own way, which is a plain tensor's.
+        return nn.Parameter.__torch_function__(func, (), args, kwargs or {})
+
+    def __reduce_ex__(self, _: Any) -> NoReturn:
+        raise _hollow("saved or copied", self)
+
+    def __deepcopy__(self, _: Any) -> NoReturn:
+        raise _hollow("saved or copied", self)
 
 
 class _ReleasedParameter(_Released, nn.Parameter):
@@ -63,7 +75,26 @@ def release(tensor: torch.Tensor, name: str, device: torch.device) -> None:
     tensor.grad = None
     replace_data(tensor, torch.empty(0, dtype=tensor.dtype, device=device))
     tensor.__class__ = _ReleasedParameter if is_parameter else _ReleasedBuffer
-    tensor._was = (name, shape)
+    tensor.released_as = (name, shape)
+
+
+def is_released(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, _Released)
+
+
+def guard(module: nn.Module) -> None:
+    """For a module that has lost a weight of its own."""
+    module.register_forward_pre_hook(_refuse_to_run)
+    module.register_state_dict_pre_hook(_refuse_to_save)
+
+
+@contextmanager
+def unguarded() -> Iterator[None]:
+    before, state.is_ours = state.is_ours, True
+    try:
+        yield
+    finally:
+        state.is_ours = before
 
 
 def replace_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -79,6 +110,30 @@ def name_of(func: Any) -> str:
     """The name of one of torch's functions, or of the attribute that it gets."""
     name = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
+
+
+def _refuse_to_run(module: nn.Module, *_: Any) -> None:
+    if not state.in_forward:
+        _refuse(module, "called")
+
+
+def _refuse_to_save(module: nn.Module, *_: Any) -> None:
+    _refuse(module, "saved")
+
+
+def _refuse(module: nn.Module, what: str) -> None:
+    released = _first_released([*module.parameters(False), *module.buffers(False)])
+    if released is not None and not state.is_ours:
+        raise _hollow(what, released)
+
+
+def _hollow(what: str, released: _Released) -> UsageError:
+    return UsageError(
+        f"a model that is split cannot be {what} on its own: `{released.released_as[0]}` is on "
+        "another rank\nhint: call `pipe.state_dict()` on all ranks. Rank 0 gets the whole state, "
+        "to save, to load into a new model, or for "
+        "`model.save_pretrained(folder, state_dict=state)`"
+    )
 
 
 def _first_released(values: Any) -> _Released | None:

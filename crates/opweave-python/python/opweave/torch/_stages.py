@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import re
-import struct
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,72 +13,44 @@ import torch
 from opweave._errors import UsageError
 from opweave._graph import Graph, Plan
 from opweave.torch import _released
+from opweave.torch._attempt import Attempt, Splitter
+from opweave.torch._backups import Backups
 from opweave.torch._backward import Backward, Gradients
-from opweave.torch._batch import Microbatch
-from opweave.torch._forward import Handover, Splitter
-
-Loss = Callable[[Any, Any], torch.Tensor]
-
-_LOSS = struct.Struct("d")
-# Most microbatches come with the same header, and nothing changes what is read from one.
-_read_header = lru_cache(maxsize=16)(json.loads)
-
-
-@dataclass(frozen=True)
-class Action:
-    """A task of a schedule: `2F0` is stage 2's forward pass over microbatch 0."""
-
-    name: str
-    rank: int
-    stage: int
-    kind: str
-    microbatch: int
-    inputs: list[str]
-
-
-def actions(schedule: str, ranks: int, microbatches: int, stages: int) -> list[Action]:
-    if stages % ranks:
-        raise UsageError(
-            f"`split` makes {stages} stages, which {ranks} ranks cannot share evenly\n"
-            f"hint: name {ranks - 1} modules, or start {stages} ranks"
-        )
-    # Alone first, so that its own mistakes are not blamed on the number of stages.
-    Graph.pipeline(schedule, ranks=ranks, microbatches=microbatches)
-    try:
-        graph = Graph.pipeline(
-            schedule, ranks=ranks, microbatches=microbatches, chunks=stages // ranks
-        )
-    except UsageError as error:
-        raise UsageError(
-            f"`split` makes {stages} stages and the job has {ranks} rank{'s' * (ranks > 1)}, but "
-            f"{error}" + f"\nhint: `opweave run -n {stages} -- ...` starts more" * (ranks == 1)
-        ) from None
-    found = []
-    for task in json.loads(graph.to_json())["tasks"]:
-        stage, kind, microbatch = re.split("([FBIW])", task["name"])
-        rank = int(task["actor"].removeprefix("rank"))
-        # What a stage has from its own earlier passes stays in Python.
-        inputs = [name for name in task.get("inputs", []) if re.split("[FBIW]", name)[0] != stage]
-        found.append(Action(task["name"], rank, int(stage), kind, int(microbatch), inputs))
-    return found
+from opweave.torch._batch import Part
+from opweave.torch._crossing import Handover, Label
+from opweave.torch._errors import SplitError
+from opweave.torch._journal import Journal
+from opweave.torch._observer import Observer
+from opweave.torch._random import TURN, Randomness
+from opweave.torch._schedule import Action
+from opweave.torch._weighing import record_of
 
 
 class Stages:
     """Holds each microbatch's graph from its forward pass until its backward pass."""
 
-    def __init__(self, splitter: Splitter, loss: Loss) -> None:
-        self._splitter, self._loss = splitter, loss
-        self._last = splitter.layout.stages - 1
-        self._microbatches: list[Microbatch | None] = []
-        self._digest = 0
-        self._way: Hashable = None
+    def __init__(
+        self,
+        splitter: Splitter,
+        journal: Journal,
+        backups: Backups,
+        randomness: Randomness,
+        count: Callable[[Part], float] | None,
+    ) -> None:
+        self._splitter, self._journal, self._backups = splitter, journal, backups
+        self._randomness, self._count = randomness, count
+        self._last = splitter.stages - 1
+        self._attempt: Any = None
+        # Held only during an attempt: the garbage collector sees no circle through a run.
+        self._report: Any = None
         self._graphs: dict[tuple[int, int], Backward] = {}
-        self._losses: dict[int, torch.Tensor] = {}
+        # The gradients of each microbatch's terms.
+        self._starts: dict[int, Gradients] = {}
 
-    def plan(self, schedule: list[Action], backward: bool) -> Plan:
-        """The schedule, and then an exchange of the loss and of each rank's report."""
-        weights = self._splitter.weights
-        graph = Graph(actors=[f"rank{rank}" for rank in weights.group.ranks])
+    def plan(self, schedule: list[Action], backward: bool, transport: str) -> Plan:
+        """The schedule, and then an exchange of each rank's report."""
+        ranks = sorted({action.rank for action in schedule})
+        graph = Graph(actors=[f"rank{rank}" for rank in ranks])
         passes: dict[str, Callable[..., Any]] = {
             "F": self._forward,
             "B": self._backward,
@@ -95,94 +65,128 @@ class Stages:
                     partial(passes[action.kind], action.stage, action.microbatch),
                     inputs=action.inputs,
                     cost=2 if action.kind == "B" else 1,
-                    transport=weights.transport,
+                    transport=transport,
                 )
-        ends = [
-            graph.task(f"end{rank}", f"rank{rank}", self._report, cost=0)
-            for rank in weights.group.ranks
-        ]
+        ends = [graph.task(f"end{rank}", f"rank{rank}", self._end, cost=0) for rank in ranks]
         graph.collective("all-gather", ends)
         graph.output(*ends)
         return graph.plan()
 
-    def begin(self, microbatches: list[Microbatch | None], digest: int, way: Hashable) -> None:
-        self._microbatches, self._digest, self._way = microbatches, digest, way
+    def begin(self, attempt: Attempt | None, report: Callable[[], bytes] | None) -> None:
+        self._attempt, self._report, self._graphs, self._starts = attempt, report, {}, {}
 
-    def clear(self) -> None:
-        self._microbatches, self._graphs, self._losses = [], {}, {}
-
-    def read(self, gathered: bytes) -> tuple[float, list[bytes]]:
-        """The batch's loss, and each rank's report on its weights."""
-        size = len(gathered) // len(self._splitter.weights.group.ranks)
-        starts = range(0, len(gathered), size)
-        loss = sum(_LOSS.unpack_from(gathered, start)[0] for start in starts)
-        reports = [gathered[start + _LOSS.size : start + size] for start in starts]
-        return loss if any(self._microbatches) else float("nan"), reports
+    def _end(self) -> bytes:
+        return self._report()
 
     def _forward(self, stage: int, number: int, message: Any = None) -> Any:
-        received = Handover([], [], [])
+        """Passes on nothing if the microbatch is empty, or the attempt is not going to count."""
+        attempt: Attempt = self._attempt
+        part, received = attempt.parts[number], Handover()
         if stage > 0:
             digest, header, *tensors = message
-            if digest != self._digest:
-                raise UsageError(
+            if digest != attempt.digest:
+                attempt.refusal = UsageError(
                     "the ranks were given different batches, but each needs the same one\n"
                     "hint: seed every rank alike, and use no DistributedSampler"
                 )
-            if header is not None:
-                tape, labels = _read_header(header)
-                received = Handover(tape, labels, tensors)
-        batch = self._microbatches[number]
-        if batch is None:
-            return self._digest, None
-        _released.state.in_forward = True
-        try:
-            forward = partial(self._call_model, batch)
-            leaves, result = self._splitter.run(stage, self._way, forward, received)
-        finally:
-            _released.state.in_forward = False
-        if stage == self._last:
-            self._losses[number] = result.detach()
-            outputs, message = [result] if result.requires_grad else [], None
+            if header is None:
+                part = None
+            else:
+                received = Handover(*_read_header(header), tensors)
+        if part is not None and not attempt.is_spoiled:
+            try:
+                return self._compute(attempt, stage, number, part, received)
+            except (SplitError, UsageError) as refusal:
+                # It may be only for want of what a unit that is to be opened has left out.
+                attempt.refusal = None if attempt.to_open else refusal
+        return attempt.digest, None
+
+    def _compute(
+        self, attempt: Attempt, stage: int, number: int, part: Part, received: Handover
+    ) -> Any:
+        observer = Observer(attempt.names, attempt.steady, stage == self._last)
+        with self._randomness.of(stage, number):
+            self._journal.enter(stage)
+            self._backups.enter()
+            _released.state.in_forward = True
+            try:
+                leaves, result = self._splitter.run(attempt, stage, part.batch, received, observer)
+            finally:
+                _released.state.in_forward = False
+                attempt.drew = attempt.drew or self._randomness.has_drawn()
+                self._backups.leave()
+                self._journal.leave()
+        if attempt.is_spoiled:
+            return attempt.digest, None
+        if observer.terms is not None:
+            outputs = self._weigh(attempt, number, part, observer, result)
+            message = None
         else:
             pairs = zip(result.labels, result.tensors, strict=True)
-            outputs = [tensor for (_, wants_gradient, _), tensor in pairs if wants_gradient]
-            message = self._digest, json.dumps((result.tape, result.labels)), *result.tensors
-        if torch.is_grad_enabled():
-            if stage == self._last and not outputs:
-                raise UsageError("the loss does not depend on any weight that requires a gradient")
+            outputs = [one for label, one in pairs if label.wants_gradient]
+            message = attempt.digest, json.dumps((result.header, result.labels)), *result.tensors
+        if attempt.backward:
             self._graphs[stage, number] = Backward(leaves, outputs)
         return message
 
-    def _call_model(self, batch: Microbatch) -> torch.Tensor:
-        output = self._splitter.layout.model(*batch.args, **batch.kwargs)
-        return checked_loss(self._loss(output, batch.target))
+    def _weigh(
+        self, attempt: Attempt, number: int, part: Part, observer: Observer, loss: Any
+    ) -> list[Any]:
+        """Returns where the gradients of the loss's terms go in."""
+        assert observer.terms is not None
+        record = record_of(part, observer.terms, loss, self._count)
+        attempt.records[number] = record
+        if attempt.weighting is None:
+            rows = sum(one.rows for one in attempt.parts if one)
+            attempt.weighting = attempt.weigher.estimate(record, rows / part.rows)
+        roots = attempt.weighting.roots(record, attempt.sign) if attempt.weighting else None
+        if roots is None:
+            attempt.missed.append(record)
+        self._starts[number] = [gradient for _, gradient in roots or ()]
+        record.forget_graph()
+        return [edge for edge, _ in roots or ()]
 
     def _backward(self, stage: int, number: int, gradients: Any = None) -> Gradients | None:
         graph = self._graphs.pop((stage, number), None)
-        return graph.whole(self._gradients(stage, number, gradients)) if graph else None
+        return self._go_back(Backward.whole, graph, stage, number, gradients)
 
     def _inputs(self, stage: int, number: int, gradients: Any = None) -> Gradients | None:
         graph = self._graphs.get((stage, number))
-        return graph.inputs(self._gradients(stage, number, gradients)) if graph else None
+        return self._go_back(Backward.inputs, graph, stage, number, gradients)
 
     def _weights(self, stage: int, number: int) -> None:
-        if graph := self._graphs.pop((stage, number), None):
-            graph.weights()
+        if (graph := self._graphs.pop((stage, number), None)) and not self._attempt.is_spoiled:
+            with self._as_in_forward():
+                graph.weights()
 
-    def _gradients(self, stage: int, number: int, received: Gradients) -> Gradients:
-        batch = self._microbatches[number]
-        if stage < self._last or batch is None:
-            return received
-        return [torch.full_like(self._losses[number], batch.share)]
+    def _go_back(
+        self, how: Callable[..., Gradients], graph: Any, stage: int, number: int, gradients: Any
+    ) -> Gradients | None:
+        if stage == self._last:
+            gradients = self._starts.pop(number, None)
+        if graph is None or gradients is None or self._attempt.is_spoiled:
+            self._graphs.pop((stage, number), None)
+            return None
+        if not self._attempt.watched:
+            return how(graph, gradients)
+        with self._as_in_forward():
+            return how(graph, gradients)
 
-    def _report(self) -> bytes:
-        batches = enumerate(self._microbatches if self._losses else ())
-        loss = sum(batch.share * self._losses[number].item() for number, batch in batches if batch)
-        return _LOSS.pack(loss) + self._splitter.weights.report()
+    @contextmanager
+    def _as_in_forward(self) -> Iterator[None]:
+        """A watched attempt's checkpoints are computed again as they were the first time."""
+        with ExitStack() as stack:
+            if self._attempt.watched:
+                stack.enter_context(TURN)
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                self._journal.watch()
+                stack.callback(self._journal.leave)
+                stack.enter_context(Observer(set(), self._attempt.steady, False))
+            yield
 
 
-def checked_loss(loss: Any) -> torch.Tensor:
-    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-        what = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(type(loss))
-        raise UsageError(f"`loss` must return a tensor with one element, but gave {what}")
-    return loss
+@lru_cache(maxsize=16)
+def _read_header(header: str) -> tuple[Any, list[Label]]:
+    """Most microbatches come with the same header, and nothing changes what is read from one."""
+    own, labels = json.loads(header)
+    return own, [Label(*label) for label in labels]

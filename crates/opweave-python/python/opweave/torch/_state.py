@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from opweave._errors import UsageError
+from opweave.torch import _ties, _transformers
 from opweave.torch._weights import Weight, Weights
 
 # How many names an error lists.
@@ -16,25 +17,48 @@ _SHOWN = 5
 
 def gather(weights: Weights) -> dict[str, Any]:
     """On rank 0, the state dict on the CPU. Tied weights are one tensor under each name."""
+    group = weights.group
+    _ties.reconcile(weights, group.gather(_ties.checksums(weights)))
     state, by_key = weights.in_state_dict()
-    copies: dict[Weight, torch.Tensor | None] = {}
-    for key, weight in by_key.items():
-        if weight not in copies:
-            copies[weight] = weights.fetch(weight, weights.current(weight))
-        state[key] = copies[weight]
-    return state if weights.group.rank == 0 else {}
+    copies = fetch_all(weights, by_key.values())
+    state.update((key, copies[weight]) for key, weight in by_key.items())
+    # What modules save through `get_extra_state`, or through hooks.
+    for key in group.share([key for key in state if key not in by_key]):
+        if (owner := _owner_of_extra(weights, key)) != 0:
+            state[key] = group.send(state.get(key), (owner, 0))
+    return state if group.rank == 0 else {}
+
+
+def fetch_all(weights: Weights, wanted: Iterable[Weight]) -> dict[Weight, torch.Tensor | None]:
+    """On rank 0, copies on the CPU."""
+    group, copies = weights.group, {}
+    own = [at for at, one in enumerate(weights.all) if weights.current(one) is not one.tensor]
+    # A buffer that the forward pass replaces is up to date in the last stage that has done so.
+    everyones = group.gather(own)
+    replaced = {weights.all[at]: rank for rank in weights.rank_of for at in everyones[rank]}
+    for weight in dict.fromkeys(wanted):
+        tensor = weights.current(weight)
+        if weight in replaced:
+            copy = None if tensor is None else tensor.detach().to("cpu", copy=True)
+            copies[weight] = group.send(copy, list(dict.fromkeys((replaced[weight], 0))))
+        else:
+            copies[weight] = weights.fetch(weight, tensor)
+    return copies
 
 
 def scatter(weights: Weights, state: Mapping[str, Any] | None, strict: bool) -> None:
     """Loads each rank's part from its own `state`, or from rank 0's if any rank has none."""
     group, state = weights.group, state or {}
     expected, by_key = weights.in_state_dict()
+    if state and not state.keys() <= expected.keys():
+        state = _transformers.renamed(weights.model, state)
     problems = _problems(by_key, state, expected, strict) if state or group.rank == 0 else ""
     reports = group.gather((bool(state), problems))
     for rank, (_, problems) in enumerate(reports):
         if problems:
             raise UsageError(f"the state dict of rank {rank} does not fit the model: {problems}")
 
+    _transformers.make_buffers(weights, weights.unloaded.difference(by_key.values()))
     from_rank_0 = not all(has_state for has_state, _ in reports)
     given = [name for name in state if name in expected]
     if from_rank_0:
@@ -42,7 +66,9 @@ def scatter(weights: Weights, state: Mapping[str, Any] | None, strict: bool) -> 
     names = {by_key[name]: name for name in given if name in by_key}
     with torch.no_grad():
         for weight, name in names.items():
-            own = weights.current(weight) if weights.holds(weight) else None
+            if weights.current(weight) is not weight.tensor:
+                setattr(*weights.module_of(weight.names[0]), weight.tensor)
+            own = weight.tensor if weights.holds(weight) else None
             if own is not None and (group.rank == 0 or not from_rank_0):
                 own.copy_(state[name])
             if from_rank_0:
@@ -54,7 +80,15 @@ def scatter(weights: Weights, state: Mapping[str, Any] | None, strict: bool) -> 
     # What modules save through `get_extra_state`.
     extra = {name: state.get(name) for name in given if name not in by_key}
     if extra:
-        weights.model.load_state_dict(group.share(extra) if from_rank_0 else extra, strict=False)
+        extra = group.send(extra, group.ranks) if from_rank_0 else extra
+        weights.model.load_state_dict(extra, strict=False)
+
+
+def _owner_of_extra(weights: Weights, key: str) -> int:
+    """The rank that runs the module. The last stage replays one that may run anywhere."""
+    prefix = key[: key.rfind(".") + 1]
+    owners = {one.owner for one in weights.all if any(n.startswith(prefix) for n in one.names)}
+    return owners.pop() if len(owners) == 1 else weights.rank_of[weights.stages_of(key)[-1]]
 
 
 def _problems(

@@ -1,32 +1,37 @@
-"""The tape: what each operation of the earlier stages returned, with numbers in place of tensors.
+"""The tape: what each call of the earlier stages returned, with numbers in place of tensors.
 
 A later stage runs the model's `forward` from the top, but takes every result from the tape until
-its own first module. So it arrives there in the same Python state as the unsplit model would.
+its own first module. A call is found by its name and all its arguments. So the last stage comes to
+the loss in the state of one process that has run everything, or it notices that it has not.
 
-A tape is a list that JSON can hold. Each entry is `[what, result, adopted]`: the operation's name
-or the module's number, its result, and the places of those arguments that get a number now because
-they came from outside the forward pass. Within a result, an integer is a tensor's number.
+A tape is a list that JSON can hold. Each entry is `[call, numbers, result, effects]`: the call as
+text, the numbers of its tensors, its result, and what else a module changed. Within a result, an
+integer is a tensor's number.
 """
 
 from __future__ import annotations
 
 import enum
 import sys
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
+from opweave.torch import _private
 from opweave.torch._errors import SplitError
+from opweave.torch._places import MISSING, PLAIN, Change, Content, same
+from opweave.torch._reach import Look
 
 # In place of a result: the call is to be made on every stage.
 RUN = ["run"]
-# In place of a result: it cannot be put on a tape. The reason follows.
-REFUSED = "refused"
 
-_IMMUTABLE = (int, float, str, bytes, type(None), torch.dtype, torch.device, enum.Enum)
+_IMMUTABLE = (*PLAIN, bytes, slice, torch.dtype, torch.device, enum.Enum)
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+
+Number = Callable[[torch.Tensor], Any]
+Lookup = Callable[[Any], torch.Tensor]
 
 
 class Unwritable(Exception):
@@ -59,7 +64,30 @@ def find_tensors(values: Iterable[Any], found: list[torch.Tensor]) -> bool:
     return immutable
 
 
-def write(value: Any, number: Callable[[torch.Tensor], Any]) -> Any:
+def describe(value: Any, name: Callable[[torch.Tensor], str]) -> str:
+    """An argument as text that is the same on all ranks."""
+    if isinstance(value, torch.Tensor):
+        return name(value)
+    if isinstance(value, PLAIN):
+        return repr(value)
+    if isinstance(value, tuple | list):
+        return f"({','.join([describe(item, name) for item in value])})"
+    if isinstance(value, dict):
+        # The order may have come from a set.
+        items = sorted(value.items(), key=lambda item: str(item[0]))
+        return f"{{{','.join([describe(item, name) for item in items])}}}"
+    if isinstance(value, slice):
+        return f"slice{describe((value.start, value.stop, value.step), name)}"
+    if isinstance(value, torch.device):
+        return value.type
+    if isinstance(value, (*_CONSTANTS, enum.Enum, complex, range)):
+        return str(value)
+    if type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
+        return f"{value.dtype}{value.shape}{zlib.crc32(value.tobytes())}"
+    return type(value).__name__
+
+
+def write(value: Any, number: Number) -> Any:
     """`value` as it stands on a tape."""
     if isinstance(value, torch.Tensor):
         return number(value)
@@ -74,24 +102,18 @@ def write(value: Any, number: Callable[[torch.Tensor], Any]) -> Any:
         return ["device", str(value)]
     if kind in _CONSTANTS:
         return ["constant", str(value).removeprefix("torch.")]
-    if kind in (tuple, list):
-        return [kind.__name__, *(write(item, number) for item in value)]
+    if kind in (tuple, list, dict):
+        items = value.items() if kind is dict else value
+        return [kind.__name__, *(write(item, number) for item in items)]
     if isinstance(value, tuple) and _tuple_class(kind.__module__, kind.__qualname__) is kind:
-        items = (write(item, number) for item in value)
-        return ["named", kind.__module__, kind.__qualname__, *items]
-    # Dicts, and classes such as Hugging Face's outputs, which have told torch their structure.
-    try:
-        leaves, structure = _pytree.tree_flatten(value, is_leaf=lambda inner: inner is not value)
-        described = _pytree.treespec_dumps(structure)
-        same = not structure.is_leaf() and _pytree.treespec_loads(described) == structure
-    except Exception:
-        same = False
-    if not same:
+        return ["named", kind.__module__, kind.__qualname__, *(write(one, number) for one in value)]
+    # Such as Hugging Face's outputs.
+    if (flat := _private.flatten(value)) is None:
         raise Unwritable(kind.__name__)
-    return ["tree", described, *(write(leaf, number) for leaf in leaves)]
+    return ["tree", flat[1], *(write(part, number) for part in flat[0])]
 
 
-def read(written: Any, tensor: Callable[[Any], torch.Tensor], device: torch.device) -> Any:
+def read(written: Any, tensor: Lookup, device: torch.device) -> Any:
     """The value that `write` was given, for a stage that runs on `device`."""
     if type(written) is int:
         return tensor(written)
@@ -110,17 +132,45 @@ def read(written: Any, tensor: Callable[[Any], torch.Tensor], device: torch.devi
             return device if theirs.type == device.type else theirs
         case "constant":
             return getattr(torch, rest[0])
-        case "tuple":
-            return tuple(read(item, tensor, device) for item in rest)
-        case "list":
-            return [read(item, tensor, device) for item in rest]
+        case "tuple" | "list" | "dict":
+            items = [read(item, tensor, device) for item in rest]
+            return items if kind == "list" else tuple(items) if kind == "tuple" else dict(items)
         case "named":
             named = _tuple_class(*rest[:2])
             items = [read(item, tensor, device) for item in rest[2:]]
             return getattr(named, "_make", named)(items)
         case _:
-            leaves = [read(leaf, tensor, device) for leaf in rest[1:]]
-            return _pytree.tree_unflatten(leaves, _pytree.treespec_loads(rest[0]))
+            return _private.unflatten([read(part, tensor, device) for part in rest[1:]], rest[0])
+
+
+def write_change(change: Change, number: Number) -> list[Any]:
+    """What another rank needs to make the same change: `[path, key, items dropped, *values]`."""
+    place, key, old, new = change
+    if change.name.endswith("*") or isinstance(place.holder, set):
+        raise Unwritable(type(place.holder).__name__)
+    dropped, values = None, () if new is MISSING else (new,)
+    if isinstance(place, Content):
+        differing = (at for at, pair in enumerate(zip(old, new, strict=False)) if not same(*pair))
+        kept = next(differing, min(len(old), len(new)))
+        dropped, values = len(old) - kept, new[kept:]
+    # A copy of a list or a dict would not be the one that other code refers to.
+    if not find_tensors(values, []):
+        raise Unwritable(type(new).__name__)
+    return [place.path, key, dropped, *(write(value, number) for value in values)]
+
+
+def make_change(written: list[Any], look: Look, tensor: Lookup, device: torch.device) -> bool:
+    """Says whether this rank has the place that was changed."""
+    path, key, dropped, *rest = written
+    values = tuple(read(value, tensor, device) for value in rest)
+    if (place := look.by_path.get(path)) is None:
+        return False
+    if dropped is not None:
+        items = place.read()[None]
+        place.write(None, items[: max(0, len(items) - dropped)] + values)
+    else:
+        place.write(key, values[0] if values else MISSING)
+    return True
 
 
 def _tuple_class(module: str, name: str) -> Any:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from opweave._errors import describe
-from opweave.torch._batch import Microbatch
-from opweave.torch._errors import VerifyError
-from opweave.torch._stages import Loss, checked_loss
+from opweave.torch import _released, _state
+from opweave.torch._attempt import Attempt, Loss
+from opweave.torch._batch import Cutter, Part
+from opweave.torch._check import FLOOR, eval_mode, relative, rounding
+from opweave.torch._errors import CutError, VerifyError
+from opweave.torch._observer import Observer
+from opweave.torch._steps import Steps
+from opweave.torch._trials import Found
+from opweave.torch._weighing import Record, Weigher, record_of
 from opweave.torch._weights import Weight, Weights
-
-# A gradient this much smaller than the largest is mostly rounding, and is judged at that scale.
-_FLOOR = 1e-2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,145 +31,131 @@ class Verified:
     gradient_error: float
     # The parameter with that error.
     worst: str | None
-    # Whether the model was put into `eval` mode, because of dropout or batch normalization.
+    # Whether the model was put into `eval` mode, for random numbers that could not be taken out.
     in_eval_mode: bool
 
 
-@contextlib.contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+def verify(steps: Steps, loss: Loss, cutter: Cutter, tolerance: float | None) -> Verified:
+    """Both sides run in the model's own mode, but steadily: see `_steady`."""
+    weights = steps.trials.weights
     try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-def verify(
-    weights: Weights,
-    loss: Loss,
-    batch: Microbatch,
-    step: Callable[[], float],
-    tolerance: float | None,
-) -> Verified:
-    group = weights.group
-    values = {weight: weights.fetch(weight, weights.current(weight)) for weight in weights.all}
-    unsplit, failure = _Unsplit(weights, loss, batch), None
-    if group.rank == 0:
-        try:
-            unsplit.run(values)
-        except Exception as error:
-            failure = describe(error)
-    del values
-    failure, in_eval_mode = group.share((failure, unsplit.in_eval_mode))
-    if failure is not None:
-        raise VerifyError(f"the unsplit model failed on rank 0: {failure}")
-
-    errors = {}
-    with (
-        _restoring(weights),
-        eval_mode(weights.model) if in_eval_mode else contextlib.nullcontext(),
-    ):
-        ours = step()
-        largest = max(map(_largest, unsplit.gradients.values()), default=0.0)
-        for weight in weights.all:
-            if weight.is_parameter and weight.tensor.requires_grad:
-                got = weights.fetch(weight, _gradient(weights, weight))
-                if got is not None:
-                    wanted = unsplit.gradients.get(weight, torch.zeros_like(got))
-                    scale = max(_largest(wanted), _FLOOR * largest)
-                    errors[weight.names[0]] = _relative(_largest(got - wanted), scale)
-    worst = max(errors, key=errors.__getitem__, default=None)
-    found = {
-        "loss": ours,
-        "loss_error": _relative(abs(ours - unsplit.loss), abs(unsplit.loss)),
-        "gradient_error": errors[worst] if worst else 0.0,
-        "worst": worst,
-    }
-    result = Verified(**group.share(found), in_eval_mode=in_eval_mode)
-    tolerance = _tolerance(weights) if tolerance is None else tolerance
+        result = _compare(steps, loss, cutter, in_eval_mode=False)
+        if result is None:
+            with eval_mode(weights.model):
+                result = _compare(steps, loss, cutter, in_eval_mode=True)
+    except CutError as error:
+        raise VerifyError(str(error)) from error
+    assert result is not None
+    tolerance = rounding(weights) if tolerance is None else tolerance
     if max(result.loss_error, result.gradient_error) > tolerance:
         raise VerifyError(
             f"the loss differs from the unsplit model's by {result.loss_error:.1e}, and the "
             f"gradient of `{result.worst}` by {result.gradient_error:.1e}; "
-            f"the tolerance is {tolerance:.1e}\n"
-            "hint: `loss` must be a mean over rows, or else over what `count` counts"
+            f"the tolerance is {tolerance:.1e}"
         )
     return result
+
+
+def _compare(steps: Steps, loss: Loss, cutter: Cutter, in_eval_mode: bool) -> Verified | None:
+    """`None` if the model draws random numbers that could not be taken out."""
+    trials = steps.trials
+    weights, group = trials.weights, trials.group
+    with trials.step(cutter, backward=True):
+        kind, outcome = steps.find(cutter, backward=True, steady=True)
+        if (kind.is_noisy or Found.DRAWS in outcome.found) and not in_eval_mode:
+            trials.undo()
+            return None
+        trials.complete_gradients(outcome)
+        trials.undo(but_gradients=True)
+        learning = (one for one in weights.all if one.is_parameter and one.tensor.requires_grad)
+        ours = {weight: weights.fetch(weight, _gradient(weights, weight)) for weight in learning}
+        trials.undo()
+        values = _state.fetch_all(weights, weights.all)
+        unsplit, failure = _Unsplit(steps, loss, cutter), None
+        if group.rank == 0:
+            try:
+                unsplit.run(values)
+            except Exception as error:
+                failure = describe(error)
+            trials.undo()
+    if (failure := group.share(failure)) is not None:
+        raise VerifyError(f"the unsplit model failed on rank 0: {failure}")
+
+    errors = {}
+    largest = max(map(_largest, unsplit.gradients.values()), default=0.0)
+    for weight, got in ours.items():
+        if got is not None:
+            wanted = unsplit.gradients.get(weight, torch.zeros_like(got))
+            scale = max(_largest(wanted), FLOOR * largest)
+            errors[weight.names[0]] = relative(_largest(got - wanted), scale)
+    worst = max(errors, key=errors.__getitem__, default=None)
+    found = {
+        "loss": outcome.loss,
+        "loss_error": relative(abs(outcome.loss - unsplit.loss), abs(unsplit.loss)),
+        "gradient_error": errors[worst] if worst else 0.0,
+        "worst": worst,
+    }
+    return Verified(**group.share(found), in_eval_mode=in_eval_mode)
 
 
 class _Unsplit(nn.Module):
     """The model's own forward and backward pass over the whole batch, with borrowed weights."""
 
-    def __init__(self, weights: Weights, loss: Loss, batch: Microbatch) -> None:
+    def __init__(self, steps: Steps, loss: Loss, cutter: Cutter) -> None:
         super().__init__()
-        self.model = weights.model
-        self.given = (weights.device, loss, batch)
+        self.model = steps.trials.weights.model
+        self.given = (steps, loss, cutter)
         self.loss = math.nan
         self.gradients: dict[Weight, torch.Tensor] = {}
-        # Statistics over a microbatch are not those over the batch.
-        norms = (one for one in self.modules() if isinstance(one, nn.modules.batchnorm._BatchNorm))
-        self.in_eval_mode = any(norm.training for norm in norms)
 
     def run(self, values: dict[Weight, torch.Tensor | None]) -> None:
-        if not self.in_eval_mode:
-            self.in_eval_mode = self._draws_random_numbers(values)
-        if self.in_eval_mode:
-            with eval_mode(self.model):
-                self._draws_random_numbers(values)
-
-    def forward(self) -> None:
-        _, loss, batch = self.given
-        args, kwargs, target = torch.utils._pytree.tree_map_only(
-            torch.Tensor, torch.clone, (batch.args, batch.kwargs, batch.target)
-        )
-        result = checked_loss(loss(self.model(*args, **kwargs), target))
-        result.backward()
-        self.loss = result.item()
-
-    def _draws_random_numbers(self, values: dict[Weight, torch.Tensor | None]) -> bool:
-        device = self.given[0]
+        steps, _, cutter = self.given
+        trials = steps.trials
         leaves = {
-            weight: value.to(device, copy=not weight.is_parameter)
-            .detach()
-            .requires_grad_(weight.tensor.requires_grad)
+            weight: value.to(trials.weights.device).requires_grad_(weight.tensor.requires_grad)
             for weight, value in values.items()
             if value is not None
         }
         named = {f"model.{name}": leaf for weight, leaf in leaves.items() for name in weight.names}
-        gpus = [device] if device.type == "cuda" else []
-
-        def states() -> torch.Tensor:
-            return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
-
-        with torch.random.fork_rng(gpus), torch.enable_grad():
-            before = states()
+        trials.begin(Attempt([], cutter.digest, Weigher(None), backward=True, watched=True))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(trials.randomness.of(0, 0))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(_released.unguarded())
+            trials.journal.enter(0)
+            stack.callback(trials.journal.leave)
             torch.func.functional_call(self, named, tie_weights=False)
-            drew = not torch.equal(before, states())
         self.gradients = {
             weight: leaf.grad.to_dense().cpu()
             for weight, leaf in leaves.items()
             if leaf.grad is not None
         }
-        return drew
 
+    def forward(self) -> None:
+        steps, _, cutter = self.given
+        whole = [Part(cutter.batch, cutter.rows)]
+        parts = [part for part in cutter.cut() if part] if steps.fixed_rule else whole
+        records = [self._record(part) for part in parts]
+        weigher = Weigher(steps.fixed_rule)
+        if not steps.fixed_rule and min(cutter.rows, cutter.parts) > 1:
+            # As in the pipeline, a router's balance loss is left out.
+            weigher.learn(records[0], records, tolerance=1.0)
+        elif not steps.fixed_rule:
+            weigher = Weigher("rows")
+        weighting = weigher.weigh(records)
+        assert weighting is not None
+        roots = [root for record in records for root in weighting.roots(record, 1.0) or ()]
+        with Observer(set(), steady=True, is_last=False):
+            torch.autograd.backward([edge for edge, _ in roots], [size for _, size in roots])
+        self.loss = weighting.loss
 
-@contextlib.contextmanager
-def _restoring(weights: Weights) -> Iterator[None]:
-    """Starts from no gradients, and puts gradients and buffers back afterwards."""
-    held = [weight for weight in weights.all if weights.holds(weight)]
-    gradients = {weight: weight.tensor.grad for weight in held if weight.is_parameter}
-    buffers = {one: weights.current(one).clone() for one in held if not one.is_parameter}
-    for weight in gradients:
-        weight.tensor.grad = None
-    try:
-        yield
-    finally:
-        for weight, gradient in gradients.items():
-            weight.tensor.grad = gradient if weights.holds(weight) else None
-        for weight, value in buffers.items():
-            weights.current(weight).detach().copy_(value)
+    def _record(self, part: Part) -> Record:
+        steps, loss, _ = self.given
+        with (observer := Observer(set(), steady=True, is_last=True)):
+            output = self.model(*part.batch.args, **part.batch.kwargs)
+            result = observer.loss(loss, output, part.batch.target)
+        assert observer.terms is not None
+        return record_of(part, observer.terms, result, steps.trials.count)
 
 
 def _gradient(weights: Weights, weight: Weight) -> torch.Tensor | None:
@@ -179,17 +167,3 @@ def _gradient(weights: Weights, weight: Weight) -> torch.Tensor | None:
 
 def _largest(tensor: torch.Tensor) -> float:
     return float(tensor.abs().max()) if tensor.numel() else 0.0
-
-
-def _relative(difference: float, scale: float) -> float:
-    if difference == 0:
-        return 0.0
-    return difference / scale if scale > 0 and math.isfinite(difference) else math.inf
-
-
-def _tolerance(weights: Weights) -> float:
-    """Half the digits of the coarsest type, and never finer than float32's."""
-    types = {weight.tensor.dtype for weight in weights.all if weight.tensor.is_floating_point()}
-    if torch.is_autocast_enabled(weights.device.type):
-        types.add(torch.get_autocast_dtype(weights.device.type))
-    return math.sqrt(max(torch.finfo(dtype).eps for dtype in {torch.float32, *types}))

@@ -1,4 +1,4 @@
-"""Which rank holds which weight, and the gradients of those that several hold.
+"""Which rank holds which weight.
 
 The names in `split` place most weights. The others, such as embeddings and heads, stay on every
 rank that might need them until a step has shown who does.
@@ -6,7 +6,7 @@ rank that might need them until a step has shown who does.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,13 +14,14 @@ import torch
 from torch import nn
 
 from opweave._errors import UsageError
+from opweave.torch import _released
+from opweave.torch._crossing import memory_of
 from opweave.torch._errors import SplitError
 from opweave.torch._group import Group
-from opweave.torch._layout import Layout
-from opweave.torch._released import release, replace_data
+from opweave.torch._reach import Look
 
-# What a rank reports of a weight after each step.
-_USED, _HAS_GRADIENT, _CHANGED = 1, 2, 4
+# What a rank reports of a weight after each attempt.
+USED, HAS_GRADIENT, CHANGED = 1, 2, 4
 
 
 @dataclass(eq=False)
@@ -35,7 +36,6 @@ class Weight:
     ranks: tuple[int, ...] = ()
     # Those that have been seen to use it.
     users: tuple[int, ...] = ()
-    used_here: bool = False
 
     @property
     def is_parameter(self) -> bool:
@@ -49,46 +49,56 @@ class Weight:
 
 class Weights:
     def __init__(
-        self, layout: Layout, rank_of: Sequence[int], group: Group, device: torch.device
+        self,
+        model: nn.Module,
+        stages_of: Callable[[str], range],
+        rank_of: Sequence[int],
+        group: Group,
+        device: torch.device,
     ) -> None:
-        self.model, self.group, self.device = layout.model, group, device
+        self.model, self.rank_of, self.group, self.device = model, rank_of, group, device
+        self.stages_of = stages_of
         self.transport = "nccl" if device.type == "cuda" else "host"
-        self.all = _find(layout, rank_of)
+        self.all = _find(model, stages_of, rank_of)
         self.numbers = {id(weight.tensor): number for number, weight in enumerate(self.all)}
+        self.by_memory: dict[int, int] = {}
         self._by_name = {name: weight for weight in self.all for name in weight.names}
         # Those that were on the meta device, and have had no values since.
         self.unloaded: set[Weight] = set()
         # Those that more than one rank holds.
-        self._common = [weight for weight in self.all if len(weight.ranks) > 1]
-        self._earlier: list[torch.Tensor | None] = []
-        self._versions: list[int] = []
+        self.common = [weight for weight in self.all if len(weight.ranks) > 1]
+        self._used: set[int] = set()
+        self._guarded: set[nn.Module] = set()
 
     def distribute(self, have_values: bool) -> None:
         """Gives up other ranks' weights, moves the rest to the device, and makes copies equal."""
         for weight in self.all:
             tensor = weight.tensor
             if not self.holds(weight):
-                release(tensor, weight.names[0], self.device)
-                continue
-            if tensor.is_meta:
+                self._release(weight)
+            elif tensor.is_meta:
                 self.unloaded.add(weight)
-                replace_data(tensor, torch.empty_like(tensor, device=self.device))
+                _released.replace_data(tensor, torch.empty_like(tensor, device=self.device))
             elif tensor.device != self.device:
-                replace_data(tensor, tensor.detach().to(self.device))
-        for weight in self._common if have_values else ():
+                _released.replace_data(tensor, tensor.detach().to(self.device))
+        for weight in self.common if have_values else ():
             self.group.broadcast(weight.tensor, weight.size, weight.ranks)
 
     def holds(self, weight: Weight) -> bool:
         return self.group.rank in weight.ranks
 
+    def module_of(self, name: str) -> tuple[nn.Module, str]:
+        path, _, attribute = name.rpartition(".")
+        return self.model.get_submodule(path), attribute
+
     def current(self, weight: Weight) -> torch.Tensor:
         """A module may have replaced a buffer with another tensor."""
-        path, _, name = weight.names[0].rpartition(".")
-        return getattr(self.model.get_submodule(path), name)
+        return getattr(*self.module_of(weight.names[0]))
 
     def in_state_dict(self) -> tuple[dict[str, Any], dict[str, Weight]]:
         """This rank's state dict, and the weight under each key. Hooks may have renamed those."""
-        state = self.model.state_dict(keep_vars=True)
+        with _released.unguarded():
+            state = self.model.state_dict(keep_vars=True)
         known = {id(self.current(weight)): weight for weight in self.all}
         found = {key: known.get(id(value), self._by_name.get(key)) for key, value in state.items()}
         return state, {key: weight for key, weight in found.items() if weight is not None}
@@ -111,90 +121,85 @@ class Weights:
                 "must be made on a real device"
             )
 
-    def note_use(self, tensors: list[torch.Tensor]) -> None:
+    def begin_attempt(self, watched: bool) -> None:
+        self._used.clear()
+        if watched:
+            held = (one for one in enumerate(self.all) if self.holds(one[1]))
+            self.by_memory = {memory_of(weight.tensor): number for number, weight in held}
+
+    def note_use(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._used.update(self.numbers.keys() & map(id, tensors))
+
+    def lie_later(self, tensors: Iterable[torch.Tensor], stage: int) -> bool:
+        """Whether one of these is a weight that is used after `stage`, and never on this rank."""
         for tensor in tensors:
-            number = self.numbers.get(id(tensor))
-            if number is not None:
-                self.all[number].used_here = True
+            if (number := self.numbers.get(id(tensor))) is not None:
+                ranks = self.all[number].users or self.all[number].ranks
+                if self.group.rank not in ranks and set(ranks) & set(self.rank_of[stage + 1 :]):
+                    return True
+        return False
 
-    def begin_step(self) -> None:
-        """Sets aside the gradients so far, which the ranks have added up already."""
-        self._earlier, self._versions = [], []
-        for weight in self._common:
-            tensor, summed = weight.tensor, weight.is_parameter and self.holds(weight)
-            self._earlier.append(tensor.grad if summed else None)
-            self._versions.append(tensor._version)
-            if summed:
-                tensor.grad = None
+    def are_foreign(self, look: Look, module: nn.Module) -> bool:
+        """Whether `module` can reach weights that are not its own."""
+        own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+        return any(id(one) in self.numbers and id(one) not in own for one in look.tensors.values())
 
-    def report(self) -> bytes:
-        """What this rank did in the step with each weight that others hold too."""
+    def report(self, changed: Collection[int]) -> bytes:
+        """What this rank has done with each weight that others hold too. `changed` are `id`s."""
         flags = bytearray()
-        for weight, version in zip(self._common, self._versions, strict=True):
-            tensor = weight.tensor
-            flag = _USED * weight.used_here | _CHANGED * (tensor._version != version)
-            if weight.is_parameter and tensor.grad is not None:
-                flag |= _USED | _HAS_GRADIENT
-            flags.append(flag if self.holds(weight) else 0)
+        for weight in self.common:
+            key, flag = id(weight.tensor), 0
+            if self.holds(weight):
+                flag = USED * (key in self._used) | CHANGED * (key in changed)
+                if weight.is_parameter and weight.tensor.grad is not None:
+                    flag |= USED | HAS_GRADIENT
+            flags.append(flag)
         return bytes(flags)
 
-    def end_step(self, reports: list[bytes], settle: bool) -> None:
-        """Adds up tied gradients. With `settle`, ranks give up the parameters they did not use."""
-        try:
-            for weight, flags in zip(self._common, zip(*reports, strict=True), strict=False):
-                users = {rank for rank, flag in enumerate(flags) if flag & (_USED | _CHANGED)}
-                users.update(weight.users)
-                if len(users) > 1 and any(flag & _CHANGED for flag in flags):
-                    raise SplitError(
-                        f"`{weight.names[0]}` changes in the forward pass, and is used on more "
-                        "than one rank\nhint: keep its uses within one stage"
-                    )
-                if settle or not weight.is_parameter:
-                    weight.users = tuple(sorted(users))
-                if settle and weight.is_parameter:
-                    self._settle(weight, any(flag & _HAS_GRADIENT for flag in flags))
-        finally:
-            self._put_back()
-        self._common = [weight for weight in self._common if len(weight.ranks) > 1]
+    def learn(self, reports: list[bytes]) -> None:
+        """Takes note of who uses what."""
+        for weight, flags in zip(self.common, zip(*reports, strict=True), strict=False):
+            users = {rank for rank, flag in enumerate(flags) if flag}.union(weight.users)
+            if len(users) > 1 and any(flag & CHANGED for flag in flags):
+                raise SplitError(
+                    f"`{weight.names[0]}` changes in the forward pass, and is used on more "
+                    "than one rank\nhint: keep its uses within one stage"
+                )
+            weight.users = tuple(sorted(users))
 
-    def abandon_step(self) -> None:
-        """Drops this rank's share of tied gradients, so that the copies stay equal."""
-        for weight in self._common:
-            if weight.is_parameter:
-                weight.tensor.grad = None
-        self._put_back()
+    def settle(self) -> None:
+        """Ranks give up the parameters that only others use."""
+        for weight in self.common:
+            if weight.is_parameter and weight.users and weight.users != weight.ranks:
+                if self.holds(weight) and self.group.rank not in weight.users:
+                    self._release(weight)
+                weight.ranks = weight.users
+        self.common = [weight for weight in self.common if len(weight.ranks) > 1]
 
-    def _settle(self, weight: Weight, has_gradient: bool) -> None:
-        tensor = weight.tensor
-        if weight.users and weight.users != weight.ranks:
-            if self.holds(weight) and self.group.rank not in weight.users:
-                release(tensor, weight.names[0], self.device)
-            weight.ranks = weight.users
-        if has_gradient and len(weight.ranks) > 1:
-            if self.holds(weight):
-                own = tensor.grad
-                tensor.grad = torch.zeros_like(tensor) if own is None else own.to_dense()
-            self.group.add_up(tensor.grad, weight.size, weight.ranks, self.transport)
-
-    def _put_back(self) -> None:
-        for weight, earlier in zip(self._common, self._earlier, strict=False):
-            if earlier is not None and self.holds(weight):
-                own = weight.tensor.grad
-                weight.tensor.grad = earlier if own is None else earlier.add_(own)
-        self._earlier = []
+    def _release(self, weight: Weight) -> None:
+        _released.release(weight.tensor, weight.names[0], self.device)
+        for module in {self.module_of(name)[0] for name in weight.names} - self._guarded:
+            _released.guard(module)
+            self._guarded.add(module)
 
 
-def _find(layout: Layout, rank_of: Sequence[int]) -> list[Weight]:
-    model = layout.model
+def _find(
+    model: nn.Module, stages_of: Callable[[str], range], rank_of: Sequence[int]
+) -> list[Weight]:
     found: dict[int, Weight] = {}
     for named in (model.named_parameters, model.named_buffers):
         for name, tensor in named(remove_duplicate=False):
             if nn.parameter.is_lazy(tensor):
                 raise SplitError(f"`{name}` has no shape yet\nhint: run the model once first")
+            if _released.is_released(tensor):
+                raise UsageError(
+                    f"the model is split already: another pipeline has emptied `{name}`\n"
+                    "hint: build it anew, and load that pipeline's `state_dict()`"
+                )
             size = tensor.numel() * tensor.element_size()
             weight = found.setdefault(id(tensor), Weight(tensor, tensor.shape, size))
             weight.names.append(name)
-            ranks = {rank_of[stage] for stage in layout.stages_of(name)}
+            ranks = {rank_of[stage] for stage in stages_of(name)}
             weight.ranks = tuple(sorted(ranks.union(weight.ranks)))
     _check_ties(list(found.values()))
     return list(found.values())

@@ -1,0 +1,76 @@
+"""One run of the schedule over some microbatches, and what the ranks found in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from opweave._errors import Error
+from opweave.torch._batch import Batch, Part
+from opweave.torch._crossing import Handover
+from opweave.torch._observer import Observer
+from opweave.torch._places import Change
+from opweave.torch._weighing import Record, Weigher, Weighting
+
+Loss = Callable[[Any, Any], torch.Tensor]
+
+
+@dataclass(slots=True)
+class Attempt:
+    """Anything that an attempt does can be undone, so that it may be made again more wisely."""
+
+    parts: list[Part | None]
+    digest: int
+    weigher: Weigher
+    # Whether there are backward passes. Without, gradients may still be on, for the same paths.
+    backward: bool
+    # Whether every operation is seen, also within the modules. Nothing then runs compiled.
+    watched: bool = False
+    # Whether chance and batch statistics are taken out. Such an attempt is watched too.
+    steady: bool = False
+    # The weights of the loss's terms, if not the estimate, and what they are multiplied by.
+    weighting: Weighting | None = None
+    sign: float = 1.0
+
+    # What this rank has found.
+    refusal: Error | None = None
+    # The units that have to be replayed operation by operation.
+    to_open: set[int] = field(default_factory=set)
+    drew: bool = False
+    # Whether a stage went past its end, because the next one's modules were all left out.
+    overran: bool = False
+    names: set[str] = field(default_factory=set)
+    # On the last stage's rank: each microbatch's loss, and those that had to go without weights.
+    records: dict[int, Record] = field(default_factory=dict)
+    missed: list[Record] = field(default_factory=list)
+    # There too, once it is over: the weights that the terms should have had.
+    exact: Weighting | None = None
+
+    @property
+    def is_spoiled(self) -> bool:
+        return self.refusal is not None or bool(self.to_open)
+
+
+class Splitter(Protocol):
+    """Runs one stage of a model on one microbatch. It may change the model only within `with`."""
+
+    stages: int
+    # Whether each stage runs the Python of all the stages before it.
+    replays: bool
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *raised: object) -> None: ...
+
+    def run(
+        self, attempt: Attempt, stage: int, batch: Batch, received: Handover, observer: Observer
+    ) -> tuple[list[torch.Tensor], Any]:
+        """Returns the leaves among what was received, and a `Handover` or the loss."""
+
+    def reconsider(self, changes: list[Change], tensors: list[torch.Tensor]) -> set[int]:
+        """Is told what has changed in the model. Returns the units to open because of it."""
+
+    def open(self, units: set[int]) -> None: ...

@@ -1,0 +1,119 @@
+"""What the checks have seen, and so when another is due.
+
+A check speaks only for the batch that it was made on. A first batch without padding says nothing
+about one that has some. So each step is searched for traits that no check has covered yet.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+
+import torch
+
+from opweave.torch._attempt import Attempt
+from opweave.torch._batch import Cutter, tensors_in
+from opweave.torch._weighing import Record
+
+Pair = tuple[int, int]
+
+# Larger tensors are taken to be data, and not masks, weights or labels.
+_LARGEST_MASK = 1 << 22
+
+
+class Coverage:
+    """For one kind of batch."""
+
+    def __init__(self) -> None:
+        self._seen: set[Hashable] = set()
+        # Rows that belong together in groups of this many, or of a divisor, may have passed.
+        self._group = 0
+
+    def note(self, *happenings: Mapping[str, Hashable] | set[str]) -> bool:
+        """Takes note of what has happened on this rank, and says whether any of it is new."""
+        before = len(self._seen)
+        for some in happenings:
+            self._seen.update(some.items() if isinstance(some, Mapping) else some)
+        return len(self._seen) > before
+
+    def traits(
+        self, attempt: Attempt, cutter: Cutter, pair: Pair | None = None
+    ) -> dict[Hashable, Pair]:
+        """The microbatches' traits that are not covered, each with two that show it."""
+        records = attempt.records if pair is None else {at: attempt.records[at] for at in pair}
+        found = (trait for trait in self._traits(records, cutter) if trait[0] not in self._seen)
+        return {name: _two(records, *numbers) for name, *numbers in found}
+
+    def cover(self, attempt: Attempt, cutter: Cutter, pair: Pair) -> None:
+        """After a check on `pair`."""
+        self._seen.update(self.traits(attempt, cutter, pair))
+        self._group = math.gcd(self._group, *(attempt.records[at].part.rows for at in pair))
+
+    def _traits(self, records: Mapping[int, Record], cutter: Cutter) -> Iterator[tuple]:
+        numbers = list(records)
+        first = records[numbers[0]]
+        rows = [record.part.rows for record in records.values()]
+
+        def uneven(name: Hashable, values: list[float]) -> Iterator[tuple]:
+            if len(set(values)) > 1 and name not in self._seen:
+                per_row = {at: one / n for at, one, n in zip(numbers, values, rows, strict=True)}
+                if len(set(per_row.values())) > 1:
+                    yield (
+                        name,
+                        min(per_row, key=per_row.__getitem__),
+                        max(per_row, key=per_row.__getitem__),
+                    )
+
+        shape = first.formula.shape
+        odd = [at for at, record in records.items() if record.formula.shape != shape]
+        if odd:
+            shapes = frozenset((shape, records[odd[0]].formula.shape))
+            yield shapes, numbers[0], odd[0]
+        columns = zip(*(record.formula.terms for record in records.values()), strict=False)
+        for place, terms in enumerate(() if odd else columns):
+            if not terms[0].has_gradient or terms[0].kind == "mean":
+                values = [one.count if one.kind == "mean" else one.value for one in terms]
+                yield from uneven((shape, place, "uneven"), values)
+            if (shape, place) not in self._seen:
+                # A term that is 0 or NaN fits any rule.
+                telling = [at for at, one in zip(numbers, terms, strict=True) if abs(one.value) > 0]
+                yield from [((shape, place), *telling[:2])] if telling else ()
+        tallies = zip(*(record.tallies for record in records.values()), strict=False)
+        for place, counts in enumerate(tallies):
+            yield from uneven(("tally", place), list(counts))
+        for name, test in self._paddings(cutter):
+            parts = (tensors_in(record.part.batch) for record in records.values())
+            counts = tuple(sum(int(test(one)) for one in own) for own in parts)
+            yield from uneven(name, list(counts))
+        if min(rows) < max(rows):
+            yield "rows", numbers[rows.index(min(rows))], numbers[rows.index(max(rows))]
+        for at, size in zip(numbers, rows, strict=True):
+            if size == 1 or not self._group or size % self._group:
+                yield ("size", size), at
+        if not odd:
+            yield shape, numbers[0]
+
+    def _paddings(self, cutter: Cutter) -> Iterator[tuple]:
+        """Padding shows as zeros in a mask, or as negative labels."""
+        for place, tensor in enumerate(cutter.tensors):
+            if tensor.numel() > _LARGEST_MASK or tensor.is_complex() or tensor.is_sparse:
+                continue
+            for compare in (torch.eq, torch.lt):
+                name = place, compare.__name__
+                if name not in self._seen and compare(tensor, 0).any():
+                    like = tensor.dtype, tensor.dim()
+                    yield (
+                        name,
+                        lambda one, compare=compare, like=like: (
+                            (one.dtype, one.dim()) == like
+                            and not one.is_sparse
+                            and compare(one, 0).sum()
+                        ),
+                    )
+
+
+def _two(records: Mapping[int, Record], *numbers: int) -> Pair:
+    """With a second microbatch if need be: the one with the most labels."""
+    others = sorted(records, key=lambda at: -(records[at].labels or 0))
+    first, second = list(dict.fromkeys((*numbers, *others)))[:2]
+    return min(first, second), max(first, second)

@@ -1,0 +1,105 @@
+"""A step's gradients: kept apart from earlier ones until they are known to be right."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from opweave.torch._released import is_released
+from opweave.torch._weights import HAS_GRADIENT, Weights
+
+
+class Gradients:
+    """Of the model's parameters, and of *guests*: other tensors that learn, such as a loss's."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._held: dict[str, torch.Tensor] = {}
+        self._guests: dict[str, torch.Tensor] = {}
+        self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []
+        # The guests whose copies have been made equal.
+        self._alike: set[str] = set()
+
+    def set_aside(self, reachable: Mapping[str, torch.Tensor]) -> None:
+        weights = self._weights
+        self._held = {
+            one.names[0]: one.tensor
+            for one in weights.all
+            if one.is_parameter and weights.holds(one)
+        }
+        self._guests = {
+            path: one
+            for path, one in reachable.items()
+            if id(one) not in weights.numbers and not is_released(one)
+            if one.requires_grad and one.is_leaf
+        }
+        self._earlier = list(self._present().values())
+        self.clear()
+
+    def clear(self) -> None:
+        for tensor, _ in self._present().values():
+            tensor.grad = None
+
+    def norms(self) -> dict[str, float]:
+        gradients = {name: _values(gradient) for name, (_, gradient) in self._present().items()}
+        return {name: float(one.norm(dtype=_wide(one))) for name, one in gradients.items()}
+
+    def guests(self) -> list[str]:
+        """Those that have a gradient."""
+        return [path for path, tensor in self._guests.items() if tensor.grad is not None]
+
+    def complete(self, correction: float, reports: list[bytes], guests: list[list[str]]) -> None:
+        """Makes the gradients the batch's, also where several ranks have a share of one."""
+        if abs(correction - 1) > 1e-9:
+            for _, gradient in self._present().values():
+                gradient.mul_(correction)
+        weights, group = self._weights, self._weights.group
+        for weight, flags in zip(weights.common, zip(*reports, strict=True), strict=False):
+            if any(flag & HAS_GRADIENT for flag in flags):
+                ranks = {rank for rank, flag in enumerate(flags) if flag}.union(weight.users)
+                # Until its users are known for sure, all copies have to stay alike.
+                ranks = ranks if ranks == set(weight.users) else set(weight.ranks)
+                self._add_up(weight.tensor, weight.size, sorted(ranks), weights.transport)
+        for path in sorted({path for own in guests for path in own}):
+            tensor = self._guests.get(path)
+            if path not in self._alike:
+                shapes = group.gather(None if tensor is None else list(tensor.shape))
+                if any(shape != shapes[0] for shape in shapes):
+                    continue
+                user = max(rank for rank, own in enumerate(guests) if path in own)
+                assert tensor is not None
+                group.broadcast(tensor, tensor.nbytes, list(dict.fromkeys((user, *group.ranks))))
+                self._alike.add(path)
+            assert tensor is not None
+            self._add_up(tensor, tensor.nbytes, list(group.ranks), "host")
+
+    def put_back(self) -> None:
+        """Adds the step's gradients to the earlier ones."""
+        for tensor, earlier in self._earlier:
+            if not is_released(tensor):
+                own = tensor.grad
+                if own is not None and earlier.is_sparse and not own.is_sparse:
+                    earlier = earlier.to_dense()
+                tensor.grad = earlier if own is None else earlier.add_(own)
+        self._held, self._guests, self._earlier = {}, {}, []
+
+    def _add_up(self, tensor: torch.Tensor, size: int, ranks: list[int], transport: str) -> None:
+        group, gradient = self._weights.group, None
+        if len(ranks) > 1:
+            if group.rank in ranks:
+                own = tensor.grad
+                gradient = tensor.grad = torch.zeros_like(tensor) if own is None else own.to_dense()
+            group.add_up(gradient, size, ranks, transport)
+
+    def _present(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        every = (*self._held.items(), *self._guests.items())
+        return {name: (one, gradient) for name, one in every if (gradient := one.grad) is not None}
+
+
+def _values(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+def _wide(gradient: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(gradient.dtype, torch.float32)

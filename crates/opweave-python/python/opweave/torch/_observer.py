@@ -1,0 +1,70 @@
+"""Makes each of torch's operations that a stage listens to, and takes note of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from opweave.torch import _steady
+from opweave.torch._released import METADATA, name_of
+from opweave.torch._routing import Routing
+from opweave.torch._tape import find_tensors
+from opweave.torch._terms import Terms
+
+
+class Observer(TorchFunctionMode):
+    """One microbatch in one stage. Only the last stage has `terms`."""
+
+    def __init__(self, names: set[str], steady: bool, is_last: bool) -> None:
+        self.routing = Routing() if steady else None
+        self.terms = Terms(self.routing) if is_last else None
+        self._names = names
+
+    def call(
+        self, func: Any, name: str, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor]
+    ) -> Any:
+        self._names.add(name)
+        if self.routing is not None:
+            func = partial(self.routing.call, _steady.steadied(func, name), name)
+        if self.terms is None:
+            return func(*args, **kwargs)
+        return self.terms.call(func, name, args, kwargs, tensors)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        if name in METADATA:
+            return func(*args, **kwargs)
+        tensors: list[torch.Tensor] = []
+        find_tensors((*args, *kwargs.values()), tensors)
+        return self.call(func, name, args, kwargs, tensors)
+
+    def add_routed(self, received: list[torch.Tensor]) -> None:
+        if self.routing is not None:
+            for tensor in received:
+                self.routing.add(tensor)
+
+    def loss(self, function: Callable[[Any, Any], Any], output: Any, target: Any) -> Any:
+        if self.routing is not None:
+            self.routing.in_model = False
+        return function(output, target)
+
+    @contextmanager
+    def within(self, part: Any, is_compiled: bool) -> Iterator[None]:
+        """Around a watched call. If `part` computes terms, it must be listened to from now on.
+
+        One that is compiled would then not be, which is worth it only for a loss function's terms.
+        """
+        first = len(self.terms.nodes) if self.terms else 0
+        yield
+        if self.terms is not None and (made := self.terms.nodes[first:]):
+            if is_compiled and not any(getattr(node, "is_loss", False) for node in made):
+                self.terms.forget_from(first)
+            else:
+                part.is_listened_to = True

@@ -1,0 +1,58 @@
+"""Which tensors stem from a router's choice of experts, and from nothing else that learns.
+
+A loss made of those alone is a router's balance loss, which is meant to see one microbatch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from opweave.torch._tape import find_tensors
+
+_CHOICES = {"topk", "argmax", "max", "sort", "argsort"}
+_PRODUCTS = ("linear", "matmul", "mm", "einsum", "conv", "attention", "embedding")
+
+
+@dataclass(slots=True)
+class _Scores:
+    """Shared by a tensor and those made from it element by element, such as its softmax."""
+
+    routed: bool = False
+
+
+class Routing:
+    def __init__(self) -> None:
+        # A choice within the loss, such as that of the hardest negative, is no router's.
+        self.in_model = True
+        self._scores = WeakIdKeyDictionary()
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._scores and self._scores[tensor].routed
+
+    def add(self, tensor: torch.Tensor) -> None:
+        self._scores.setdefault(tensor, _Scores()).routed = True
+
+    def call(self, func: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        inputs: list[torch.Tensor] = []
+        outputs: list[torch.Tensor] = []
+        find_tensors((*args, *kwargs.values()), inputs)
+        find_tensors([result], outputs)
+        if not inputs or not outputs:
+            return result
+        chooses = name in _CHOICES and not outputs[-1].is_floating_point() and inputs[0].dim() > 1
+        if chooses and self.in_model and inputs[0].is_floating_point():
+            self.add(inputs[0])
+        ours = [tensor in self for tensor in inputs]
+        mixes = any(one.requires_grad and not our for one, our in zip(inputs, ours, strict=True))
+        is_product = any(word in name for word in _PRODUCTS) and outputs[0].dim() > 0
+        for output in outputs:
+            if any(ours) or is_product:
+                self._scores[output] = _Scores(not mixes and not is_product)
+            elif output.shape[-1:] == inputs[0].shape[-1:] and inputs[0] in self._scores:
+                self._scores[output] = self._scores[inputs[0]]
+        return result

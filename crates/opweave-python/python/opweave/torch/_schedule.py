@@ -1,0 +1,49 @@
+"""A named schedule as the passes that each rank makes."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+
+from opweave._errors import UsageError
+from opweave._graph import Graph
+
+
+@dataclass(frozen=True)
+class Action:
+    """A task of a schedule: `2F0` is stage 2's forward pass over microbatch 0."""
+
+    name: str
+    rank: int
+    stage: int
+    kind: str
+    microbatch: int
+    inputs: list[str]
+
+
+def actions(schedule: str, ranks: int, microbatches: int, stages: int) -> list[Action]:
+    if stages % ranks:
+        raise UsageError(
+            f"there are {stages} stages, which {ranks} ranks cannot share evenly\n"
+            f"hint: name {ranks - 1} modules in `split`, or start {stages} ranks"
+        )
+    # Alone first, so that its own mistakes are not blamed on the number of stages.
+    Graph.pipeline(schedule, ranks=ranks, microbatches=microbatches)
+    try:
+        graph = Graph.pipeline(
+            schedule, ranks=ranks, microbatches=microbatches, chunks=stages // ranks
+        )
+    except UsageError as error:
+        raise UsageError(
+            f"there are {stages} stages and the job has {ranks} rank{'s' * (ranks > 1)}, but "
+            f"{error}" + f"\nhint: `opweave run -n {stages} -- ...` starts more" * (ranks == 1)
+        ) from None
+    found = []
+    for task in json.loads(graph.to_json())["tasks"]:
+        stage, kind, microbatch = re.split("([FBIW])", task["name"])
+        rank = int(task["actor"].removeprefix("rank"))
+        # What a stage has from its own earlier passes stays in Python.
+        inputs = [name for name in task.get("inputs", []) if re.split("[FBIW]", name)[0] != stage]
+        found.append(Action(task["name"], rank, int(stage), kind, int(microbatch), inputs))
+    return found

@@ -1,0 +1,151 @@
+"""A step: as many attempts as it takes to get one that is known to be one process's.
+
+Nearly always that is one. The first step of a kind, and any in which something new happens, is
+first *surveyed*: run forward only, with every operation watched, then checked, and undone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from opweave._errors import TaskError
+from opweave.torch._attempt import Attempt
+from opweave.torch._batch import Cutter
+from opweave.torch._check import WAYS_OUT, Check
+from opweave.torch._coverage import Coverage
+from opweave.torch._errors import CutError
+from opweave.torch._trials import Found, Outcome, Trials
+from opweave.torch._weighing import Weigher
+
+# Each attempt that does not count has learned something, so a step needs only a few.
+_ATTEMPTS = 24
+
+
+@dataclass(slots=True)
+class Kind:
+    """What is known of the batches that have the same arguments, in one mode of the model."""
+
+    weigher: Weigher
+    cuts_lists: bool = True
+    is_whole: bool = False
+    coverage: Coverage = field(default_factory=Coverage)
+    is_surveyed: bool = False
+    is_noisy: bool = False
+    # Whether the last step's terms needed weights that only a forward pass before it could tell.
+    looks_ahead: bool = False
+    # The lists and dicts of the last batch, if the model has changed their microbatches' copies.
+    outdated: list[Any] = field(default_factory=list)
+
+
+class Steps:
+    def __init__(self, trials: Trials, fixed_rule: str | None) -> None:
+        self.trials, self.fixed_rule = trials, fixed_rule
+        self._kinds: dict[Hashable, Kind] = {}
+
+    def run(self, cutter: Cutter, backward: bool) -> float:
+        with self.trials.step(cutter, backward):
+            _, outcome = self.find(cutter, backward, steady=False)
+            self.trials.keep(outcome, backward)
+        return outcome.loss
+
+    def find(self, cutter: Cutter, backward: bool, steady: bool) -> tuple[Kind, Outcome]:
+        """Within `Trials.step`. The attempt that is right is neither kept nor undone."""
+        key = backward, steady, self.trials.weights.model.training, cutter.kind
+        if key in self._kinds:
+            return self._kinds[key], self._attempts(self._kinds[key], cutter, backward, steady)
+        # Only trying shows whether a list has an item for each row, or an object is a cache.
+        ways: list[dict[str, Any]] = [{}, *[{"cuts_lists": False}] * cutter.has_lists]
+        ways += [{"is_whole": True}] * (bool(cutter.objects) and not backward)
+        errors = []
+        for way in ways if cutter.parts > 1 else [{}]:
+            kind = Kind(Weigher(self.fixed_rule), **way)
+            try:
+                outcome = self._attempts(kind, cutter, backward, steady)
+            except (CutError, TaskError) as error:
+                errors.append(error)
+            else:
+                if not kind.is_whole or Found.CHANGED_OBJECT in outcome.found:
+                    self._kinds[key] = kind
+                    return kind, outcome
+            self.trials.undo()
+        first = errors[0]
+        if isinstance(first, TaskError) and cutter.parts > 1 and not hasattr(first, "__notes__"):
+            first.add_note(f"If the model fails only on a part of the batch:\n{WAYS_OUT}")
+        raise first
+
+    def _attempts(self, kind: Kind, cutter: Cutter, backward: bool, steady: bool) -> Outcome:
+        trials = self.trials
+        cutter.cuts_lists, cutter.is_whole = kind.cuts_lists, kind.is_whole or cutter.parts == 1
+        if any(one is other for one in cutter.objects for other in kind.outdated):
+            raise CutError(_changed_argument("a list or dict that it was given before"))
+        surveys, looks_ahead = not kind.is_surveyed, kind.looks_ahead
+        weighting, is_estimate = None, True
+        # The traits that a check of this step could not tell anything about.
+        waived: set[Hashable] = set()
+        is_new: Callable[..., bool] = partial(self._is_new, kind, cutter, waived)
+        for _ in range(_ATTEMPTS + trials.splitter.stages):
+            counts = not surveys and not looks_ahead
+            attempt = Attempt(cutter.cut(), cutter.digest, kind.weigher, backward and counts)
+            attempt.watched, attempt.steady = surveys or steady, steady
+            attempt.weighting = weighting if counts else None
+            if (outcome := trials.make(attempt, is_new)) is None:
+                continue
+            is_cut = sum(map(bool, attempt.parts)) > 1
+            if is_cut and Found.CHANGED_OBJECT in outcome.found and not self.fixed_rule:
+                raise CutError(_changed_argument("an object among its arguments, such as a cache"))
+            if counts and Found.NEWS not in outcome.found and outcome.correction is not None:
+                kind.looks_ahead = not is_estimate
+                kind.outdated = cutter.objects if Found.CHANGED_COPY in outcome.found else []
+                return outcome
+            trials.undo()
+            if surveys:
+                if is_cut and not self.fixed_rule:
+                    self._check(kind, cutter, attempt, waived)
+                kind.is_surveyed, surveys, weighting, is_estimate = True, False, None, True
+            elif Found.NEWS in outcome.found:
+                surveys = True
+            else:
+                # The estimate is used wherever it does, so that a step's rounding is always alike.
+                looks_ahead, is_estimate = False, outcome.correction is not None
+                weighting = None if is_estimate else attempt.exact
+        raise CutError(
+            f"the loss takes another form each time that the same batch is run\n{WAYS_OUT}"
+        )
+
+    def _is_new(
+        self, kind: Kind, cutter: Cutter, waived: set[Hashable], attempt: Attempt, outcome: Outcome
+    ) -> bool:
+        topics = {change.topic for change in outcome.changes}
+        switches = self.trials.journal.switches
+        is_new = kind.coverage.note(attempt.names, topics, set(outcome.changed), switches)
+        if is_new or self.fixed_rule or len(attempt.records) < 2:
+            return is_new
+        return not waived.issuperset(kind.coverage.traits(attempt, cutter))
+
+    def _check(self, kind: Kind, cutter: Cutter, survey: Attempt, waived: set[Hashable]) -> None:
+        """Checks pairs of microbatches until they have shown all of the survey's traits."""
+        trials, coverage = self.trials, kind.coverage
+        is_last, is_first = trials.group.rank == trials.last_rank, True
+        while True:
+            traits = coverage.traits(survey, cutter) if is_last else {}
+            trait = next((trait for trait in traits if trait not in waived), None)
+            pair = traits.get(trait, (0, 1) if is_first else None)
+            if (pair := trials.group.share(pair, trials.last_rank)) is None:
+                return
+            check, is_first = Check(trials, cutter, kind.weigher, pair), False
+            could_tell = check.run()
+            kind.is_noisy |= check.is_noisy
+            if is_last:
+                waived.update(coverage.traits(survey, cutter, pair), [trait])
+                if could_tell:
+                    coverage.cover(survey, cutter, pair)
+
+
+def _changed_argument(what: str) -> str:
+    return (
+        f"the batch cannot be cut: the model changes {what}, and each microbatch would need its "
+        "own\nhint: pass `microbatches=1`, or a function as `cut` that gives each its own"
+    )

@@ -1,0 +1,262 @@
+"""Makes attempts, tells every rank how they went, and undoes them or lets them count."""
+
+from __future__ import annotations
+
+import enum
+import json
+import math
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from opweave._errors import TaskError, UsageError
+from opweave._runs import InStep
+from opweave.torch import _ties
+from opweave.torch._attempt import Attempt, Splitter
+from opweave.torch._backups import Backups
+from opweave.torch._batch import Cutter, mutable_in
+from opweave.torch._errors import CutError, SplitError
+from opweave.torch._gradients import Gradients
+from opweave.torch._journal import Journal, root_of, shown
+from opweave.torch._places import Change
+from opweave.torch._random import Randomness
+from opweave.torch._reach import Reach
+from opweave.torch._schedule import Action
+from opweave.torch._stages import Stages
+from opweave.torch._weighing import Count, correction
+from opweave.torch._weights import Weights
+
+# A rank's loss, correction and findings. Its reports on the weights follow.
+_HEADER = struct.Struct("ddB")
+_REFUSALS = {kind.__name__: kind for kind in (CutError, SplitError, UsageError)}
+
+
+class Found(enum.IntFlag):
+    # Something has happened that no check has seen.
+    NEWS = enum.auto()
+    DRAWS = enum.auto()
+    OVERRUN = enum.auto()
+    # The model has changed: anything, an object among its arguments, or the copy of a container.
+    CHANGES = enum.auto()
+    CHANGED_OBJECT = enum.auto()
+    CHANGED_COPY = enum.auto()
+    # There is more to tell than fits in the header.
+    MORE = enum.auto()
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Of an attempt. All but `changes` and `changed` is the same on all ranks."""
+
+    loss: float = math.nan
+    # What the gradients are still to be multiplied by, if any number makes them right.
+    correction: float | None = None
+    found: Found = Found(0)
+    changes: list[Change] = field(default_factory=list)
+    changed: dict[str, torch.Tensor] = field(default_factory=dict)
+    reports: list[bytes] = field(default_factory=list)
+    more: list[dict[str, Any]] = field(default_factory=list)
+
+
+IsNew = Callable[[Attempt, Outcome], bool]
+
+
+class Trials:
+    def __init__(
+        self,
+        schedule: list[Action],
+        splitter: Splitter,
+        weights: Weights,
+        journal: Journal,
+        backups: Backups,
+        randomness: Randomness,
+        count: Count | None,
+        record: bool,
+    ) -> None:
+        self.weights, self.group, self.splitter = weights, weights.group, splitter
+        self.journal, self.backups, self.randomness = journal, backups, randomness
+        self.gradients = Gradients(weights)
+        self.last_rank = weights.rank_of[-1]
+        # The runs with and without backward passes.
+        self.runs: dict[bool, InStep] = {}
+        self._schedule, self._record, self.count = schedule, record, count
+        self._stages = Stages(splitter, journal, backups, randomness, count)
+        self._cutter: Any = None
+        # The tensors that have changed in this step with no copy to set them back from.
+        self._lost: set[str] = set()
+
+    @contextmanager
+    def step(self, cutter: Cutter, backward: bool) -> Iterator[None]:
+        """Around a step's attempts. Whatever has not been kept by its end is undone."""
+        self._cutter, self._lost = cutter, set()
+        self.randomness.begin_step(salt=0 if backward else cutter.digest + 1)
+        # In inference mode, tensors would not count their changes.
+        with self.splitter, torch.inference_mode(False), torch.set_grad_enabled(backward):
+            self.splitter.reconsider(self.journal.begin_step(), [])
+            self.gradients.set_aside(self.journal.reach.look().tensors)
+            try:
+                yield
+            except BaseException:
+                self.undo()
+                raise
+            finally:
+                self.gradients.put_back()
+                self.journal.end_step()
+                self._cutter = None
+
+    def make(self, attempt: Attempt, is_new: IsNew | None = None) -> Outcome | None:
+        """Returns `None`, having undone it, if units had to be opened for it. Raises a refusal."""
+        self.begin(attempt)
+        outcome = Outcome()
+        self._stages.begin(attempt, partial(self._report, attempt, outcome, is_new))
+        try:
+            gathered = self._run(attempt.backward).step()
+        except BaseException as error:
+            if not isinstance(error, TaskError):
+                # The step is half done, and other ranks must not wait for the rest.
+                self.close()
+            raise
+        finally:
+            self._stages.begin(None, None)
+        sums = self._read(gathered, attempt, outcome)
+        for rank, more in enumerate(outcome.more):
+            if refusal := more["refusal"]:
+                own = attempt.refusal if rank == self.group.rank else None
+                raise own or _REFUSALS[refusal[0]](refusal[1])
+        _ties.reconcile(self.weights, sums)
+        if to_open := {unit for more in outcome.more for unit in more["to_open"]}:
+            self.splitter.open(to_open)
+            self.undo()
+            return None
+        if Found.OVERRUN not in outcome.found:
+            self.weights.learn(outcome.reports)
+        return outcome
+
+    def begin(self, attempt: Attempt) -> None:
+        cutter, inputs = self._cutter, None
+        if cutter.objects:
+            containers = [one for one in cutter.objects if isinstance(one, list | dict)]
+            copies = tuple(tuple(mutable_in(part.batch)) for part in attempt.parts if part)
+            roots = {"input": tuple(containers), "object": tuple(cutter.objects), "copy": copies}
+            inputs = Reach(roots, self.journal.reach.packages)
+        self.journal.begin_attempt(inputs)
+        tensors = self.journal.reach.look().tensors
+        self.backups.begin(tensors, cutter.tensors, attempt.watched)
+        self.weights.begin_attempt(attempt.watched)
+
+    def undo(self, but_gradients: bool = False) -> None:
+        self.journal.undo()
+        self.backups.undo()
+        if not but_gradients:
+            self.gradients.clear()
+
+    def complete_gradients(self, outcome: Outcome) -> None:
+        guests = [more["guests"] for more in outcome.more]
+        self.gradients.complete(outcome.correction or 1.0, outcome.reports, guests)
+
+    def keep(self, outcome: Outcome, backward: bool) -> None:
+        last = None
+        if self.splitter.replays and self.group.rank != self.last_rank:
+            last = outcome.more[self.last_rank]["state"] if outcome.more else []
+        self.journal.commit(last, self.weights.device)
+        self.backups.forget()
+        if backward:
+            self.complete_gradients(outcome)
+            if Found.OVERRUN not in outcome.found:
+                self.weights.settle()
+            if Found.DRAWS in outcome.found:
+                self.randomness.move_on()
+
+    def close(self) -> None:
+        for run in self.runs.values():
+            run.close()
+        self.group.close()
+
+    def _run(self, backward: bool) -> InStep:
+        if backward not in self.runs:
+            plan = self._stages.plan(self._schedule, backward, self.weights.transport)
+            options: Any = {"timeout": self.group.timeout, "record": self._record}
+            self.runs[backward] = self.group.job.in_step(plan, **options)
+        return self.runs[backward]
+
+    def _report(self, attempt: Attempt, outcome: Outcome, is_new: IsNew | None) -> bytes:
+        """This rank's last task in an attempt."""
+        outcome.changes, outcome.changed = self.journal.changes(), self.backups.changed()
+        found = Found.DRAWS * attempt.drew | Found.OVERRUN * attempt.overran
+        loss = factor = math.nan
+        try:
+            found |= self._take_stock(attempt, outcome)
+            if attempt.records and not attempt.is_spoiled:
+                loss, factor = _weigh(attempt)
+            if is_new is not None and not attempt.is_spoiled and is_new(attempt, outcome):
+                found |= Found.NEWS
+        except (SplitError, UsageError) as refusal:
+            attempt.refusal = attempt.refusal or refusal
+        has_state = outcome.changes and self.group.rank == self.last_rank and self.splitter.replays
+        refusal_text = attempt.refusal and (type(attempt.refusal).__name__, str(attempt.refusal))
+        own = {
+            "refusal": refusal_text,
+            "to_open": sorted(attempt.to_open),
+            "guests": self.gradients.guests(),
+            "state": self.journal.outcome() if has_state else [],
+        }
+        outcome.more = [own]
+        header = _HEADER.pack(loss, factor, found | Found.MORE * any(own.values()))
+        changed = {id(tensor) for tensor in outcome.changed.values()}
+        return header + self.weights.report(changed) + _ties.checksums(self.weights)
+
+    def _take_stock(self, attempt: Attempt, outcome: Outcome) -> int:
+        if not outcome.changes and not outcome.changed:
+            return 0
+        attempt.to_open |= self.splitter.reconsider(outcome.changes, [*outcome.changed.values()])
+        for path in outcome.changed:
+            if path in self._lost:
+                raise SplitError(
+                    f"`{shown(path)}` has begun to change in the forward pass, and is too large to "
+                    "have been copied, so that one call too many has changed it\nhint: change it "
+                    "in the training loop instead"
+                )
+        self._lost.update(path for path in outcome.changed if not self.backups.has_copy(path))
+        self.backups.changing.update(outcome.changed)
+        roots = set(map(root_of, outcome.changes))
+        changed_input = Found.CHANGED_OBJECT * ("object" in roots)
+        return Found.CHANGES | changed_input | Found.CHANGED_COPY * ("copy" in roots)
+
+    def _read(self, gathered: bytes, attempt: Attempt, outcome: Outcome) -> list[bytes]:
+        """Fills in `outcome`, and returns each rank's checksums."""
+        size = len(gathered) // len(self.group.ranks)
+        flags, sums, found = _HEADER.size + len(self.weights.common), [], 0
+        for rank in self.group.ranks:
+            report = gathered[rank * size :][:size]
+            loss, factor, theirs = _HEADER.unpack_from(report)
+            found |= theirs
+            if rank == self.last_rank:
+                outcome.loss, outcome.correction = loss, None if math.isnan(factor) else factor
+            outcome.reports.append(report[_HEADER.size : flags])
+            sums.append(report[flags:])
+        outcome.found = Found(found)
+        own, outcome.more = outcome.more[0], []
+        if Found.MORE in outcome.found:
+            outcome.more = [json.loads(one) for one in self.group.gather(json.dumps(own))]
+        return sums
+
+
+def _weigh(attempt: Attempt) -> tuple[float, float]:
+    """The batch's loss, and the correction for its gradients or else NaN."""
+    records = list(attempt.records.values())
+    if torch.is_grad_enabled() and not any(one.whole.terms[0].has_gradient for one in records):
+        raise UsageError("the loss does not depend on any weight that requires a gradient")
+    exact = attempt.exact = attempt.weigher.weigh(records)
+    if exact is None:
+        return math.nan, math.nan
+    if not torch.is_grad_enabled():
+        return exact.loss, 1.0
+    used = attempt.weighting
+    is_whole = used is not None and all(map(exact.leaves_out, attempt.missed))
+    factor = correction(used, exact, records) if used is not None and is_whole else None
+    return exact.loss, math.nan if factor is None else factor
