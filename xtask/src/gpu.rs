@@ -61,17 +61,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 
 /// Unpacks the wheel beside the script, where Python finds it with nothing installed.
 fn build_package(workspace: &Workspace, out: &Path) -> Result<()> {
-    let python = python::environment(workspace, "maturin", &["maturin>=1.9,<2"])?;
-    let wheels = workspace.target_directory.join("python/gpu-wheel");
-    let build = "-m maturin build --locked --no-default-features --features extension,nccl --out";
-    command(&python).args(build.split(' ')).arg(&wheels).run()?;
-    let install = "-m pip install --quiet --upgrade --no-index --no-deps opweave --find-links";
-    command(&python)
-        .args(install.split(' '))
-        .arg(&wheels)
-        .arg("--target")
-        .arg(out)
-        .run()?;
+    python::unpack_package(workspace, out)?;
     let script = root().join("crates/opweave-python/tests").join(SCRIPT);
     fs::copy(script, out.join(SCRIPT))?;
     Ok(())

@@ -9,6 +9,7 @@ mod install;
 mod instance_types;
 mod layers;
 mod lint;
+mod models;
 mod proptest;
 mod python;
 mod shell;
@@ -36,6 +37,8 @@ enum Task {
     Fuzz(fuzz::Args),
     /// Check the planner against a folder of cases with known answers
     Corpus { dir: PathBuf },
+    /// Train Transformers' models, shrunk, as pipelines, and compare each with one process
+    Models(models::Args),
     /// Measure opweave beside its peers
     Bench(bench::Args),
     /// Install and build opweave outside the checkout, in each way that a user can
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         Task::Proptest(args) => proptest::run(&args),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Corpus { dir } => corpus(dir),
+        Task::Models(args) => models::run(&args),
         Task::Bench(args) => bench::run(&args),
         Task::Install(args) => install::run(&args),
         Task::Gpu(args) => gpu::run(&args),

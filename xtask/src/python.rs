@@ -1,7 +1,7 @@
 //! Python environments for tools and peers, kept in the target folder.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
@@ -22,4 +22,19 @@ pub(crate) fn environment(workspace: &Workspace, name: &str, packages: &[&str]) 
         fs::write(stamp, wanted)?;
     }
     Ok(python)
+}
+
+/// Builds the package unoptimised and without the cluster backends, and unpacks it in `out`.
+pub(crate) fn unpack_package(workspace: &Workspace, out: &Path) -> Result<()> {
+    let python = environment(workspace, "maturin", &["maturin>=1.9,<2"])?;
+    let wheels = workspace.target_directory.join("python/wheel");
+    let build = "-m maturin build --locked --no-default-features --features extension,nccl --out";
+    command(&python).args(build.split(' ')).arg(&wheels).run()?;
+    let install = "-m pip install --quiet --upgrade --no-index --no-deps opweave --find-links";
+    command(&python)
+        .args(install.split(' '))
+        .arg(&wheels)
+        .arg("--target")
+        .arg(out)
+        .run()
 }

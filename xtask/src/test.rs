@@ -5,7 +5,7 @@
 //! and prints their environment, and `servers/NAME-down.sh`, if there is one, stops it.
 
 use std::fs;
-use std::path::{self, Path, PathBuf};
+use std::path::{self, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, bail, ensure};
@@ -21,9 +21,43 @@ pub(crate) struct Args {
     /// Run only this suite, such as `docker`
     #[arg(long, value_name = "NAME", conflicts_with = "all")]
     suite: Vec<String>,
+    #[command(flatten)]
+    servers: Servers,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Servers {
     /// Where servers keep their tools and logs: a short path that every user can search
-    #[arg(long, value_name = "DIR", default_value = "/tmp/opweave-servers")]
-    servers: PathBuf,
+    #[arg(
+        long = "servers",
+        value_name = "DIR",
+        default_value = "/tmp/opweave-servers"
+    )]
+    dir: PathBuf,
+}
+
+impl Servers {
+    /// A command that starts what suite `name` needs, and runs its arguments in that environment.
+    pub(crate) fn up(&self, name: &str) -> Result<Command> {
+        let mut bash = command("bash");
+        offline(&mut bash)
+            .args([
+                "-c",
+                r#"vars=$(bash "$0" "$1") && eval "$vars" && exec "${@:2}""#,
+            ])
+            .args([script(name, "up"), path::absolute(&self.dir)?]);
+        Ok(bash)
+    }
+
+    fn down(&self, name: &str) -> Result<()> {
+        let script = script(name, "down");
+        if !script.exists() {
+            return Ok(());
+        }
+        command("bash")
+            .args([script, path::absolute(&self.dir)?])
+            .run()
+    }
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
@@ -42,9 +76,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         // The suites launch the training example.
         cargo("build --locked --workspace --examples").run()?;
     }
-    let servers = path::absolute(&args.servers)?;
     for name in if args.all { &known } else { &args.suite } {
-        let outcome = suite(name, &servers);
+        let outcome = suite(name, &args.servers);
         failures.extend(
             outcome
                 .err()
@@ -70,7 +103,7 @@ pub(crate) fn suites() -> Result<Vec<String>> {
     Ok(names)
 }
 
-fn suite(name: &str, servers: &Path) -> Result<()> {
+fn suite(name: &str, servers: &Servers) -> Result<()> {
     let tests = format!("test --locked --workspace --no-fail-fast --test {name}* -- --ignored");
     let listed = cargo(&tests).args(["--list"]).read()?;
     ensure!(
@@ -78,26 +111,22 @@ fn suite(name: &str, servers: &Path) -> Result<()> {
         "it has no tests"
     );
 
-    let script = |end| root().join(format!("xtask/servers/{name}-{end}.sh"));
     let train = Workspace::load()?
         .target_directory
         .join("debug/examples/train");
-    let outcome = offline(&mut command("bash"))
-        .args([
-            "-c",
-            r#"vars=$(bash "$0" "$1") && eval "$vars" && exec "${@:2}""#,
-        ])
-        .args([&script("up"), servers])
+    let outcome = servers
+        .up(name)?
         .arg("cargo")
         .args(tests.split(' '))
         .env("TEST_TRAIN", train)
         // These tests mostly wait for their server, so more run at once than there may be cores.
         .env("RUST_TEST_THREADS", "4")
         .run();
-    if !script("down").exists() {
-        return outcome;
-    }
-    outcome.and(command("bash").args([&script("down"), servers]).run())
+    outcome.and(servers.down(name))
+}
+
+fn script(suite: &str, end: &str) -> PathBuf {
+    root().join(format!("xtask/servers/{suite}-{end}.sh"))
 }
 
 /// Whatever a test does, no AWS client gets real keys or reaches past this machine.
