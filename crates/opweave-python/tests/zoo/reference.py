@@ -17,6 +17,8 @@ _TOLERANCE = 1e-4
 # A gradient that is zero but for rounding, such as that of the keys' bias, is measured against
 # this share of the model's largest.
 _FLOOR = 1e-2
+# Before batch normalization, a bias's gradient is what is left of thousands of terms that cancel.
+_FLOOR_IF_NORMALIZED = 1e-1
 # How far one step of SGD moves the weight with the largest gradient.
 _STEP = 0.02
 
@@ -28,18 +30,18 @@ class Step:
     weights: dict[str, torch.Tensor]
     loss: float
     gradients: dict[str, torch.Tensor]
+    floor: float
 
     def difference(
         self, loss: float, gradients: Iterable[tuple[str, torch.Tensor | None]]
     ) -> str | None:
         """What is furthest from this step's results, if more than rounding. NaN always is."""
         errors = {"the loss": abs(loss - self.loss) / abs(self.loss)}
-        floor = _FLOOR * _largest(self.gradients.values())
         for name, got in gradients:
             zero = torch.zeros_like(self.weights[name])
             wanted = self.gradients.get(name, zero)
             error = _largest([(zero if got is None else got) - wanted])
-            errors[f"the gradient of {name}"] = error / max(_largest([wanted]), floor)
+            errors[f"the gradient of {name}"] = error / max(_largest([wanted]), self.floor)
         beyond = {what: error for what, error in errors.items() if not error <= _TOLERANCE}
         if not beyond:
             return None
@@ -79,7 +81,8 @@ def _step(model: nn.Module, name: str, batch: Batch, normalizes: bool) -> Step:
             f"the {name} batch gives loss {loss:.3g} and gradients up to {largest:.3g}"
         )
     torch.optim.SGD(model.parameters(), lr=_STEP / largest).step()
-    return Step(name, batch, weights, loss.item(), gradients)
+    floor = largest * (_FLOOR_IF_NORMALIZED if normalizes else _FLOOR)
+    return Step(name, batch, weights, loss.item(), gradients, floor)
 
 
 def _whole(model: nn.Module, batch: Batch) -> torch.Tensor:

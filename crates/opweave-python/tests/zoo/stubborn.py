@@ -47,6 +47,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     },
     "dots3_note_text": {
         "layer_types": ["indexed_attention", _SLIDING] * 2,
+        "head_dim": 16,
         "per_layer_config": {layer: {"kv_lora_rank": 16} for layer in (1, 3)},
     },
     "encoder-decoder": {**_STARTS, "pad_token_id": 0},
@@ -84,7 +85,13 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "mamba2": {"head_dim": 16},
     "ministral": {"head_dim": 8},
     "mllama_text_model": {"num_hidden_layers": 5, "cross_attention_layers": [3]},
-    "mobilebert": {"intra_bottleneck_size": 16, "true_hidden_size": 16, "embedding_size": 16},
+    # It has no real normalization, so larger weights would blow rounding up.
+    "mobilebert": {
+        "initializer_range": 0.1,
+        "intra_bottleneck_size": 16,
+        "true_hidden_size": 16,
+        "embedding_size": 16,
+    },
     "nemotron": {"num_key_value_heads": 2},
     "nemotron_h": {"layers_block_type": [_MAMBA, "moe", _FULL, "mlp"]},
     "neomme": {"head_dim": 16},
@@ -131,7 +138,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "bit": {**_STAGES, "hidden_sizes": [32, 32, 64, 64], "num_groups": 2},
     "convnext": {**_STAGES, "patch_size": 2},
     "convnextv2": {**_STAGES, "patch_size": 2},
-    "cvt": {"embed_dim": [8, 12, 24], "depth": [1, 2, 3]},
+    "cvt": {"embed_dim": [8, 12, 24], "depth": [1, 2, 3], "image_size": 64},
     "donut-swin": _SWIN,
     "efficientnet": {
         "width_coefficient": 0.1,
