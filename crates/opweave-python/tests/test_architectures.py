@@ -28,10 +28,6 @@ def loss(output, target):
     return F.cross_entropy(output.logits.flatten(0, 1), target.flatten())
 
 
-def tokens(target):
-    return (target != -100).sum()
-
-
 def text(steps=3, **kwargs):
     """Padded batches whose rows and lengths change. The second has no padding at all."""
     batches = []
@@ -49,7 +45,7 @@ def text(steps=3, **kwargs):
 @pytest.mark.parametrize("split", [["model.layers.2"], ["model.layers.1", "model.layers.2"]])
 def test_llama_for_ten_steps(split):
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA))
-    held = assert_trains_alike(model, split, loss, text(10), count=tokens)
+    held = assert_trains_alike(model, split, loss, text(10))
     tied = [rank for rank, names in enumerate(held) if "model.embed_tokens.weight" in names]
     assert tied == [0, len(split)]
 
@@ -76,7 +72,7 @@ def test_llama_for_ten_steps(split):
     ids=["gpt2", "bert", "opt", "llama"],
 )
 def test_language_models(build, split, schedule):
-    assert_trains_alike(build(), split, loss, text(), count=tokens, schedule=schedule)
+    assert_trains_alike(build(), split, loss, text(), schedule=schedule)
 
 
 @pytest.mark.parametrize("split", [["encoder.block.1", "decoder.block.1"], ["decoder.block.1"]])
@@ -85,7 +81,7 @@ def test_t5_passes_its_position_bias_and_its_encoders_output(split):
         vocab_size=WORDS, d_model=16, d_kv=8, d_ff=32, num_layers=2, num_heads=2, dropout_rate=0.0
     )
     batches = [(x, y, kwargs | {"decoder_input_ids": x.flip(1)}) for x, y, kwargs in text()]
-    assert_trains_alike(hf.T5ForConditionalGeneration(config), split, loss, batches, count=tokens)
+    assert_trains_alike(hf.T5ForConditionalGeneration(config), split, loss, batches)
 
 
 def test_a_mixture_of_experts_keeps_the_router_loss_of_every_layer():
@@ -118,7 +114,7 @@ def test_gradient_checkpointing(schedule):
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA))
     model.gradient_checkpointing_enable({"use_reentrant": False})
     split = ["model.layers.2"]
-    assert_trains_alike(model, split, loss, text(), count=tokens, schedule=schedule)
+    assert_trains_alike(model, split, loss, text(), schedule=schedule)
 
 
 def test_a_vision_transformer_with_its_own_loss():

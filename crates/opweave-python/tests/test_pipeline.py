@@ -8,12 +8,12 @@ import weakref
 import opweave
 import pytest
 import torch
-from opweave.torch import Pipeline, VerifyError
+from opweave.torch import Pipeline
 from ranks import as_threads
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
-from training import assert_trains_alike, close, gradients, on_ranks, vectors
+from training import assert_trains_alike, close, on_ranks, vectors
 
 
 @pytest.fixture(autouse=True)
@@ -223,34 +223,6 @@ def test_a_state_dict_that_does_not_fit_is_refused_on_every_rank_and_changes_not
     torch.testing.assert_close(on_two(model, worker)[0], model.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("middle", [nn.Identity(), nn.Dropout(), nn.BatchNorm1d(6)])
-def test_verify_passes_and_changes_nothing(middle):
-    [(x, y, _)] = vectors(9)
-
-    def worker(pipe):
-        pipe.step(x, y)
-        before = pipe.state_dict(), gradients(pipe.named_parameters())
-        result = pipe.verify(x, y)
-        after = pipe.state_dict(), gradients(pipe.named_parameters())
-        torch.testing.assert_close(before, after, rtol=0, atol=0)
-        return result
-
-    first, second = on_two(chain(middle), worker)
-    assert first == second
-    assert first.gradient_error < 1e-5
-    assert first.in_eval_mode == (not isinstance(middle, nn.Identity))
-
-
-def test_verify_finds_a_loss_that_is_weighted_wrongly():
-    x, y = torch.randn(4, 6), torch.tensor([1, -100, 2, 3])
-
-    def worker(pipe):
-        with pytest.raises(VerifyError, match="the gradient of `.*` by .*\nhint: .*`count`"):
-            pipe.verify(x, y)
-
-    on_two(chain(), worker, loss=F.cross_entropy, microbatches=2)
-
-
 def test_an_exception_reaches_every_rank_and_the_next_step_works():
     def loss(output, target):
         if len(target) == 3:
@@ -316,13 +288,6 @@ def test_the_gpu_is_the_one_that_nccl_takes(monkeypatch, gpus, wanted, ranks, ch
             choose_device(chain(), wanted, ranks)
     else:
         assert choose_device(chain(), wanted, ranks) == torch.device("cuda", chosen)
-
-
-def test_dropout_differs_between_steps_and_leaves_the_scripts_generator_alone():
-    pipe = Pipeline(chain(nn.Dropout()), ["3"], F.mse_loss, schedule="looped-bfs")
-    [(x, y, _)], before = vectors(8), torch.get_rng_state()
-    assert pipe.step(x, y) != pipe.step(x, y)
-    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_autocast_applies_to_every_stage():

@@ -6,7 +6,9 @@ import threading
 
 import pytest
 import torch
+from nets import SPLIT, Block, Net, plain
 from opweave.torch import Pipeline, SplitError
+from pool import on_processes
 from ranks import as_threads
 from torch import nn
 from torch.nn import functional as F
@@ -14,36 +16,6 @@ from torch.utils.checkpoint import checkpoint
 from training import assert_trains_alike, on_ranks, vectors
 
 Pair = collections.namedtuple("Pair", "left right")
-SPLIT = ["blocks.1", "blocks.3"]
-
-
-class Net(nn.Module):
-    """Its head is declared before the modules that run first."""
-
-    def __init__(self, flow, block=None):
-        super().__init__()
-        self.head = nn.Linear(6, 6)
-        self.blocks = nn.ModuleList((block or Block)() for _ in range(4))
-        self.stem = nn.Linear(6, 6)
-        self.scale = nn.Parameter(torch.randn(6))
-        self.flow = flow
-
-    def forward(self, x):
-        return self.flow(self, x)
-
-    def chain(self, x):
-        for block in self.blocks:
-            x = block(x)
-        return self.head(x)
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear = nn.Linear(6, 6)
-
-    def forward(self, x):
-        return self.linear(x).tanh()
 
 
 class Flip(torch.autograd.Function):
@@ -60,10 +32,6 @@ class FlipInPassing(Flip):
     @staticmethod
     def forward(ctx, x):
         return x
-
-
-def plain(net, x):
-    return net.chain(net.stem(x))
 
 
 def residual(net, x):
@@ -331,8 +299,8 @@ CASES = [
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
 @pytest.mark.parametrize(("flow", "block"), CASES)
+@on_processes(3)
 def test_gradients_are_the_whole_models(flow, block, schedule):
-    torch.manual_seed(0)
     batches = vectors(8, 7, 3)
     assert_trains_alike(Net(flow, block), SPLIT, F.mse_loss, batches, schedule=schedule)
 
@@ -435,10 +403,6 @@ def views_changed_later(net, x):
     return x + whole
 
 
-def through_numpy(net, x):
-    return net.chain(x * x.numpy().max())
-
-
 def differs_by_rank(net, x):
     return net.chain(x.sin() if side.rank else x.cos())
 
@@ -459,11 +423,11 @@ def buffer_on_two_ranks(net, x):
         (weight_changed_on_one_rank, "`scale` changes in the forward pass"),
         (computed_out_of_sight, "by an extension that torch does not announce"),
         (views_changed_later, "two views of one tensor cross a split"),
-        (through_numpy, "`numpy` returns an object of type ndarray"),
         (differs_by_rank, "takes another path on this rank"),
-        (buffer_on_two_ranks, "`norm.num_batches_tracked` changes in the forward pass"),
+        (buffer_on_two_ranks, "`norm.running_mean` changes in the forward pass"),
     ],
 )
+@on_processes(3)
 def test_every_rank_is_told_why_a_model_cannot_be_split(flow, why):
     model = Net(flow)
     model.norm = nn.BatchNorm1d(6)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from opweave._errors import Error
-from opweave.torch._batch import Batch, Part
+from opweave.torch._batch import Part
 from opweave.torch._crossing import Handover
 from opweave.torch._observer import Observer
 from opweave.torch._places import Change
@@ -66,7 +66,7 @@ class Splitter(Protocol):
     def __exit__(self, *raised: object) -> None: ...
 
     def run(
-        self, attempt: Attempt, stage: int, batch: Batch, received: Handover, observer: Observer
+        self, attempt: Attempt, stage: int, part: Part, received: Handover, observer: Observer
     ) -> tuple[list[torch.Tensor], Any]:
         """Returns the leaves among what was received, and a `Handover` or the loss."""
 

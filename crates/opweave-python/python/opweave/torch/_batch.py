@@ -52,69 +52,88 @@ class Part:
 
     batch: Batch
     rows: int
+    # The tensors among its arguments that are the same on all ranks.
+    inputs: list[torch.Tensor]
+
+
+class _Box:
+    """Hides an argument that each rank has filled in its own way, such as a dict as a cache."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 class Cutter:
     """One batch, on the stage's device, and how it is cut."""
 
     def __init__(
-        self, batch: Batch, parts: int, cut: Cut, whole: Collection[str], device: torch.device
+        self,
+        batch: Batch,
+        parts: int,
+        cut: Cut,
+        whole: Collection[str],
+        device: torch.device,
+        filled: Collection[Any],
     ) -> None:
         self.parts, self._cut, self._whole = parts, cut, whole
         self._dim = cut if isinstance(cut, int) else 0
         # Most likely different for ranks that were given different batches.
         self.digest = 0
         self.tensors: list[torch.Tensor] = []
-        self.batch = batch.map(lambda tensor: self._take(tensor, device))
-        self.rows = self._rows_of(self.batch)
+        if filled:
+            batch = _each(batch, lambda one: _Box(one) if id(one) in map(id, filled) else one)
+        self._batch = batch = batch.map(lambda tensor: self._take(tensor, device))
+        self.rows = self._rows_of(batch)
         # Whether lists and arrays with an item for each row are cut too.
         self.cuts_lists = True
         self.has_lists = False
         self.is_whole = parts == 1
-        kwargs = self.batch.kwargs
         # The arguments, or parts of them, that the forward pass could change.
-        self.objects = mutable_in(self.batch)
+        self.objects = mutable_in(self.as_one().batch)
         # What the model may behave differently for. A keyword's string may name a mode.
+        keywords = batch.kwargs.items()
         self.kind = (
-            tuple(map(self._kind, self.batch.args)),
-            tuple((key, type(one) is str and one, self._kind(one)) for key, one in kwargs.items()),
-            self._kind(self.batch.target),
+            tuple(map(self._kind, batch.args)),
+            tuple((key, type(one) is str and one, self._kind(one)) for key, one in keywords),
+            self._kind(batch.target),
         )
+
+    def as_one(self) -> Part:
+        return _part(self._batch, self.rows)
 
     def cut(self) -> list[Part | None]:
         """The microbatches, with `None` for those that have no rows."""
         if self.is_whole:
-            parts = [Part(self.batch, self.rows)]
+            parts = [self.as_one()]
         elif callable(self._cut):
-            parts = self._by_function(self.batch, self.parts)
+            parts = [_part(*one) for one in self._by_function(self._batch, self.parts)]
         else:
-            parts = self._by_rows(self.batch, self._spans())
+            parts = self._by_rows(self._spans())
         return [*parts, *[None] * (self.parts - len(parts))]
 
-    def pair(self, first: int, second: int) -> tuple[Part, list[Part]]:
-        """Two microbatches as one, and apart."""
+    def joined(self, numbers: Sequence[int]) -> list[Part]:
+        """Some microbatches as one, and then each by itself."""
         if callable(self._cut):
-            larger = self._by_function(self.batch, (self.parts + 1) // 2)
-            joined = larger[min(first // 2, len(larger) - 1)]
-            return joined, self._by_function(joined.batch, 2)
-        spans = [self._spans()[number] for number in (first, second)]
-        [joined] = self._by_rows(self.batch, [[row for span in spans for row in span]])
-        return joined, self._by_rows(self.batch, spans)
+            larger = self._by_function(self._batch, -(-self.parts // len(numbers)))
+            joined = larger[min(numbers[0] // len(numbers), len(larger) - 1)]
+            return [_part(*one) for one in (joined, *self._by_function(joined[0], len(numbers)))]
+        spans = [span for number, span in enumerate(self._spans()) if number in numbers]
+        return self._by_rows([[row for span in spans for row in span], *spans])
 
     def _spans(self) -> list[range]:
         size, more = divmod(self.rows, self.parts)
         ends = accumulate((size + (part < more) for part in range(self.parts)), initial=0)
         return [range(start, end) for start, end in pairwise(ends) if start < end]
 
-    def _by_function(self, batch: Batch, count: int) -> list[Part]:
+    def _by_function(self, batch: Batch, count: int) -> list[tuple[Batch, int]]:
         assert callable(self._cut)
         parts = list(self._cut(batch, count)) if count > 1 else [batch]
         if not 0 < len(parts) <= count or not all(isinstance(one, Batch) for one in parts):
             raise UsageError(f"`cut` must return a list of 1 to {count} `Batch` objects")
-        return [Part(part.map(lambda one: one.data), self._rows_of(part)) for part in parts]
+        return [(part.map(lambda one: one.data), self._rows_of(part)) for part in parts]
 
-    def _by_rows(self, batch: Batch, groups: Iterable[Sequence[int]]) -> list[Part]:
-        whole = self._whole
+    def _by_rows(self, groups: Iterable[Sequence[int]]) -> list[Part]:
+        batch, whole = self._batch, self._whole
 
         def part(rows: Sequence[int]) -> Part:
             done: dict[int, torch.Tensor] = {}
@@ -133,7 +152,7 @@ class Cutter:
                 return _rebuilt(value, take)
 
             kwargs = {key: one if key in whole else take(one) for key, one in batch.kwargs.items()}
-            return Part(Batch(tuple(map(take, batch.args)), kwargs, take(batch.target)), len(rows))
+            return _part(Batch(tuple(map(take, batch.args)), kwargs, take(batch.target)), len(rows))
 
         return [part(rows) for rows in groups]
 
@@ -171,10 +190,19 @@ class Cutter:
         if self._is_per_row(value):
             self.has_lists = True
             return "rows"
+        if not _items(value) and not isinstance(value, _Box):
+            # An object is not cut, which goes unnoticed for as long as its rows are all alike.
+            return type(value), any(map(self._has_rows, getattr(value, "__dict__", {}).values()))
         kinds = map(self._kind, _items(value))
         if isinstance(value, Mapping):
             return tuple(zip(value, kinds, strict=True))
         return type(value), *(dict.fromkeys(kinds) if isinstance(value, list) else kinds)
+
+    def _has_rows(self, value: Any) -> bool:
+        """Whether `value` has something for each row, and not the same for all."""
+        if isinstance(value, torch.Tensor):
+            return value.shape[:1] == (self.rows,) and bool((value != value[0]).any())
+        return self._is_per_row(value) and len(set(map(repr, value))) > 1
 
     def _take(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         if tensor.requires_grad:
@@ -219,6 +247,16 @@ def mutable_in(batch: Batch) -> list[Any]:
                 yield value
 
     return list(within((*batch.args, *batch.kwargs.values())))
+
+
+def _part(batch: Batch, rows: int) -> Part:
+    unboxed = _each(batch, lambda one: one.value if type(one) is _Box else one)
+    return Part(unboxed, rows, tensors_in((batch.args, batch.kwargs)))
+
+
+def _each(batch: Batch, function: Callable[[Any], Any]) -> Batch:
+    kwargs = {key: function(value) for key, value in batch.kwargs.items()}
+    return Batch(tuple(map(function, batch.args)), kwargs, batch.target)
 
 
 def _take_rows(tensor: torch.Tensor, dim: int, rows: Sequence[int]) -> torch.Tensor:

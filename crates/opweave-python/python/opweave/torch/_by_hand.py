@@ -14,7 +14,7 @@ from torch import nn
 from opweave._errors import UsageError
 from opweave.torch import _crossing, _tape
 from opweave.torch._attempt import Attempt, Loss
-from opweave.torch._batch import Batch
+from opweave.torch._batch import Part
 from opweave.torch._crossing import Handover, Label
 from opweave.torch._errors import SplitError
 from opweave.torch._observer import Observer
@@ -62,10 +62,10 @@ class ByHand:
         pass
 
     def run(
-        self, attempt: Attempt, stage: int, batch: Batch, received: Handover, observer: Observer
+        self, attempt: Attempt, stage: int, part: Part, received: Handover, observer: Observer
     ) -> tuple[list[torch.Tensor], Any]:
         module, is_last = self._chain[stage], stage == self.stages - 1
-        args, kwargs, leaves, tensors = batch.args, batch.kwargs, [], []
+        args, kwargs, leaves, tensors = part.batch.args, part.batch.kwargs, [], []
         for label, tensor in zip(received.labels, received.tensors, strict=True):
             if label.wants_gradient:
                 leaves.append(tensor.requires_grad_())
@@ -86,7 +86,7 @@ class ByHand:
             return leaves, _hand_over(output, stage, observer)
         with ExitStack() as listening:
             _listen(observer, listening)
-            return leaves, observer.loss(self._loss, output, batch.target)
+            return leaves, observer.loss(self._loss, output, part.batch.target)
 
     def reconsider(self, changes: list[Change], tensors: list[torch.Tensor]) -> set[int]:
         return set()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from torch import nn
 from opweave._errors import TaskError
 from opweave.torch._attempt import Attempt
 from opweave.torch._batch import Cutter, Part
-from opweave.torch._coverage import Pair
 from opweave.torch._errors import CutError
 from opweave.torch._journal import accumulating, alike, root_of, shown
 from opweave.torch._places import Generator
@@ -38,8 +37,11 @@ _STATISTICS = (".num_batches_tracked", ".running_mean", ".running_var")
 
 
 class Check:
-    def __init__(self, trials: Trials, cutter: Cutter, weigher: Weigher, pair: Pair) -> None:
-        self._trials, self._cutter, self._weigher, self._pair = trials, cutter, weigher, pair
+    def __init__(
+        self, trials: Trials, cutter: Cutter, weigher: Weigher, numbers: Sequence[int]
+    ) -> None:
+        self._trials, self._cutter, self._weigher, self._numbers = trials, cutter, weigher, numbers
+        self._apart = range(1, len(cutter.joined(numbers)))
         self._rounding = rounding(trials.weights)
         self._is_last = trials.group.rank == trials.last_rank
         # Whether the model draws random numbers for its rows that could not be taken out.
@@ -50,7 +52,7 @@ class Check:
         try:
             return self._compare(self._weigher, may_be_noisy=True)
         except TaskError as error:
-            error.add_note(f"This was in a check on two microbatches together.\n{WAYS_OUT}")
+            error.add_note(f"This was in a check on several microbatches together.\n{WAYS_OUT}")
             raise
 
     def _compare(self, weigher: Weigher, may_be_noisy: bool) -> bool:
@@ -58,9 +60,9 @@ class Check:
         attempt, whole = self._make(weigher, [0])
         problem = None
         if Found.CHANGES in whole.found:
-            self._classify(whole, [self._make(weigher, [part])[1] for part in (1, 2)])
+            self._classify(whole, [self._make(weigher, [part])[1] for part in self._apart])
         self.is_noisy |= Found.DRAWS in whole.found
-        apart, outcome = self._make(weigher, [1, 2])
+        apart, outcome = self._make(weigher, self._apart)
         if not (self.is_noisy and may_be_noisy):
             problem = _other_buffers(whole, outcome)
         exact, is_finite = None, True
@@ -109,7 +111,7 @@ class Check:
         gradients, group = self._trials.gradients, self._trials.group
         self._make(weigher, [0], backward=True)
         sizes = gradients.norms()
-        self._make(weigher, [1, 2], backward=True, weighting=exact, sign=-1.0)
+        self._make(weigher, self._apart, backward=True, weighting=exact, sign=-1.0)
         rests = gradients.norms()
         gradients.clear()
         is_finite = all(map(math.isfinite, sizes.values()))
@@ -129,15 +131,15 @@ class Check:
             )
         return True
 
-    def _make(self, weigher: Weigher, which: list[int], **options: Any) -> tuple[Attempt, Outcome]:
-        """An attempt on some of the two together, the first and the second. It is undone."""
+    def _make(
+        self, weigher: Weigher, which: Sequence[int], **options: Any
+    ) -> tuple[Attempt, Outcome]:
+        """An attempt on all together, which is number 0, or on some by themselves. It is undone."""
         trials, cutter, outcome = self._trials, self._cutter, None
         options = {"backward": False, "watched": True, "steady": True} | options
         while outcome is None:
-            joined, apart = cutter.pair(*self._pair)
-            chosen: list[Part | None] = [
-                one for at, one in enumerate([joined, *apart]) if at in which
-            ]
+            every = cutter.joined(self._numbers)
+            chosen: list[Part | None] = [every[at] for at in which]
             parts = chosen + [None] * (cutter.parts - len(chosen))
             attempt = Attempt(parts, cutter.digest, weigher, **options)
             outcome = trials.make(attempt)
@@ -151,7 +153,7 @@ class Check:
         if problem is not None:
             noise = ", which may be due to random numbers that differ" if self.is_noisy else ""
             raise CutError(
-                f"the batch cannot be cut: two microbatches {problem}{noise}\n{WAYS_OUT}"
+                f"the batch cannot be cut: its microbatches {problem}{noise}\n{WAYS_OUT}"
             )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import types
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 
@@ -12,7 +13,7 @@ class Names(NamedTuple):
     # Of its module.
     variables: list[str]
     attributes: set[str]
-    # Those on the left of `+=` and its like, and those that it reads anywhere else.
+    # Those on the left of `+=`, its like or `.append`, and those that it reads anywhere else.
     updated: set[str]
     read: set[str]
 
@@ -26,12 +27,13 @@ def names_in(code: types.CodeType) -> Names:
         _start(one) for one in instructions if one.opname == "BINARY_OP" and "=" in one.argrepr
     }
     names = Names([], set(code.co_names), set(), set())
-    for one in instructions:
+    for one, after in pairwise(instructions):
         if one.opname.endswith("_GLOBAL"):
             names.variables.append(one.argval)
         if one.opname.startswith("LOAD_") and one.opname != "LOAD_CLOSURE":
             if isinstance(one.argval, str):
-                (names.updated if _start(one) in updates else names.read).add(one.argval)
+                is_update = _start(one) in updates or after.argval == "append"
+                (names.updated if is_update else names.read).add(one.argval)
             elif isinstance(one.argval, types.CodeType):
                 inner = names_in(one.argval)
                 names.variables.extend(inner.variables)

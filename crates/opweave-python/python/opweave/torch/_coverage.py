@@ -55,6 +55,8 @@ class Coverage:
         rows = [record.part.rows for record in records.values()]
 
         def uneven(name: Hashable, values: list[float]) -> Iterator[tuple]:
+            if 0 in values and any(values):
+                yield (name, "none"), numbers[values.index(0)], numbers[values.index(max(values))]
             if len(set(values)) > 1 and name not in self._seen:
                 per_row = {at: one / n for at, one, n in zip(numbers, values, rows, strict=True)}
                 if len(set(per_row.values())) > 1:

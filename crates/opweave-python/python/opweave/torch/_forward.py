@@ -8,15 +8,16 @@ called: there it stops, and passes on the tape and the tensors that are still re
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from opweave.torch import _private, _tape
 from opweave.torch._attempt import Attempt, Loss
-from opweave.torch._batch import Batch, tensors_in
+from opweave.torch._batch import Part
 from opweave.torch._crossing import Handover
 from opweave.torch._errors import SplitError
 from opweave.torch._journal import Journal
@@ -50,6 +51,19 @@ class Setting:
     ended: set[int] = field(default_factory=set)
 
 
+class _Header(NamedTuple):
+    """What a stage tells the next, beside the tensors."""
+
+    tape: Sequence[Any] = ()
+    # The call at which it stopped, and how many tensors it had numbered.
+    end: str | int | None = None
+    numbered: int = 0
+    aliases: Sequence[Any] = ()
+    # Whether random numbers have been drawn, and the states of Python's generators if from those.
+    is_by_chance: bool = False
+    draws: Sequence[Any] = ()
+
+
 class _Stop(BaseException):
     """Leaves the model's `forward`. Not an `Exception`, so that the model does not catch it."""
 
@@ -62,20 +76,19 @@ class Pass(TorchFunctionMode):
         setting: Setting,
         attempt: Attempt,
         stage: int,
-        batch: Batch,
+        part: Part,
         received: Handover,
         observer: Observer,
     ) -> None:
-        tape, self._start, count, self._aliases, self._draws = received.header or _NO_HEADER
-        inputs = tensors_in((batch.args, batch.kwargs))
-        self.numbering = Numbering(setting.weights, inputs, received, count)
+        self._earlier = earlier = _Header(*received.header or ())
+        self.numbering = Numbering(setting.weights, part.inputs, received, earlier.numbered)
         self._setting, self._attempt, self._observer = setting, attempt, observer
-        self._weights, self._stage, self._batch = setting.weights, stage, batch
+        self._weights, self._stage, self._batch = setting.weights, stage, part.batch
         self._is_last = stage == setting.layout.stages - 1
         self._wants_gradients = torch.is_grad_enabled()
-        self._tape = list(tape)
+        self._tape = list(earlier.tape)
         # None once this stage computes.
-        self._replay = Replay(tape) if stage else None
+        self._replay = Replay(list(earlier.tape)) if stage else None
         self._skipped: list[Call] = []
         self._arrival: list[Any] = []
         # The stages whose first module has been called, and the latest stage's module so far.
@@ -93,7 +106,7 @@ class Pass(TorchFunctionMode):
     def run(self) -> Any:
         """Returns a `Handover`, or the loss."""
         setting, batch = self._setting, self._batch
-        setting.journal.follow(self._draws, is_over=False)
+        setting.journal.follow(self._earlier.draws, is_over=False)
         # The compiler must not trace what the tape has to see.
         self._eager = torch.compiler.set_stance("force_eager")
         self._listen()
@@ -156,6 +169,10 @@ class Pass(TorchFunctionMode):
                 outer = map(_private.untransformed, _tensors(args, kwargs))
                 self._weights.note_use([numbering.pin(tensor) for tensor in outer])
             return func(*args, **kwargs)
+        if name == "empty" and self._within is None:
+            # A stand-in would not do for making a parameter, and this takes no time.
+            numbering.note_blank(blank := func(*args, **kwargs))
+            return blank
         if self._replay is not None and self._replays(name):
             if name in _OVERWRITING and args:
                 numbering.ignore_values(args[0])
@@ -261,12 +278,16 @@ class Pass(TorchFunctionMode):
         if self._replay.pending and what != _LOSS:
             return True
         confused = self._replay.confused
-        if self._replay.pending or what != self._start or self.numbering.receives_any(confused):
+        if (
+            self._replay.pending
+            or what != self._earlier.end
+            or self.numbering.receives_any(confused)
+        ):
             raise self._went_astray(what)
         self._replay, journal = None, self._setting.journal
-        routed = self.numbering.arrive(self._aliases)
+        routed = self.numbering.arrive(self._earlier.aliases)
         self._observer.add_routed(routed)
-        journal.follow(self._draws, is_over=True)
+        journal.follow(self._earlier.draws, is_over=True)
         if self._attempt.watched or journal.has_seen_changes:
             self._arrival = journal.looks()
         return False
@@ -301,9 +322,12 @@ class Pass(TorchFunctionMode):
 
     def _may_overrun(self) -> bool:
         """Whether the next stage's first module is called at other times, or may be by chance."""
-        setting = self._setting
-        is_chance = setting.randomness.has_drawn() or setting.journal.draws() or self._draws
-        return self._stage in setting.ended or bool(is_chance)
+        return self._stage in self._setting.ended or self._is_by_chance()
+
+    def _is_by_chance(self) -> bool:
+        if self._earlier.is_by_chance or self._attempt.drew:
+            return True
+        return self._setting.randomness.has_drawn() or bool(self._setting.journal.draws())
 
     def _check_order(self, unit: Unit) -> None:
         latest = self._latest
@@ -334,8 +358,9 @@ class Pass(TorchFunctionMode):
         if routing is not None:
             pairs = zip(labels, tensors, strict=True)
             labels = [label._replace(routed=tensor in routing) for label, tensor in pairs]
-        draws = self._setting.journal.draws(self._draws)
-        header = list(self._tape), what, numbering.count, numbering.aliases(labels), draws
+        draws = self._setting.journal.draws(self._earlier.draws)
+        aliases, by_chance = numbering.aliases(labels), self._is_by_chance()
+        header = _Header(self._tape[:], what, numbering.count, aliases, by_chance, draws)
         self._handover = Handover(header, labels, tensors)
         self._setting.ended.add(self._stage)
         raise _Stop
@@ -366,9 +391,6 @@ class Pass(TorchFunctionMode):
             self._on_stack = top is not self
             if self._on_stack:
                 _private.push_mode(top)
-
-
-_NO_HEADER: Any = ([], None, 0, [], [])
 
 
 def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:

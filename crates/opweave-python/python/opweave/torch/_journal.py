@@ -63,7 +63,7 @@ class Journal:
         for slot, change in self._first.items():
             if not self.carries(change):
                 change.place.write(change.key, change.old)
-                if change.topic != change.name:
+                if change.topic.endswith("*"):
                     # This call will add its own item, such as a hook, under another key.
                     left.pop(slot, None)
             elif stage != self._stage and self._replays and root_of(change) != "loss":
@@ -120,7 +120,7 @@ class Journal:
         drawn = (one for one in self.since(self._looks) if isinstance(one.place, Generator))
         return [(one.name, starts.get(one.name, one.old), one.new) for one in drawn]
 
-    def follow(self, draws: list[Any], is_over: bool) -> None:
+    def follow(self, draws: Iterable[Any], is_over: bool) -> None:
         """Sets generators to where the earlier stages found them, or to where they left them."""
         for path, before, after in draws:
             place = self.reach.look().by_path.get(path)

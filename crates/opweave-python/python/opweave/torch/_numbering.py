@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from opweave.torch._batch import digest
 from opweave.torch._crossing import Handover, Label, memory_of
 from opweave.torch._errors import SplitError
 from opweave.torch._private import holders, version
+from opweave.torch._released import is_released
 from opweave.torch._tape import Ghost
 from opweave.torch._weights import Weights
 
@@ -40,6 +42,9 @@ class Numbering:
         # Received views, and all else over the same memory, with their versions.
         self._aliased: list[tuple[torch.Tensor, int]] = []
         self._views: set[int] = set()
+        self._aliases: Sequence[Any] = ()
+        # Tensors that every stage has made for itself with no values, by their memory.
+        self._blank: dict[int, torch.UntypedStorage] = {}
         # Tensors that were computed without the tape noticing.
         self._unseen: set[int] = set()
         for number, tensor in enumerate(inputs):
@@ -55,8 +60,8 @@ class Numbering:
             if key in self._weights.numbers:
                 return f"w{self._weights.numbers[key]}"
             if key not in self._numbers and key not in self._values:
-                is_ghost = type(tensor) is Ghost
-                self._values[key] = "?" if is_ghost else f"v{digest(tensor, whole=True)}"
+                has_none = type(tensor) is Ghost or memory_of(tensor) in self._blank
+                self._values[key] = "v" if has_none else f"v{digest(tensor, whole=True)}"
             return self._values.get(key, "t")
 
         return _tape.describe(arguments, name), found
@@ -65,6 +70,10 @@ class Numbering:
         """Of a tensor that is about to be overwritten, and may never have had any."""
         if id(tensor) not in self._numbers and id(tensor) not in self._weights.numbers:
             self._values[id(tensor)] = "v"
+
+    def note_blank(self, tensor: torch.Tensor) -> None:
+        if at := memory_of(tensor):
+            self._blank[at] = tensor.untyped_storage()
 
     def known(self, tensors: list[torch.Tensor]) -> list[int | None]:
         return [self._numbers.get(id(tensor)) for tensor in tensors]
@@ -105,7 +114,9 @@ class Numbering:
         if number not in self.tensors:
             self._add(tensor, number)
             if type(tensor) is not Ghost:
-                self._outside[number] = version(tensor)
+                # A kernel may fill a blank one without a trace.
+                is_blank = self._blank and memory_of(tensor) in self._blank
+                self._outside[number] = -1 if is_blank else version(tensor)
                 if tensor.grad_fn is not None:
                     self._unseen.add(number)
 
@@ -123,7 +134,7 @@ class Numbering:
         if (number := self._numbers.get(id(tensor), -1)) in self._outside:
             self._outside[number] = -1
 
-    def arrive(self, aliases: list[Any]) -> list[torch.Tensor]:
+    def arrive(self, aliases: Sequence[Any]) -> list[torch.Tensor]:
         """Gives the received tensors their contents and leaves. Returns those that are routed."""
         routed = []
         for number, (label, received) in self._received.items():
@@ -146,9 +157,9 @@ class Numbering:
                 self._pinned[number] = before
             if label.routed:
                 routed.append(tensor)
-        self._received = {}
+        self._received, self._aliases = {}, aliases
         for tensor in map(self.tensor, aliases):
-            if type(tensor) is not Ghost:
+            if type(tensor) is not Ghost and not is_released(tensor):
                 self._aliased.append((tensor, version(tensor)))
         return routed
 
@@ -196,7 +207,7 @@ class Numbering:
         """The weights and tensors from outside that share their memory with one that is passed."""
         if not any(label.aliased for label in labels):
             return []
-        return list(self._others_over([label.number for label in labels]).values())
+        return [*self._aliases, *self._others_over([label.number for label in labels]).values()]
 
     def check_aliases(self) -> None:
         """Views of one tensor arrive as separate copies, which holds only until one is changed."""
@@ -205,8 +216,8 @@ class Numbering:
 
     def _others_over(self, numbers: list[int]) -> dict[int, Any]:
         memory = {memory_of(self.tensors[number]) for number in numbers} - {0}
-        weights = self._weights.by_memory
-        found: dict[int, Any] = {at: ["weight", weights[at]] for at in memory if at in weights}
+        weights = ((at, self._weights.over(at)) for at in memory)
+        found: dict[int, Any] = {at: ["weight", one] for at, one in weights if one is not None}
         for number in self._outside.keys() - numbers:
             if (at := memory_of(self.tensors[number])) in memory:
                 found[at] = number

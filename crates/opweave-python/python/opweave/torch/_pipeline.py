@@ -27,12 +27,13 @@ from opweave.torch._journal import Journal
 from opweave.torch._layout import Layout
 from opweave.torch._optimizers import Optimizers
 from opweave.torch._random import Randomness
-from opweave.torch._reach import Reach, packages_of
+from opweave.torch._reach import Reach
 from opweave.torch._schedule import actions
 from opweave.torch._splitter import Replaying
 from opweave.torch._steps import Steps
 from opweave.torch._trials import Trials
 from opweave.torch._verify import Verified, verify
+from opweave.torch._walk import packages_of
 from opweave.torch._weights import Weights
 
 
@@ -107,8 +108,8 @@ class Pipeline:
         weights.distribute(self._agree(settings | {"per_microbatch": per_microbatch}))
 
         # A loss that is a module is a part of the model. A function's state is only the script's.
-        ours = (model, loss) if isinstance(loss, nn.Module) else (model,)
-        reach = Reach({"model": ours, "loss": loss}, packages_of(model))
+        roots = {"model": model, "model.<loss>" if isinstance(loss, nn.Module) else "loss": loss}
+        reach = Reach(roots, packages_of(model))
         journal = Journal(reach, isinstance(layout, Layout), per_microbatch)
         randomness = Randomness(device)
         splitter: Splitter
@@ -259,7 +260,8 @@ class Pipeline:
         self._weights.check_loaded()
         batch = batch_of(input, target, kwargs)
         batch = Batch(batch.args, self._caches.keywords | batch.kwargs, batch.target)
-        return Cutter(batch, self._microbatches, self._cut, self._whole, self.device)
+        filled = self._steps.filled
+        return Cutter(batch, self._microbatches, self._cut, self._whole, self.device, filled)
 
 
 def _own_loss(output: Any, _: Any) -> torch.Tensor:

@@ -122,7 +122,7 @@ class Attributes(Place):
 
 
 class Slots(Attributes):
-    """An object whose class has `__slots__`, or the cell of a closure's variable."""
+    """Some attributes: an object's `__slots__`, a class's numbers, or a closure's variable."""
 
     def __init__(self, holder: Any, path: str, keys: list[str]) -> None:
         super().__init__(holder, path)
@@ -130,6 +130,15 @@ class Slots(Attributes):
 
     def name(self, key: Any) -> str:
         return self.path if key == "cell_contents" else super().name(key)
+
+    def view(self) -> Iterable[Any]:
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            return iter([getattr(self.holder, key, MISSING) for key in self._keys])
+        except ValueError:
+            return iter(())
 
     def read(self) -> dict[Any, Any]:
         try:

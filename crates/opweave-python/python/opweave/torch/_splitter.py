@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opweave.torch._attempt import Attempt, Loss
-from opweave.torch._batch import Batch
+from opweave.torch._batch import Part
 from opweave.torch._crossing import Handover
 from opweave.torch._forward import Pass, Setting
 from opweave.torch._journal import Journal
@@ -42,10 +42,10 @@ class Replaying:
             unit.give_back()
 
     def run(
-        self, attempt: Attempt, stage: int, batch: Batch, received: Handover, observer: Observer
+        self, attempt: Attempt, stage: int, part: Part, received: Handover, observer: Observer
     ) -> tuple[list[torch.Tensor], Any]:
         self._is_watched = attempt.watched
-        current = self._current = Pass(self._setting, attempt, stage, batch, received, observer)
+        current = self._current = Pass(self._setting, attempt, stage, part, received, observer)
         try:
             return current.numbering.leaves, current.run()
         finally:

@@ -110,7 +110,7 @@ class Stages:
             self._backups.enter()
             _released.state.in_forward = True
             try:
-                leaves, result = self._splitter.run(attempt, stage, part.batch, received, observer)
+                leaves, result = self._splitter.run(attempt, stage, part, received, observer)
             finally:
                 _released.state.in_forward = False
                 attempt.drew = attempt.drew or self._randomness.has_drawn()

@@ -6,10 +6,13 @@ first *surveyed*: run forward only, with every operation watched, then checked, 
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+
+import torch
 
 from opweave._errors import TaskError
 from opweave.torch._attempt import Attempt
@@ -22,6 +25,8 @@ from opweave.torch._weighing import Weigher
 
 # Each attempt that does not count has learned something, so a step needs only a few.
 _ATTEMPTS = 24
+# In so many steps, so many microbatches are checked together, without gradients.
+_FIRST_STEPS, _WIDE = 3, 4
 
 
 @dataclass(slots=True)
@@ -33,6 +38,7 @@ class Kind:
     is_whole: bool = False
     coverage: Coverage = field(default_factory=Coverage)
     is_surveyed: bool = False
+    steps: int = 0
     is_noisy: bool = False
     # Whether the last step's terms needed weights that only a forward pass before it could tell.
     looks_ahead: bool = False
@@ -44,11 +50,15 @@ class Steps:
     def __init__(self, trials: Trials, fixed_rule: str | None) -> None:
         self.trials, self.fixed_rule = trials, fixed_rule
         self._kinds: dict[Hashable, Kind] = {}
+        # The last batch's arguments, if the model has put something into one of them.
+        self.filled: list[Any] = []
 
     def run(self, cutter: Cutter, backward: bool) -> float:
         with self.trials.step(cutter, backward):
             _, outcome = self.find(cutter, backward, steady=False)
             self.trials.keep(outcome, backward)
+        has_filled = outcome.found & (Found.CHANGED_INPUT | Found.CHANGED_OBJECT)
+        self.filled = cutter.objects if has_filled else []
         return outcome.loss
 
     def find(self, cutter: Cutter, backward: bool, steady: bool) -> tuple[Kind, Outcome]:
@@ -83,10 +93,14 @@ class Steps:
             raise CutError(_changed_argument("a list or dict that it was given before"))
         surveys, looks_ahead = not kind.is_surveyed, kind.looks_ahead
         weighting, is_estimate = None, True
+        checks_widely = kind.steps < _FIRST_STEPS and not self.fixed_rule
         # The traits that a check of this step could not tell anything about.
         waived: set[Hashable] = set()
         is_new: Callable[..., bool] = partial(self._is_new, kind, cutter, waived)
         for _ in range(_ATTEMPTS + trials.splitter.stages):
+            if checks_widely and not surveys:
+                self._check_widely(cutter, kind.steps)
+                checks_widely = False
             counts = not surveys and not looks_ahead
             attempt = Attempt(cutter.cut(), cutter.digest, kind.weigher, backward and counts)
             attempt.watched, attempt.steady = surveys or steady, steady
@@ -97,7 +111,7 @@ class Steps:
             if is_cut and Found.CHANGED_OBJECT in outcome.found and not self.fixed_rule:
                 raise CutError(_changed_argument("an object among its arguments, such as a cache"))
             if counts and Found.NEWS not in outcome.found and outcome.correction is not None:
-                kind.looks_ahead = not is_estimate
+                kind.looks_ahead, kind.steps = not is_estimate, kind.steps + 1
                 kind.outdated = cutter.objects if Found.CHANGED_COPY in outcome.found else []
                 return outcome
             trials.undo()
@@ -142,6 +156,16 @@ class Steps:
                 waived.update(coverage.traits(survey, cutter, pair), [trait])
                 if could_tell:
                     coverage.cover(survey, cutter, pair)
+
+    def _check_widely(self, cutter: Cutter, step: int) -> None:
+        """Two microbatches can agree by luck, as on which of their rows are the hardest."""
+        present = sum(map(bool, cutter.cut()))
+        if present > 1:
+            numbers = sorted({(step * _WIDE + at) % present for at in range(_WIDE)})
+            # It only adds to the other checks, so it may fail for want of memory or gradients.
+            with torch.no_grad(), contextlib.suppress(TaskError):
+                Check(self.trials, cutter, Weigher(None), numbers).run()
+            self.trials.undo()
 
 
 def _changed_argument(what: str) -> str:

@@ -32,7 +32,7 @@ from opweave.torch._weighing import Count, correction
 from opweave.torch._weights import Weights
 
 # A rank's loss, correction and findings. Its reports on the weights follow.
-_HEADER = struct.Struct("ddB")
+_HEADER = struct.Struct("ddH")
 _REFUSALS = {kind.__name__: kind for kind in (CutError, SplitError, UsageError)}
 
 
@@ -41,12 +41,21 @@ class Found(enum.IntFlag):
     NEWS = enum.auto()
     DRAWS = enum.auto()
     OVERRUN = enum.auto()
-    # The model has changed: anything, an object among its arguments, or the copy of a container.
+    # The model has changed: anything, a list or dict among its arguments, a microbatch's copy of
+    # one, or another object among them.
     CHANGES = enum.auto()
-    CHANGED_OBJECT = enum.auto()
+    CHANGED_INPUT = enum.auto()
     CHANGED_COPY = enum.auto()
+    CHANGED_OBJECT = enum.auto()
     # There is more to tell than fits in the header.
     MORE = enum.auto()
+
+
+_CHANGED_ROOTS = {
+    "input": Found.CHANGED_INPUT,
+    "copy": Found.CHANGED_COPY,
+    "object": Found.CHANGED_OBJECT,
+}
 
 
 @dataclass(slots=True)
@@ -224,8 +233,7 @@ class Trials:
         self._lost.update(path for path in outcome.changed if not self.backups.has_copy(path))
         self.backups.changing.update(outcome.changed)
         roots = set(map(root_of, outcome.changes))
-        changed_input = Found.CHANGED_OBJECT * ("object" in roots)
-        return Found.CHANGES | changed_input | Found.CHANGED_COPY * ("copy" in roots)
+        return Found.CHANGES | sum(_CHANGED_ROOTS.get(root, 0) for root in roots)
 
     def _read(self, gathered: bytes, attempt: Attempt, outcome: Outcome) -> list[bytes]:
         """Fills in `outcome`, and returns each rank's checksums."""

@@ -133,7 +133,7 @@ class _Unsplit(nn.Module):
 
     def forward(self) -> None:
         steps, _, cutter = self.given
-        whole = [Part(cutter.batch, cutter.rows)]
+        whole = [cutter.as_one()]
         parts = [part for part in cutter.cut() if part] if steps.fixed_rule else whole
         records = [self._record(part) for part in parts]
         weigher = Weigher(steps.fixed_rule)

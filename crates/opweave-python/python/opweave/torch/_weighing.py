@@ -104,9 +104,9 @@ class Weigher:
         shape = records[0].formula.shape
         if len(records) == 1 and times == 1 and not any(t.routed for t in records[0].formula.terms):
             return Weighting("", ["sum"], [1.0], records[0].whole.terms[0].value)
-        if shape not in self.rules or any(one.formula.shape != shape for one in records):
+        if not self._knows(shape) or any(one.formula.shape != shape for one in records):
             shape = ""
-        if shape not in self.rules:
+        if not self._knows(shape):
             return None
         rules = [candidates[0] for candidates in self.rules[shape]]
         totals = [_total(rule, records, shape, at, times) for at, rule in enumerate(rules)]
@@ -118,7 +118,7 @@ class Weigher:
         """`loss` is to return a mean. So a sum has to be asked for, or it may be an oversight."""
         rules = self.rules.get(formula.shape)
         is_bare = formula.shape.startswith("sum") and len(formula.nodes) == 1
-        return is_bare and not formula.terms[0].is_loss and bool(rules and rules[0][0] == "sum")
+        return is_bare and not formula.terms[0].is_loss and bool(rules and rules[0][:1] == ["sum"])
 
     def estimate(self, first: Record, times: float) -> Weighting | None:
         """As if the whole batch were like this microbatch, unless it has nothing to go by."""
@@ -133,18 +133,25 @@ class Weigher:
         """Keeps the rules by which `parts` add up to `joined`. Says whether any are left."""
         shape = joined.formula.shape
         shapes = [shape, ""] if all(one.formula.shape == shape for one in parts) else [""]
-        for one in {part.formula.shape for part in parts} - {""}:
-            if one not in shapes:
-                self.rules.pop(one, None)
+        for part in parts:
+            if part.formula.shape not in shapes:
+                self.rules.pop(part.formula.shape, None)
         found = False
         for one in dict.fromkeys(shapes):
             # `count` is asked only where the formula does not tell.
             rules = self._narrowed(one, joined, parts, tolerance, asks=not found)
             if rules is None:
-                self.rules.pop(one, None)
-            else:
-                self.rules[one], found = rules, True
+                continue
+            # A term that has broken all rules stays so, even if later microbatches would pass.
+            self.rules[one], found = rules, found or all(rules)
+            # Taken as one, the loss would hide a small term that does not add up.
+            pairs = zip(joined.in_shape(one).terms, rules, strict=True)
+            if one and any(not kept and term.kind != "number" for term, kept in pairs):
+                return False
         return found
+
+    def _knows(self, shape: str) -> bool:
+        return shape in self.rules and all(self.rules[shape])
 
     def _narrowed(
         self, shape: str, joined: Record, parts: Sequence[Record], tolerance: float, asks: bool
@@ -162,8 +169,6 @@ class Weigher:
             kept = _fitting(known, term, parts, shape, at, tolerance)
             if not kept and asks:
                 kept = _fitting(["count"], term, parts, shape, at, tolerance)
-            if not kept:
-                return None
             rules.append(kept)
         return rules if _holds(formula, joined, tolerance) else None
 

@@ -61,7 +61,7 @@ class Weights:
         self.transport = "nccl" if device.type == "cuda" else "host"
         self.all = _find(model, stages_of, rank_of)
         self.numbers = {id(weight.tensor): number for number, weight in enumerate(self.all)}
-        self.by_memory: dict[int, int] = {}
+        self._by_memory: dict[int, int] = {}
         self._by_name = {name: weight for weight in self.all for name in weight.names}
         # Those that were on the meta device, and have had no values since.
         self.unloaded: set[Weight] = set()
@@ -125,7 +125,13 @@ class Weights:
         self._used.clear()
         if watched:
             held = (one for one in enumerate(self.all) if self.holds(one[1]))
-            self.by_memory = {memory_of(weight.tensor): number for number, weight in held}
+            self._by_memory = {memory_of(weight.tensor): number for number, weight in held}
+
+    def over(self, memory: int) -> int | None:
+        """The number of the weight that has this memory."""
+        number = self._by_memory.get(memory)
+        is_still = number is not None and self.holds(self.all[number])
+        return number if is_still and memory_of(self.all[number or 0].tensor) == memory else None
 
     def note_use(self, tensors: Iterable[torch.Tensor]) -> None:
         self._used.update(self.numbers.keys() & map(id, tensors))
