@@ -31,8 +31,9 @@ def trace(model: nn.Module, split: str, batch: Batch) -> Any:
         mb_args=(example["input_ids"], example["labels"]),
         split_spec={f"model.{split}": SplitPoint.BEGINNING},
     )
-    if stages.num_stages != 2:
-        raise ValueError(f"it made {stages.num_stages} stages")
+    # A block that runs in a loop gives more than two.
+    if stages.num_stages < 2:
+        raise ValueError("it made only one stage")
     return stages
 
 

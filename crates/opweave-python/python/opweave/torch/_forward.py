@@ -169,9 +169,9 @@ class Pass(TorchFunctionMode):
                 outer = map(_private.untransformed, _tensors(args, kwargs))
                 self._weights.note_use([numbering.pin(tensor) for tensor in outer])
             return func(*args, **kwargs)
-        if name == "empty" and self._within is None:
-            # A stand-in would not do for making a parameter, and this takes no time.
-            numbering.note_blank(blank := func(*args, **kwargs))
+        if name == "empty" and self._within is None and (blank := func(*args, **kwargs)).numel():
+            # Every stage makes its own, since a stand-in would not do for making a parameter.
+            numbering.note_blank(blank)
             return blank
         if self._replay is not None and self._replays(name):
             if name in _OVERWRITING and args:

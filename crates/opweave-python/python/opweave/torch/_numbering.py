@@ -117,7 +117,7 @@ class Numbering:
                 # A kernel may fill a blank one without a trace.
                 is_blank = self._blank and memory_of(tensor) in self._blank
                 self._outside[number] = -1 if is_blank else version(tensor)
-                if tensor.grad_fn is not None:
+                if tensor.grad_fn is not None and not is_blank:
                     self._unseen.add(number)
 
     def receives_any(self, numbers: set[int]) -> bool:

@@ -3,31 +3,38 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from opweave.torch import _places
 from opweave.torch._places import MISSING, Change, Place, same
-from opweave.torch._walk import IMPLICIT, Walk, entries
+from opweave.torch._walk import IMPLICIT, Walk, named
+
+
+class _Entry(NamedTuple):
+    place: Place
+    content: dict[Any, Any]
+    view: Iterable[Any]
+
+
+def _entry(place: Place) -> _Entry:
+    return _Entry(place, place.read(), place.view())
 
 
 class Look:
     """What some places held at one moment."""
 
-    def __init__(
-        self, places: list[Place], contents: list[dict[Any, Any]], found: Mapping[str, Any]
-    ) -> None:
-        self.places, self.contents = places, contents
+    def __init__(self, entries: list[_Entry], found: Mapping[str, Any]) -> None:
+        self.entries = entries
         # The tensors, functions and library objects that the walk ended at, by their paths.
         self.found = found
-        views = [place.view() for place in places]
         # Most are a module's empty dicts of hooks, which need only be seen to be empty still.
-        self._empty = [view for view in views if not view]
-        self._views = [view for view in views if view]
+        self._empty = [entry.view for entry in entries if not entry.view]
+        self._views = [entry.view for entry in entries if entry.view]
         self.values = list(itertools.chain.from_iterable(self._views))
 
     def is_current(self) -> bool:
@@ -39,7 +46,9 @@ class Look:
         if self.is_current():
             return []
         changes = []
-        for place, old in zip(self.places, self.contents, strict=True):
+        for place, old, view in self.entries:
+            if not old and not view:
+                continue
             new = place.read()
             if len(new) != len(old) or not all(map(is_, new.values(), old.values())):
                 for key in old | new:
@@ -50,7 +59,7 @@ class Look:
 
     @cached_property
     def by_path(self) -> dict[str, Place]:
-        return {place.path: place for place in self.places}
+        return {place.path: place for place, _, _ in self.entries}
 
     @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -58,14 +67,14 @@ class Look:
 
     @cached_property
     def has_generators(self) -> bool:
-        return any(isinstance(place, _places.Generator) for place in self.places)
+        return any(isinstance(place, _places.Generator) for place, _, _ in self.entries)
 
     def has(self, change: Change) -> bool:
         """Whether the slot that has changed is in one of these places."""
         return any(
             place.holder is change.place.holder
             and (not isinstance(place, _places.Globals) or change.key in place.keys)
-            for place in self.places
+            for place, _, _ in self.entries
         )
 
 
@@ -111,16 +120,17 @@ class Reach:
             walk.run(path.partition(".")[0], [(path, root)])
         self._seen, self._names = walk.seen, walk.names
         self._note(walk)
-        self._base = Look(walk.places, [place.read() for place in walk.places], walk.found)
+        self._base = Look(list(map(_entry, walk.places)), walk.found)
         return self._base
 
     def _extend(self, base: Look) -> Look:
         """Walks only what is new since the whole walk, which would take too long for each call."""
         walk = Walk(self.packages, self._seen, self._names)
-        found = dict(base.found)
-        for change in base.changes():
+        found, changes = dict(base.found), base.changes()
+        for change in changes:
             found.pop(change.name, None)
-            walk.run(change.name.partition(".")[0], entries(change.place, {change.key: change.new}))
+            walk.run(change.name.partition(".")[0], named(change.place, {change.key: change.new}))
         self._note(walk)
-        places = base.places + walk.places
-        return Look(places, [place.read() for place in places], found | walk.found)
+        changed = {change.place for change in changes}
+        entries = [_entry(one.place) if one.place in changed else one for one in base.entries]
+        return Look([*entries, *map(_entry, walk.places)], found | walk.found)

@@ -96,7 +96,7 @@ def _attributes(look: Look) -> dict[str, Any]:
     """The numbers and tensors within objects, which their names alone would not tell apart."""
     return {
         place.name(key): value
-        for place, content in zip(look.places, look.contents, strict=True)
+        for place, content, _ in look.entries
         if "<" not in place.path and not isinstance(place, Encoded)
         for key, value in content.items()
         if isinstance(value, (*PLAIN, torch.Tensor, tuple)) and not place.name(key).endswith("*")

@@ -150,7 +150,7 @@ class Walk:
                 self.seen[id(cell)] = cell
                 place = _places.Slots(cell, f"{path}.{name}", ["cell_contents"])
                 if _is_fixed(place.read().get("cell_contents"), function.__globals__):
-                    self._queue.extend(entries(place, place.read()))
+                    self._queue.extend(named(place, place.read()))
                 else:
                     self._add(place)
         self._parts(path, function, "__defaults__", "__kwdefaults__", "__dict__")
@@ -189,7 +189,7 @@ class Walk:
 
     def _add(self, place: Place) -> None:
         self.places.append(place)
-        self._queue.extend(entries(place, place.read()))
+        self._queue.extend(named(place, place.read()))
 
     def _parts(self, path: str, value: Any, *names: str) -> None:
         self._queue.extend((f"{path}.{name}", getattr(value, name, None)) for name in names)
@@ -210,7 +210,7 @@ def packages_of(model: nn.Module) -> frozenset[str]:
     return frozenset(names - {"torch", "opweave", *sys.stdlib_module_names})
 
 
-def entries(place: Place, content: Mapping[Any, Any]) -> list[tuple[str, Any]]:
+def named(place: Place, content: Mapping[Any, Any]) -> list[tuple[str, Any]]:
     if isinstance(place, _places.Content):
         # A set's order differs between processes, so its members have no names.
         items = () if isinstance(place.holder, set) else content[None]
