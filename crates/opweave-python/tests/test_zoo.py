@@ -14,7 +14,7 @@ MODELS = [
     "mixtral",
     # Mamba and attention, dense layers and experts.
     "jamba",
-    # Its blocks hand a list of states on.
+    # Recurrent, without attention.
     "rwkv",
     # Its loss does not shift the labels.
     "trocr",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -53,7 +54,9 @@ def step(
     for stage in map(stages.get_stage_module, range(stages.num_stages)):
         for name, weight in stage.named_parameters():
             if weight.grad is not None:
-                copies[first_name[model.get_parameter(name.removeprefix("model."))]].add(weight)
+                # The tracer calls a module's second call `name@1`.
+                original = model.get_parameter(re.sub(r"^model\.|@\d+", "", name))
+                copies[first_name[original]].add(weight)
     return total, [
         (name, sum(one.grad for one in weights) if weights else None)
         for name, weights in copies.items()
