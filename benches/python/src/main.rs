@@ -1,4 +1,5 @@
-//! The Python package beside its peers. Arguments choose rows: `echo`, `mlp`, `transformer`.
+//! The Python package beside its peers. Arguments choose rows: `echo`, `mlp`, `transformer` and
+//! `checks`.
 //!
 //! The package is built in release without the cluster backends, and run by the peers' interpreter.
 //!
@@ -8,6 +9,9 @@
 //!   thread in each process. opweave splits the unchanged model; `torch.distributed.pipelining`
 //!   is given hand-made stages, and runs over gloo. The two take turns in the same two processes,
 //!   in blocks of steps, and must end with the same weights. The figure is rank 0's median step.
+//! - `checks`: the transformer's step beside the same schedule on hand-made stages, which opweave's
+//!   executor runs with no replay and no check. They take turns step by step, 100 times, and the
+//!   result is the median of the ratios. It bounds what the checks cost after the first steps.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -54,6 +58,12 @@ fn main() -> Result<()> {
                 Target::TimesFaster(times),
             );
         }
+    }
+    if wanted("checks") {
+        let [ours, bare] = on_two_ranks(scratch.path(), "checks.py", "")?;
+        let measure = "1F1B step of the small transformer, with all checks";
+        let peer = ("its bare schedule", bare);
+        report.beside(measure, "ms", ours, peer, Target::Within(1.03));
     }
     Ok(())
 }

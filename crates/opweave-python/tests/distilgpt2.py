@@ -44,7 +44,7 @@ total = sum(parameter.numel() for parameter in model.parameters())
 whole = copy.deepcopy(model) if os.environ["RANK"] == "0" else None
 
 split = SPLITS[int(os.environ["WORLD_SIZE"])]
-pipe = Pipeline(model, split, loss, microbatches=2, count=lambda y: (y >= 0).sum())
+pipe = Pipeline(model, split, loss, microbatches=2)
 optimizers = [torch.optim.SGD(one.parameters(), lr=1e-3) for one in (pipe, whole) if one]
 worst = {"loss": 0.0, "gradients": 0.0, "weights": 0.0}
 absolute = {}

@@ -4,49 +4,63 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
+use std::{env, fs, thread};
 
 /// Unoptimised and without the cluster backends, which take many minutes to build.
 const BUILD: &str = "--profile dev --no-default-features --features extension,nccl";
+
+/// The variables that name a Python with the newest PyTorch that is supported, and with the oldest.
+const NEWEST: &str = "TEST_PYTEST_PYTHON";
+const OLDEST: &str = "TEST_OLDEST_PYTHON";
+/// The tests of all that uses PyTorch's private names.
+const ON_THE_OLDEST: [&str; 4] = ["splitting", "replay", "compile", "loop"];
 
 #[test]
 #[ignore = "needs Python with torch, transformers, maturin and pytest"]
 fn the_wheel_passes_its_tests() {
     let scratch = tempfile::tempdir().unwrap();
     let (wheels, site) = (scratch.path().join("wheels"), scratch.path().join("site"));
-    run(python("maturin build --locked --compatibility linux")
-        .args(BUILD.split(' '))
-        .arg("--out")
-        .arg(&wheels));
+    run(
+        python(NEWEST, "maturin build --locked --compatibility linux")
+            .args(BUILD.split(' '))
+            .arg("--out")
+            .arg(&wheels),
+    );
     let wheel = fs::read_dir(&wheels)
         .unwrap()
         .next()
         .unwrap()
         .unwrap()
         .path();
-    run(python("pip install --quiet --no-deps --target")
+    run(python(NEWEST, "pip install --quiet --no-deps --target")
         .arg(&site)
         .arg(&wheel));
 
-    // Side by side, since each half mostly keeps to one core.
-    let halves = ["distilgpt2", "not distilgpt2"].map(|half| {
-        python("pytest -q -p no:cacheprovider --durations=3 -k")
-            .arg(half)
+    let pytest = |interpreter, which: &str| {
+        let mut command = python(interpreter, "pytest -q -p no:cacheprovider --durations=3");
+        command
+            .args(which.split(';'))
             .env("PYTHONPATH", &site)
             .env("TEST_WHEEL", &wheel)
-            .env("MATURIN_PEP517_ARGS", BUILD)
-            .spawn()
-            .unwrap()
-    });
-    let outcomes = halves.map(|mut half| half.wait().unwrap());
-    assert!(
-        outcomes.iter().all(|outcome| outcome.success()),
-        "pytest failed"
+            .env("MATURIN_PEP517_ARGS", BUILD);
+        move || command.status().unwrap().success()
+    };
+    let files = ON_THE_OLDEST.map(|name| format!("crates/opweave-python/tests/test_{name}.py"));
+    let (mut pretrained, mut oldest, mut rest) = (
+        pytest(NEWEST, "-k;distilgpt2"),
+        pytest(OLDEST, &files.join(";")),
+        pytest(NEWEST, "-k;not distilgpt2"),
     );
+    // Side by side, since each half mostly keeps to one core.
+    let passed = thread::scope(|scope| {
+        let half = scope.spawn(|| pretrained() & oldest());
+        rest() & half.join().unwrap()
+    });
+    assert!(passed, "pytest failed");
 }
 
-fn python(module_and_arguments: &str) -> Command {
-    let python = env::var_os("TEST_PYTEST_PYTHON").expect("run `cargo xtask test --suite python`");
+fn python(interpreter: &str, module_and_arguments: &str) -> Command {
+    let python = env::var_os(interpreter).expect("run `cargo xtask test --suite python`");
     let python = PathBuf::from(python);
     let mut command = Command::new(&python);
     command

@@ -1,10 +1,17 @@
 """Hugging Face models, built from small configs and split as they are."""
 
+import copy
+
+import opweave
+import peft
 import pytest
 import torch
 import transformers as hf
+from opweave.torch import Pipeline, _numbering
+from pool import on_processes
+from safetensors.torch import load_file
 from torch.nn import functional as F
-from training import assert_trains_alike
+from training import assert_trains_alike, close
 
 WORDS = 50
 SMALL = {
@@ -123,3 +130,109 @@ def test_a_vision_transformer_with_its_own_loss():
     second = next(name for name, _ in model.named_modules() if name.endswith(".1"))
     batches = [(torch.randn(5, 3, 8, 8), None, {"labels": torch.randint(3, (5,))})] * 2
     assert_trains_alike(model, [second], lambda output, _: output.loss, batches)
+
+
+def own_loss(output, _):
+    return output.loss
+
+
+def labelled(steps=3):
+    return [(x, None, kwargs | {"labels": y}) for x, y, kwargs in text(steps)]
+
+
+def llama():
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA))
+
+
+@pytest.mark.parametrize("number", [torch.tensor, int])
+@on_processes()
+def test_num_items_in_batch(number):
+    batches = [(x, y, kwargs | {"num_items_in_batch": number(50)}) for x, y, kwargs in labelled()]
+    assert_trains_alike(llama(), ["model.layers.2"], own_loss, batches)
+
+
+@on_processes()
+def test_a_router_loss_that_is_switched_on_later():
+    def switch(model, step):
+        model.config.output_router_logits = step >= 2
+
+    config = hf.MixtralConfig(**LLAMA, num_local_experts=3, router_aux_loss_coef=1.0)
+    model, split = hf.MixtralForCausalLM(config), ["model.layers.2"]
+    assert_trains_alike(model, split, own_loss, labelled(4), between=switch, microbatches=1)
+
+
+@on_processes()
+def test_a_model_that_peft_wraps_sends_no_cache():
+    model = peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM"))
+    depart, sent = _numbering.Numbering.depart, set()
+
+    def counting(*args):
+        labels, tensors = depart(*args)
+        sent.add(len(tensors))
+        return labels, tensors
+
+    split = ["base_model.model.model.layers.2"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_numbering.Numbering, "depart", counting)
+        assert_trains_alike(model, split, own_loss, labelled(1))
+        by_default = set(sent)
+        batches = [(x, y, kwargs | {"use_cache": False}) for x, y, kwargs in labelled(1)]
+        sent.clear()
+        assert_trains_alike(model, split, own_loss, batches)
+    assert by_default == sent and model.config.use_cache
+
+
+@on_processes()
+def test_decoding_with_a_cache():
+    model, ids, seen = llama().eval(), torch.randint(WORDS, (4, 8)), []
+    expected = model(ids).logits
+
+    def keep(output, _):
+        seen.append(output.logits)
+        return output.logits.mean()
+
+    pipe, cache = Pipeline(model, ["model.layers.2"], keep), hf.DynamicCache()
+    for part in ids.split([6, 1, 1], dim=1):
+        pipe.evaluate(part, past_key_values=cache, use_cache=True)
+    if pipe.rank == 1:
+        close(torch.cat(seen, dim=1), expected, "logits")
+
+
+@on_processes()
+def test_saving_and_generating_need_the_whole_state():
+    model, [(x, _, kwargs)] = llama(), labelled(1)
+    whole, pipe = copy.deepcopy(model), Pipeline(model, ["model.layers.2"])
+    pipe.step(x, **kwargs)
+    for call in (lambda: model.generate(x), lambda: model.save_pretrained(f"no{pipe.rank}")):
+        with pytest.raises(opweave.UsageError, match="is on another rank"):
+            call()
+    if state := pipe.state_dict():
+        model.save_pretrained("whole", state_dict=state)
+        close(hf.LlamaForCausalLM.from_pretrained("whole")(x).logits, whole(x).logits, "logits")
+
+
+@pytest.mark.parametrize("config", [hf.LlamaConfig(**LLAMA), hf.MixtralConfig(**LLAMA)])
+@on_processes()
+def test_a_model_on_the_meta_device_loads_its_checkpoint(config):
+    whole, [(x, _, kwargs)] = hf.AutoModelForCausalLM.from_config(config), labelled(1)
+    folder = f"{config.model_type}{opweave.join().rank}"
+    whole.save_pretrained(folder)
+    with torch.device("meta"):
+        model = hf.AutoModelForCausalLM.from_config(config)
+    pipe = Pipeline(model, ["model.layers.2"])
+    pipe.load_state_dict(load_file(f"{folder}/model.safetensors"))
+    close(pipe.step(x, **kwargs), whole(x, **kwargs).loss.item(), "loss")
+
+
+@on_processes()
+def test_speech_with_a_summed_loss_dropped_layers_and_masks_from_numpy():
+    convolutions = {"conv_dim": (8, 8), "conv_stride": (4, 4), "conv_kernel": (8, 8)}
+    positions = {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
+    config = hf.Wav2Vec2Config(**SMALL, **convolutions, **positions, layerdrop=0.5)
+    model, sound = hf.Wav2Vec2ForCTC(config), torch.randn(8, 800)
+    labels = torch.randint(1, WORDS, (8, 5))
+    expected = copy.deepcopy(model).eval()(sound, labels=labels).loss.item()
+    pipe = Pipeline(model, ["wav2vec2.encoder.layers.2"])
+    assert pipe.evaluate(sound, labels=labels) == pytest.approx(expected, rel=1e-5)
+    for _ in range(8):
+        assert pipe.step(sound, labels=labels) == pytest.approx(expected, rel=0.2)

@@ -123,6 +123,20 @@ def test_mixing_that_begins_later_is_refused_then():
 
 
 @on_processes()
+def test_a_refusal_is_not_forgotten():
+    model, [(x, y, _)] = Net(plain, Centers), vectors(8)
+    pipe = Pipeline(model, SPLIT, F.mse_loss)
+    for _ in range(5):
+        pipe.step(x, y)
+    model.blocks[0].share = 0.5
+    for _ in range(2):
+        with pytest.raises(opweave.torch.CutError):
+            pipe.step(x, y)
+    model.blocks[0].share = 0.0
+    pipe.step(x, y)
+
+
+@on_processes()
 def test_padding_that_begins_later_is_checked_then():
     def by_column(output, mask):
         return ((output.square() * mask).sum(0) / mask.sum(0)).mean()

@@ -121,6 +121,12 @@ def checkpoints_that_begin_with_a_stage(net, x):
     return net.blocks[3](checkpoint(two_blocks, net.blocks[0](x), use_reentrant=False))
 
 
+def hook_on_a_tensor_that_crosses(net, x):
+    x = net.stem(x)
+    x.register_hook(lambda gradient: gradient * 3)
+    return net.chain(x) + x
+
+
 def saved_elsewhere(net, x):
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
         return net.chain(x)
@@ -279,6 +285,7 @@ CASES = [
     (checkpoints, Block),
     (checkpoints_that_begin_with_a_stage, Block),
     (saved_elsewhere, Block),
+    (hook_on_a_tensor_that_crosses, Block),
     (shape_of_anothers_weight, Block),
     (catches_everything, Block),
     (integers_and_views, Block),
@@ -328,6 +335,15 @@ def test_a_weight_may_be_first_used_in_a_later_step():
     for step, (x, _, _) in enumerate(batches):
         x[:, 0] = step % 2
     assert_trains_alike(Net(sometimes), SPLIT, F.mse_loss, batches)
+
+
+def test_a_block_may_share_a_weight_that_only_a_later_one_uses():
+    def flow(net, x):
+        return plain(net, x) * net.blocks[3].extra
+
+    model = Net(flow)
+    model.blocks[0].extra = model.blocks[3].extra = nn.Parameter(torch.randn(6))
+    assert_trains_alike(model, SPLIT, F.mse_loss, vectors(8, 8))
 
 
 def test_a_backward_hook_on_the_module_before_a_split():
@@ -403,6 +419,11 @@ def views_changed_later(net, x):
     return x + whole
 
 
+def forces(net, x):
+    x = net.stem(x)
+    return torch.autograd.grad((net.chain(x) * x).sum(), x, create_graph=True)[0]
+
+
 def differs_by_rank(net, x):
     return net.chain(x.sin() if side.rank else x.cos())
 
@@ -423,6 +444,7 @@ def buffer_on_two_ranks(net, x):
         (weight_changed_on_one_rank, "`scale` changes in the forward pass"),
         (computed_out_of_sight, "by an extension that torch does not announce"),
         (views_changed_later, "two views of one tensor cross a split"),
+        (forces, "takes a gradient across the split"),
         (differs_by_rank, "takes another path on this rank"),
         (buffer_on_two_ranks, "`norm.running_mean` changes in the forward pass"),
     ],

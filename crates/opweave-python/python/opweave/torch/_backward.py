@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,8 +21,12 @@ class Backward:
     """The graph of one microbatch in one stage, from `leaves` and the weights to `outputs`."""
 
     def __init__(
-        self, leaves: list[torch.Tensor], outputs: list[torch.Tensor | GradientEdge]
+        self,
+        leaves: list[torch.Tensor],
+        outputs: list[torch.Tensor | GradientEdge],
+        run: Callable[..., None] = torch.autograd.backward,
     ) -> None:
+        self._run = run
         self._leaves = leaves
         self._outputs = [
             get_gradient_edge(o) if isinstance(o, torch.Tensor) else o for o in outputs
@@ -84,7 +88,7 @@ class Backward:
 
     def _run_whole(self) -> Gradients:
         if self._outputs:
-            torch.autograd.backward(self._outputs, self._gradients)
+            self._run(self._outputs, self._gradients)
         self._outputs = []
         return [leaf.grad for leaf in self._leaves]
 

@@ -181,8 +181,10 @@ def rounding(weights: Weights) -> float:
     if torch.is_autocast_enabled(weights.device.type):
         types.add(torch.get_autocast_dtype(weights.device.type))
     if weights.device.type == "cuda":
-        # TF32, in which convolutions are computed by default, has as many digits.
-        types.add(torch.float16)
+        # Convolutions are computed in TF32 by default, which has as many digits.
+        convolves = any(weight.is_parameter and len(weight.shape) > 2 for weight in weights.all)
+        if convolves or torch.backends.cuda.matmul.fp32_precision == "tf32":
+            types.add(torch.float16)
     return math.sqrt(max(torch.finfo(dtype).eps for dtype in {torch.float32, *types}))
 
 

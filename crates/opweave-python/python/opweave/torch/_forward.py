@@ -33,6 +33,7 @@ from opweave.torch._weights import Weights
 
 # After these, it does not matter what their first argument held.
 _OVERWRITING = {"fill_", "zero_", "copy_", "normal_", "uniform_", "bernoulli_", "__setitem__"}
+_DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 # Stands for the call of the loss, where a stage ends if the model returns.
 _LOSS = "loss"
 
@@ -108,7 +109,7 @@ class Pass(TorchFunctionMode):
         setting, batch = self._setting, self._batch
         setting.journal.follow(self._earlier.draws, is_over=False)
         # The compiler must not trace what the tape has to see.
-        self._eager = torch.compiler.set_stance("force_eager")
+        self._eager = _private.Eager()
         self._listen()
         try:
             output = setting.layout.model(*batch.args, **batch.kwargs)
@@ -130,7 +131,7 @@ class Pass(TorchFunctionMode):
             result = self._handover
         finally:
             self._pause()
-            self._eager.__exit__(None, None, None)
+            self._eager.off()
         # What this stage has changed, the units of earlier ranks may read in the next call.
         if lacking := setting.journal.beyond_other_ranks(self._arrival):
             stale = (call for call in self._skipped if call.can_read(lacking))
@@ -176,8 +177,10 @@ class Pass(TorchFunctionMode):
         if self._replay is not None and self._replays(name):
             if name in _OVERWRITING and args:
                 numbering.ignore_values(args[0])
-            result = self._take(name, *numbering.describe((args, kwargs)))[0]
+            result = self._take(name, *numbering.describe(args, kwargs))[0]
             return func(*args, **kwargs) if result is _tape.RUN else result
+        if self._stage and func in _DIFFERENTIATING:
+            self._check_derivative(func, args)
         if self._is_last or self._within is not None:
             if name in METADATA:
                 return func(*args, **kwargs)
@@ -192,7 +195,7 @@ class Pass(TorchFunctionMode):
         numbering = self.numbering
         if name in _OVERWRITING and args:
             numbering.ignore_values(args[0])
-        text, tensors = numbering.describe((args, kwargs))
+        text, tensors = numbering.describe(args, kwargs)
         if name in METADATA:
             numbers, result = numbering.adopt(tensors), func(*args, **kwargs)
             if tensors and _private.is_transform_code(sys._getframe(2)):
@@ -243,11 +246,11 @@ class Pass(TorchFunctionMode):
         self._within = unit
         try:
             if not self._attempt.watched and not unit.is_listened_to:
-                self._eager.__exit__(None, None, None)
+                self._eager.off()
                 try:
                     return (unit.compiled or unit.plain)(*args, **kwargs)
                 finally:
-                    self._eager.__enter__()
+                    self._eager.on()
             is_compiled = not unit.is_listened_to and unit.is_compiled()
             if not is_compiled and self._weights.are_foreign(unit.reach.look(), unit.module):
                 # It may begin to use one of them at any step.
@@ -329,6 +332,14 @@ class Pass(TorchFunctionMode):
             return True
         return self._setting.randomness.has_drawn() or bool(self._setting.journal.draws())
 
+    def _check_derivative(self, func: Any, args: tuple[Any, ...]) -> None:
+        """One that the model takes for itself would miss the paths through earlier stages."""
+        if func is not torch.autograd.grad or self.numbering.are_earlier(_tensors(args[1:2], {})):
+            raise SplitError(
+                f"the forward pass takes a gradient across the split at `{self._split(0)}`\n"
+                "hint: keep what is differentiated within one stage"
+            )
+
     def _check_order(self, unit: Unit) -> None:
         latest = self._latest
         if unit.begins and unit.begins not in self._begun:
@@ -359,7 +370,11 @@ class Pass(TorchFunctionMode):
             pairs = zip(labels, tensors, strict=True)
             labels = [label._replace(routed=tensor in routing) for label, tensor in pairs]
         draws = self._setting.journal.draws(self._earlier.draws)
-        aliases, by_chance = numbering.aliases(labels), self._is_by_chance()
+        # After a survey, later stages have ended before, and need not ask.
+        aliases, by_chance = (
+            numbering.aliases(labels),
+            self._attempt.watched and self._is_by_chance(),
+        )
         header = _Header(self._tape[:], what, numbering.count, aliases, by_chance, draws)
         self._handover = Handover(header, labels, tensors)
         self._setting.ended.add(self._stage)

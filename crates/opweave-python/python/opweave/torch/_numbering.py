@@ -26,7 +26,8 @@ class Numbering:
         self, weights: Weights, inputs: list[torch.Tensor], received: Handover, count: int
     ) -> None:
         self.tensors: dict[int, torch.Tensor] = {}
-        self.count = count or len(inputs)
+        self.count = self._first = count or len(inputs)
+        self._with_gradients = [label.number for label in received.labels if label.wants_gradient]
         # The received tensors whose gradients the stage before waits for.
         self.leaves: list[torch.Tensor] = []
         self._weights = weights
@@ -41,6 +42,7 @@ class Numbering:
         self._pinned: dict[int, int] = {}
         # Received views, and all else over the same memory, with their versions.
         self._aliased: list[tuple[torch.Tensor, int]] = []
+        self._found: list[torch.Tensor] = []
         self._views: set[int] = set()
         self._aliases: Sequence[Any] = ()
         # Tensors that every stage has made for itself with no values, by their memory.
@@ -50,21 +52,26 @@ class Numbering:
         for number, tensor in enumerate(inputs):
             self.adopt_as(tensor, number)
 
-    def describe(self, arguments: Any) -> tuple[str, list[torch.Tensor]]:
+    def describe(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[str, list[torch.Tensor]]:
         """A call's arguments as text that is the same on all ranks, and the tensors in them."""
-        found: list[torch.Tensor] = []
+        found = self._found = []
+        text = _tape.describe(args, self._name)
+        if kwargs:
+            text += _tape.describe(kwargs, self._name)
+        self._found = []
+        return text, found
 
-        def name(tensor: torch.Tensor) -> str:
-            found.append(tensor)
-            key = id(tensor)
-            if key in self._weights.numbers:
-                return f"w{self._weights.numbers[key]}"
-            if key not in self._numbers and key not in self._values:
-                has_none = type(tensor) is Ghost or memory_of(tensor) in self._blank
-                self._values[key] = "v" if has_none else f"v{digest(tensor, whole=True)}"
+    def _name(self, tensor: torch.Tensor) -> str:
+        self._found.append(tensor)
+        key = id(tensor)
+        if key in self._numbers or key in self._values:
             return self._values.get(key, "t")
-
-        return _tape.describe(arguments, name), found
+        if key in self._weights.numbers:
+            return f"w{self._weights.numbers[key]}"
+        has_none = type(tensor) is Ghost or memory_of(tensor) in self._blank
+        return self._values.setdefault(key, "v" if has_none else f"v{digest(tensor, whole=True)}")
 
     def ignore_values(self, tensor: torch.Tensor) -> None:
         """Of a tensor that is about to be overwritten, and may never have had any."""
@@ -119,6 +126,13 @@ class Numbering:
                 self._outside[number] = -1 if is_blank else version(tensor)
                 if tensor.grad_fn is not None and not is_blank:
                     self._unseen.add(number)
+
+    def are_earlier(self, tensors: list[torch.Tensor]) -> bool:
+        """Whether one of these may have influenced this stage by way of an earlier one."""
+        numbers = {number for number in self.known(tensors) if number is not None}
+        # A single tensor that brings all gradients is where this stage's graph begins.
+        only = self._with_gradients if len(self._with_gradients) == 1 else []
+        return any(number < self._first and number not in only for number in numbers)
 
     def receives_any(self, numbers: set[int]) -> bool:
         return not numbers.isdisjoint(self._received)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import marshal
 import operator
 import random
 from collections import OrderedDict
@@ -205,7 +204,7 @@ class Generator(Encoded):
     def encode(self) -> str:
         source = self.holder
         if isinstance(source, random.Random):
-            return marshal.dumps(source.getstate(), 2).hex()
+            return json.dumps(source.getstate())
         if isinstance(source, torch.Generator):
             return bytes(source.get_state().tolist()).hex()
         state = source.state if hasattr(source, "state") else source.get_state(legacy=False)
@@ -214,7 +213,8 @@ class Generator(Encoded):
     def write(self, key: Any, value: Any) -> None:
         source = self.holder
         if isinstance(source, random.Random):
-            source.setstate(marshal.loads(bytes.fromhex(value)))
+            version, words, spare = json.loads(value)
+            source.setstate((version, tuple(words), spare))
         elif isinstance(source, torch.Generator):
             state = list(bytes.fromhex(value))
             source.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))

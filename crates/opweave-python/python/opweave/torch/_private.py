@@ -6,7 +6,7 @@ Nothing here is looked up on import, so that `Pipeline.from_stages` works on any
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
@@ -63,6 +63,41 @@ def push_mode(mode: Any) -> None:
 
 def pop_mode() -> Any:
     return torch._C._pop_torch_function_stack()
+
+
+class Eager:
+    """From now until `off`, nothing runs compiled. As `set_stance`, which takes far longer."""
+
+    def __init__(self) -> None:
+        self._frames, self._eager = _eager_stance()
+        self._before = self._frames._stance
+        self.on()
+
+    def on(self) -> None:
+        self._frames._stance = self._eager
+
+    def off(self) -> None:
+        self._frames._stance = self._before
+
+
+@cache
+def _eager_stance() -> tuple[Any, Any]:
+    from torch._dynamo import eval_frame
+
+    return eval_frame, eval_frame.DynamoStance("force_eager")
+
+
+def run_backward(roots: Sequence[Any], gradients: Sequence[torch.Tensor]) -> None:
+    """`torch.autograd.backward`, less checks that the engine makes again."""
+    torch.autograd.graph._engine_run_backward(
+        tuple(roots),
+        tuple(gradients),
+        False,
+        False,
+        (),
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
 
 
 def holders(tensors: Mapping[int, torch.Tensor], key: int) -> int:

@@ -31,11 +31,10 @@ class Call:
         self.unit, self._numbering = unit, numbering
         self._reaches = [unit.reach]
         self._looks: list[Look] = []
-        given: tuple[Any, ...] = (args, kwargs)
-        if not _tape.find_tensors((*args, *kwargs.values()), []):
-            self._reaches.append(Reach({"input": given}, journal.reach.packages))
-            given = (*given, _attributes(self._reaches[1].look()))
-        self.arguments, self._tensors = numbering.describe(given)
+        if not _tape.find_tensors((*args, *kwargs.values()) if kwargs else args, []):
+            self._reaches.append(Reach({"input": (args, kwargs)}, journal.reach.packages))
+            args = (*args, _attributes(self._reaches[1].look()))
+        self.arguments, self._tensors = numbering.describe(args, kwargs)
         self.text = f"{unit.number}{self.arguments}"
 
     def take_tensors(self) -> list[torch.Tensor]:

@@ -12,7 +12,7 @@ import torch
 
 from opweave._errors import UsageError
 from opweave._graph import Graph, Plan
-from opweave.torch import _released
+from opweave.torch import _private, _released
 from opweave.torch._attempt import Attempt, Splitter
 from opweave.torch._backups import Backups
 from opweave.torch._backward import Backward, Gradients
@@ -39,6 +39,8 @@ class Stages:
     ) -> None:
         self._splitter, self._journal, self._backups = splitter, journal, backups
         self._randomness, self._count = randomness, count
+        # The difference shows in the time of a small stage.
+        self._run_backward = _private.run_backward if splitter.replays else torch.autograd.backward
         self._last = splitter.stages - 1
         self._attempt: Any = None
         # Held only during an attempt: the garbage collector sees no circle through a run.
@@ -126,7 +128,7 @@ class Stages:
             outputs = [one for label, one in pairs if label.wants_gradient]
             message = attempt.digest, json.dumps((result.header, result.labels)), *result.tensors
         if attempt.backward:
-            self._graphs[stage, number] = Backward(leaves, outputs)
+            self._graphs[stage, number] = Backward(leaves, outputs, self._run_backward)
         return message
 
     def _weigh(

@@ -64,8 +64,11 @@ class Steps:
     def find(self, cutter: Cutter, backward: bool, steady: bool) -> tuple[Kind, Outcome]:
         """Within `Trials.step`. The attempt that is right is neither kept nor undone."""
         key = backward, steady, self.trials.weights.model.training, cutter.kind
-        if key in self._kinds:
-            return self._kinds[key], self._attempts(self._kinds[key], cutter, backward, steady)
+        # After an error, nothing that was known of the kind is trusted.
+        if kind := self._kinds.pop(key, None):
+            outcome = self._attempts(kind, cutter, backward, steady)
+            self._kinds[key] = kind
+            return kind, outcome
         # Only trying shows whether a list has an item for each row, or an object is a cache.
         ways: list[dict[str, Any]] = [{}, *[{"cuts_lists": False}] * cutter.has_lists]
         ways += [{"is_whole": True}] * (bool(cutter.objects) and not backward)
@@ -116,9 +119,9 @@ class Steps:
                 return outcome
             trials.undo()
             if surveys:
-                if is_cut and not self.fixed_rule:
-                    self._check(kind, cutter, attempt, waived)
-                kind.is_surveyed, surveys, weighting, is_estimate = True, False, None, True
+                is_checked = not is_cut or self.fixed_rule is not None
+                kind.is_surveyed = is_checked or self._check(kind, cutter, attempt, waived)
+                surveys, weighting, is_estimate = False, None, True
             elif Found.NEWS in outcome.found:
                 surveys = True
             else:
@@ -139,18 +142,20 @@ class Steps:
             return is_new
         return not waived.issuperset(kind.coverage.traits(attempt, cutter))
 
-    def _check(self, kind: Kind, cutter: Cutter, survey: Attempt, waived: set[Hashable]) -> None:
-        """Checks pairs of microbatches until they have shown all of the survey's traits."""
+    def _check(self, kind: Kind, cutter: Cutter, survey: Attempt, waived: set[Hashable]) -> bool:
+        """Checks pairs until they have shown all the survey's traits. Says if any could tell."""
         trials, coverage = self.trials, kind.coverage
         is_last, is_first = trials.group.rank == trials.last_rank, True
+        has_told = False
         while True:
             traits = coverage.traits(survey, cutter) if is_last else {}
             trait = next((trait for trait in traits if trait not in waived), None)
             pair = traits.get(trait, (0, 1) if is_first else None)
             if (pair := trials.group.share(pair, trials.last_rank)) is None:
-                return
+                return has_told
             check, is_first = Check(trials, cutter, kind.weigher, pair), False
             could_tell = check.run()
+            has_told |= could_tell
             kind.is_noisy |= check.is_noisy
             if is_last:
                 waived.update(coverage.traits(survey, cutter, pair), [trait])

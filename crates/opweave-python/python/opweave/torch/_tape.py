@@ -14,10 +14,12 @@ from __future__ import annotations
 import enum
 import sys
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from opweave.torch import _private
 from opweave.torch._errors import SplitError
@@ -28,6 +30,7 @@ from opweave.torch._reach import Look
 RUN = ["run"]
 
 _IMMUTABLE = (*PLAIN, bytes, slice, torch.dtype, torch.device, enum.Enum)
+_SEQUENCES = (tuple, list)
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 Number = Callable[[torch.Tensor], Any]
@@ -68,10 +71,10 @@ def describe(value: Any, name: Callable[[torch.Tensor], str]) -> str:
     """An argument as text that is the same on all ranks."""
     if isinstance(value, torch.Tensor):
         return name(value)
+    if isinstance(value, _SEQUENCES):
+        return f"({','.join([describe(item, name) for item in value])})"
     if isinstance(value, PLAIN):
         return repr(value)
-    if isinstance(value, tuple | list):
-        return f"({','.join([describe(item, name) for item in value])})"
     if isinstance(value, dict):
         # The order may have come from a set.
         items = sorted(value.items(), key=lambda item: str(item[0]))
@@ -102,6 +105,9 @@ def write(value: Any, number: Number) -> Any:
         return ["device", str(value)]
     if kind in _CONSTANTS:
         return ["constant", str(value).removeprefix("torch.")]
+    if kind is RemovableHandle:
+        # A tensor's hook runs where the tensor was computed, since all its gradient comes there.
+        return ["handle"]
     if kind in (tuple, list, dict):
         items = value.items() if kind is dict else value
         return [kind.__name__, *(write(item, number) for item in items)]
@@ -130,6 +136,8 @@ def read(written: Any, tensor: Lookup, device: torch.device) -> Any:
         case "device":
             theirs = torch.device(rest[0])
             return device if theirs.type == device.type else theirs
+        case "handle":
+            return RemovableHandle(OrderedDict())
         case "constant":
             return getattr(torch, rest[0])
         case "tuple" | "list" | "dict":

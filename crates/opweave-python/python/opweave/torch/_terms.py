@@ -8,6 +8,7 @@ arithmetic on the batch's terms, and those can be put together from the microbat
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -108,6 +109,15 @@ class Terms:
             elif any(known) and all(k or not t.dim() for k, t in zip(known, tensors, strict=True)):
                 return self._step(function, name, args, kwargs)
         result = function(*args, **kwargs)
+        if is_loss or name in _MEANS or name in _SUMS:
+            # Within `vmap` or a tracer, a tensor has no value to be read.
+            with suppress(RuntimeError):
+                self._note(name, is_loss, result, tensors, kwargs)
+        return result
+
+    def _note(
+        self, name: str, is_loss: bool, result: Any, tensors: list[torch.Tensor], kwargs: Any
+    ) -> None:
         if is_loss and isinstance(result, torch.Tensor):
             count = self._count_loss(name, tensors, kwargs)
             if not result.dim():
@@ -118,7 +128,6 @@ class Terms:
             self._term("mean", result, count)
         elif name in _SUMS and not result.dim():
             self._term("sum", result)
-        return result
 
     def forget_from(self, first: int) -> None:
         del self.nodes[first:]

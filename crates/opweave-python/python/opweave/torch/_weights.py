@@ -137,13 +137,15 @@ class Weights:
         self._used.update(self.numbers.keys() & map(id, tensors))
 
     def lie_later(self, tensors: Iterable[torch.Tensor], stage: int) -> bool:
-        """Whether one of these is a weight that is used after `stage`, and never on this rank."""
+        """Whether one of these is a weight that is only used after `stage`, and none only here."""
+        rank, found = self.group.rank, False
         for tensor in tensors:
             if (number := self.numbers.get(id(tensor))) is not None:
                 ranks = self.all[number].users or self.all[number].ranks
-                if self.group.rank not in ranks and set(ranks) & set(self.rank_of[stage + 1 :]):
-                    return True
-        return False
+                if ranks == (rank,):
+                    return False
+                found |= rank not in ranks and not set(ranks).isdisjoint(self.rank_of[stage + 1 :])
+        return found
 
     def are_foreign(self, look: Look, module: nn.Module) -> bool:
         """Whether `module` can reach weights that are not its own."""
