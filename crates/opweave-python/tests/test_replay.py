@@ -299,6 +299,19 @@ def test_a_side_effect_that_the_script_switches_on():
     assert_trains_alike(Net(with_extras), SPLIT, relative, batches(), between=switch)
 
 
+@on_processes(3)
+def test_a_hook_on_all_modules_that_begins_to_collect_later():
+    def keep(module, _, output):
+        if shared["is_on"] and isinstance(module, nn.Linear):
+            shared["extras"].append({"kept": output})
+
+    def switch(_, step):
+        shared["is_on"] = step >= 4
+
+    with nn.modules.module.register_module_forward_hook(keep):
+        assert_trains_alike(Net(with_extras), SPLIT, relative, batches(), between=switch)
+
+
 def dropped(chance):
     def flow(net, x):
         x = net.stem(x)

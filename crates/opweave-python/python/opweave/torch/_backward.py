@@ -11,10 +11,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils import checkpoint
 
-Gradients = Sequence[torch.Tensor | None]
+from opweave.torch import _private
 
-# These run a backward pass of their own, which can be neither cut short nor repeated.
-_INDIVISIBLE = {"CheckpointFunctionBackward", "CompiledFunctionBackward"}
+Gradients = Sequence[torch.Tensor | None]
 
 
 class Backward:
@@ -47,7 +46,7 @@ class Backward:
         if not self._leaves or not self._outputs:
             return [None] * len(self._leaves)
         order = _children_first([output.node for output in self._outputs])
-        if any(node.name() in _INDIVISIBLE for node in order):
+        if any(node.name() in _private.INDIVISIBLE for node in order):
             return self._run_whole()
         self._forks, at_once = self._divide(order)
         hooks = [fork.register_prehook(partial(self._keep, fork)) for fork in self._forks]

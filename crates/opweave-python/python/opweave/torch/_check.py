@@ -20,6 +20,7 @@ from opweave.torch._batch import Cutter, Part
 from opweave.torch._errors import CutError
 from opweave.torch._journal import accumulating, alike, root_of, shown
 from opweave.torch._places import Generator
+from opweave.torch._private import WEIGHTS
 from opweave.torch._trials import Found, Outcome, Trials
 from opweave.torch._weighing import Weigher, Weighting
 from opweave.torch._weights import Weights
@@ -201,7 +202,7 @@ def _other_buffers(whole: Outcome, apart: Outcome) -> str | None:
             path: value
             for path, value in (replaced | outcome.changed).items()
             if path.startswith("model") and not path.endswith(_STATISTICS)
-            if path.rsplit(".", 2)[-2] in ("_buffers", "_parameters")
+            if path.rsplit(".", 2)[-2] in WEIGHTS
         }
 
     together, separate = buffers(whole), buffers(apart)

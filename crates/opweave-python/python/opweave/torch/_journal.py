@@ -16,6 +16,7 @@ import torch
 from opweave.torch import _tape
 from opweave.torch._errors import SplitError
 from opweave.torch._places import MISSING, PLAIN, Change, Encoded, Generator, Position, same
+from opweave.torch._private import CHILDREN, WEIGHTS
 from opweave.torch._reach import Look, Reach
 
 
@@ -180,7 +181,7 @@ def root_of(change: Change) -> str:
 def shown(path: str) -> str:
     """As the user would write it."""
     parts = path.split(".")[1:]
-    return ".".join(one for one in parts if one not in ("", "_modules", "_buffers", "_parameters"))
+    return ".".join(one for one in parts if one not in ("", CHILDREN, *WEIGHTS))
 
 
 def plainly(change: Change) -> list[Any] | None:

@@ -109,7 +109,8 @@ class Pipeline:
 
         # A loss that is a module is a part of the model. A function's state is only the script's.
         roots = {"model": model, "model.<loss>" if isinstance(loss, nn.Module) else "loss": loss}
-        reach = Reach(roots, packages_of(model))
+        hooks = _private.global_hooks() if isinstance(layout, Layout) else {}
+        reach = Reach(roots | hooks, packages_of(model))
         journal = Journal(reach, isinstance(layout, Layout), per_microbatch)
         randomness = Randomness(device)
         splitter: Splitter

@@ -22,6 +22,10 @@ OLDEST, NEWEST = (2, 11), (2, 16)
 CALL = "_compiled_call_impl"
 # The attribute under which `torch.compile(module)` keeps the module.
 COMPILED_CHILD = "_orig_mod"
+# The attributes under which a module keeps its children, and its weights.
+CHILDREN, WEIGHTS = "_modules", ("_buffers", "_parameters")
+# These nodes run a backward pass of their own, which can be neither cut short nor repeated.
+INDIVISIBLE = {"CheckpointFunctionBackward", "CompiledFunctionBackward"}
 
 
 def check_release() -> None:
@@ -36,6 +40,12 @@ def check_release() -> None:
 def plain_call(module: nn.Module) -> Callable[..., Any]:
     """Runs the module's hooks and `forward`."""
     return module._call_impl
+
+
+def global_hooks() -> dict[str, Any]:
+    """Those that run around every module's `forward`, as roots of the model's state."""
+    names = ("_global_forward_pre_hooks", "_global_forward_hooks")
+    return {f"model.<torch>.{name}": getattr(nn.modules.module, name) for name in names}
 
 
 def child_names(module: nn.Module) -> list[str]:

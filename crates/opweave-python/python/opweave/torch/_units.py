@@ -63,7 +63,8 @@ def units_of(
     names = {module: name for name, module in layout.model.named_modules()}
     units = []
     for number, module in enumerate(dict.fromkeys([*within, *layout.begins])):
-        unit = Unit(module, number, Reach({"model": module}, packages), taken_over)
+        reach = Reach({"model": module} | _private.global_hooks(), packages)
+        unit = Unit(module, number, reach, taken_over)
         unit.name, unit.holds_a_split = names[module], module not in within
         unit.begins, unit.earliest = layout.begins.get(module, 0), earliest[module]
         unit.outer = within.get(module, [])
