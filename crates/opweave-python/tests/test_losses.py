@@ -296,6 +296,25 @@ def test_a_routers_balance_loss_equals_gradient_accumulation():
     assert_trains_alike(model, SPLIT, loss, vectors(16, 14), forward=accumulated)
 
 
+class Limited(Experts):
+    """An expert takes three quarters of the tokens at most, which matters only to some batches."""
+
+    def forward(self, x):
+        chosen = F.one_hot((x[:, :2] + 0 * self.router(x)).argmax(-1), 2)
+        places = (chosen.cumsum(0) * chosen).sum(1, keepdim=True)
+        return x + self.linear(x) * (places <= 0.75 * len(x)) * torch.arange(6).gt(1)
+
+
+@on_processes()
+def test_experts_with_a_capacity_are_checked_at_every_step():
+    batches = vectors(*[16] * 6)
+    for step, (x, _, _) in enumerate(batches):
+        x[:, 0], x[:, 1] = torch.arange(16) % 2 - 0.5 if step < 5 else 0.5, 0
+    model = Net(lambda net, x: net.chain(x), Limited)
+    assert_trains_alike(model, SPLIT, F.mse_loss, batches[:5])
+    assert_refused("cannot be cut", model, SPLIT, F.mse_loss, batches)
+
+
 @on_processes()
 def test_a_router_excuses_no_other_loss():
     def loss(output, y):

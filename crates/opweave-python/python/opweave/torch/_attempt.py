@@ -42,6 +42,9 @@ class Attempt:
     drew: bool = False
     # Whether a stage went past its end, because the next one's modules were all left out.
     overran: bool = False
+    # Of its routers, in a steady attempt.
+    choices: int = 0
+    has_queues: bool = False
     names: set[str] = field(default_factory=set)
     # On the last stage's rank: each microbatch's loss, and those that had to go without weights.
     records: dict[int, Record] = field(default_factory=dict)

@@ -120,6 +120,12 @@ class Cutter:
         spans = [span for number, span in enumerate(self._spans()) if number in numbers]
         return self._by_rows([[row for span in spans for row in span], *spans])
 
+    def count(self, mask: torch.Tensor) -> list[int]:
+        """How many elements of a mask over one of the batch's tensors each microbatch has."""
+        if callable(self._cut) or (dim := self._dim_of(mask)) is None:
+            return [0] * self.parts
+        return [int(_take_rows(mask, dim, span).sum()) for span in self._spans()]
+
     def _spans(self) -> list[range]:
         size, more = divmod(self.rows, self.parts)
         ends = accumulate((size + (part < more) for part in range(self.parts)), initial=0)

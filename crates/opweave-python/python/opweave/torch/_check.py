@@ -33,6 +33,8 @@ WAYS_OUT = (
 )
 # A gradient this much smaller than the largest is mostly rounding, and is judged at that scale.
 FLOOR = 1e-2
+# What it can do to an expert that rounding has sent one token elsewhere.
+_ONE_TOKEN = 3e-2
 # Batch normalization is meant to see one microbatch.
 _STATISTICS = (".num_batches_tracked", ".running_mean", ".running_var")
 
@@ -47,6 +49,7 @@ class Check:
         self._is_last = trials.group.rank == trials.last_rank
         # Whether the model draws random numbers for its rows that could not be taken out.
         self.is_noisy = False
+        self.has_queues = False
 
     def run(self) -> bool:
         """Says whether it could tell, which numbers that are not finite prevent. Else raises."""
@@ -63,6 +66,9 @@ class Check:
         if Found.CHANGES in whole.found:
             self._classify(whole, [self._make(weigher, [part])[1] for part in self._apart])
         self.is_noisy |= Found.DRAWS in whole.found
+        self.has_queues |= Found.QUEUES in whole.found
+        if Found.CLOSE_CHOICES in whole.found:
+            self._rounding = max(self._rounding, _ONE_TOKEN)
         apart, outcome = self._make(weigher, self._apart)
         if not (self.is_noisy and may_be_noisy):
             problem = _other_buffers(whole, outcome)

@@ -7,12 +7,12 @@ about one that has some. So each step is searched for traits that no check has c
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import torch
 
 from opweave.torch._attempt import Attempt
-from opweave.torch._batch import Cutter, tensors_in
+from opweave.torch._batch import Cutter
 from opweave.torch._weighing import Record
 
 Pair = tuple[int, int]
@@ -60,11 +60,8 @@ class Coverage:
             if len(set(values)) > 1 and name not in self._seen:
                 per_row = {at: one / n for at, one, n in zip(numbers, values, rows, strict=True)}
                 if len(set(per_row.values())) > 1:
-                    yield (
-                        name,
-                        min(per_row, key=per_row.__getitem__),
-                        max(per_row, key=per_row.__getitem__),
-                    )
+                    ranked = sorted(per_row, key=per_row.__getitem__)
+                    yield name, ranked[0], ranked[-1]
 
         shape = first.formula.shape
         odd = [at for at, record in records.items() if record.formula.shape != shape]
@@ -83,10 +80,8 @@ class Coverage:
         tallies = zip(*(record.tallies for record in records.values()), strict=False)
         for place, counts in enumerate(tallies):
             yield from uneven(("tally", place), list(counts))
-        for name, test in self._paddings(cutter):
-            parts = (tensors_in(record.part.batch) for record in records.values())
-            counts = tuple(sum(int(test(one)) for one in own) for own in parts)
-            yield from uneven(name, list(counts))
+        for name, padding in self._paddings(cutter):
+            yield from uneven(name, [padding[at] for at in numbers])
         if min(rows) < max(rows):
             yield "rows", numbers[rows.index(min(rows))], numbers[rows.index(max(rows))]
         for at, size in zip(numbers, rows, strict=True):
@@ -95,23 +90,15 @@ class Coverage:
         if not odd:
             yield shape, numbers[0]
 
-    def _paddings(self, cutter: Cutter) -> Iterator[tuple]:
+    def _paddings(self, cutter: Cutter) -> Iterator[tuple[Hashable, Sequence[float]]]:
         """Padding shows as zeros in a mask, or as negative labels."""
         for place, tensor in enumerate(cutter.tensors):
             if tensor.numel() > _LARGEST_MASK or tensor.is_complex() or tensor.is_sparse:
                 continue
             for compare in (torch.eq, torch.lt):
                 name = place, compare.__name__
-                if name not in self._seen and compare(tensor, 0).any():
-                    like = tensor.dtype, tensor.dim()
-                    yield (
-                        name,
-                        lambda one, compare=compare, like=like: (
-                            (one.dtype, one.dim()) == like
-                            and not one.is_sparse
-                            and compare(one, 0).sum()
-                        ),
-                    )
+                if name not in self._seen and (found := compare(tensor, 0)).any():
+                    yield name, cutter.count(found)
 
 
 def _two(records: Mapping[int, Record], *numbers: int) -> Pair:

@@ -28,6 +28,8 @@ class Routing:
     def __init__(self) -> None:
         # A choice within the loss, such as that of the hardest negative, is no router's.
         self.in_model = True
+        # For how many tokens experts were chosen, and whether tokens were given places in line.
+        self.choices, self.has_queues = 0, False
         self._scores = WeakIdKeyDictionary()
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
@@ -47,7 +49,13 @@ class Routing:
         chooses = name in _CHOICES and not outputs[-1].is_floating_point() and inputs[0].dim() > 1
         if chooses and self.in_model and inputs[0].is_floating_point():
             self.add(inputs[0])
+            self.choices += inputs[0].shape[:-1].numel()
         ours = [tensor in self for tensor in inputs]
+        if name == "cumsum" and ours[0] and inputs[0].dim() > 1:
+            self.has_queues |= kwargs.get("dim", args[1] if len(args) > 1 else None) in (
+                0,
+                -inputs[0].dim(),
+            )
         mixes = any(one.requires_grad and not our for one, our in zip(inputs, ours, strict=True))
         is_product = any(word in name for word in _PRODUCTS) and outputs[0].dim() > 0
         for output in outputs:

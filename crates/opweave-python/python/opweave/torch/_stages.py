@@ -120,6 +120,9 @@ class Stages:
                 self._journal.leave()
         if attempt.is_spoiled:
             return attempt.digest, None
+        if observer.routing is not None:
+            attempt.choices += observer.routing.choices
+            attempt.has_queues |= observer.routing.has_queues
         if observer.terms is not None:
             outputs = self._weigh(attempt, number, part, observer, result)
             message = None

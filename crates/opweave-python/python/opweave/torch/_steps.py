@@ -42,8 +42,8 @@ class Kind:
     is_noisy: bool = False
     # Whether the last step's terms needed weights that only a forward pass before it could tell.
     looks_ahead: bool = False
-    # The lists and dicts of the last batch, if the model has changed their microbatches' copies.
-    outdated: list[Any] = field(default_factory=list)
+    # Whether tokens queue for experts, so that rows mix in any step in which one is full.
+    has_queues: bool = False
 
 
 class Steps:
@@ -52,13 +52,18 @@ class Steps:
         self._kinds: dict[Hashable, Kind] = {}
         # The last batch's arguments, if the model has put something into one of them.
         self.filled: list[Any] = []
+        # The same, if it has changed only their microbatches' copies.
+        self._outdated: list[Any] = []
 
     def run(self, cutter: Cutter, backward: bool) -> float:
+        if any(one is other for one in cutter.objects for other in self._outdated):
+            raise _changed_argument("a list or dict that it was given before")
         with self.trials.step(cutter, backward):
             _, outcome = self.find(cutter, backward, steady=False)
             self.trials.keep(outcome, backward)
         has_filled = outcome.found & (Found.CHANGED_INPUT | Found.CHANGED_OBJECT)
         self.filled = cutter.objects if has_filled else []
+        self._outdated = cutter.objects if Found.CHANGED_COPY in outcome.found else []
         return outcome.loss
 
     def find(self, cutter: Cutter, backward: bool, steady: bool) -> tuple[Kind, Outcome]:
@@ -92,11 +97,9 @@ class Steps:
     def _attempts(self, kind: Kind, cutter: Cutter, backward: bool, steady: bool) -> Outcome:
         trials = self.trials
         cutter.cuts_lists, cutter.is_whole = kind.cuts_lists, kind.is_whole or cutter.parts == 1
-        if any(one is other for one in cutter.objects for other in kind.outdated):
-            raise CutError(_changed_argument("a list or dict that it was given before"))
         surveys, looks_ahead = not kind.is_surveyed, kind.looks_ahead
         weighting, is_estimate = None, True
-        checks_widely = kind.steps < _FIRST_STEPS and not self.fixed_rule
+        checks_widely = (kind.steps < _FIRST_STEPS or kind.has_queues) and not self.fixed_rule
         # The traits that a check of this step could not tell anything about.
         waived: set[Hashable] = set()
         is_new: Callable[..., bool] = partial(self._is_new, kind, cutter, waived)
@@ -112,10 +115,9 @@ class Steps:
                 continue
             is_cut = sum(map(bool, attempt.parts)) > 1
             if is_cut and Found.CHANGED_OBJECT in outcome.found and not self.fixed_rule:
-                raise CutError(_changed_argument("an object among its arguments, such as a cache"))
+                raise _changed_argument("an object among its arguments, such as a cache")
             if counts and Found.NEWS not in outcome.found and outcome.correction is not None:
                 kind.looks_ahead, kind.steps = not is_estimate, kind.steps + 1
-                kind.outdated = cutter.objects if Found.CHANGED_COPY in outcome.found else []
                 return outcome
             trials.undo()
             if surveys:
@@ -157,6 +159,7 @@ class Steps:
             could_tell = check.run()
             has_told |= could_tell
             kind.is_noisy |= check.is_noisy
+            kind.has_queues |= check.has_queues
             if is_last:
                 waived.update(coverage.traits(survey, cutter, pair), [trait])
                 if could_tell:
@@ -173,8 +176,8 @@ class Steps:
             self.trials.undo()
 
 
-def _changed_argument(what: str) -> str:
-    return (
+def _changed_argument(what: str) -> CutError:
+    return CutError(
         f"the batch cannot be cut: the model changes {what}, and each microbatch would need its "
-        "own\nhint: pass `microbatches=1`, or a function as `cut` that gives each its own"
+        "own\nhint: pass `microbatches=1`"
     )

@@ -33,6 +33,8 @@ from opweave.torch._weights import Weights
 
 # A rank's loss, correction and findings. Its reports on the weights follow.
 _HEADER = struct.Struct("ddH")
+# Among so many of a router's choices, one may well be decided by rounding.
+_MANY = 10_000
 _REFUSALS = {kind.__name__: kind for kind in (CutError, SplitError, UsageError)}
 
 
@@ -41,6 +43,9 @@ class Found(enum.IntFlag):
     NEWS = enum.auto()
     DRAWS = enum.auto()
     OVERRUN = enum.auto()
+    # Routers have let tokens queue for experts, or made so many choices that some are close.
+    QUEUES = enum.auto()
+    CLOSE_CHOICES = enum.auto()
     # The model has changed: anything, a list or dict among its arguments, a microbatch's copy of
     # one, or another object among them.
     CHANGES = enum.auto()
@@ -197,6 +202,7 @@ class Trials:
         """This rank's last task in an attempt."""
         outcome.changes, outcome.changed = self.journal.changes(), self.backups.changed()
         found = Found.DRAWS * attempt.drew | Found.OVERRUN * attempt.overran
+        found |= Found.QUEUES * attempt.has_queues | Found.CLOSE_CHOICES * (attempt.choices > _MANY)
         loss = factor = math.nan
         try:
             found |= self._take_stock(attempt, outcome)
