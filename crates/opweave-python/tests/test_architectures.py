@@ -11,7 +11,7 @@ from opweave.torch import Pipeline, _numbering
 from pool import on_processes
 from safetensors.torch import load_file
 from torch.nn import functional as F
-from training import assert_trains_alike, close
+from training import assert_refused, assert_trains_alike, close
 
 WORDS = 50
 SMALL = {
@@ -180,6 +180,15 @@ def test_a_model_that_peft_wraps_sends_no_cache():
         sent.clear()
         assert_trains_alike(model, split, own_loss, batches)
     assert by_default == sent and model.config.use_cache
+
+
+@on_processes()
+def test_packed_documents_need_the_cache_to_be_turned_off():
+    ids = torch.randint(WORDS, (4, 8))
+    packed = {"labels": ids, "position_ids": torch.arange(8).expand(4, 8) % 5}
+    assert_refused("use_cache=False", llama(), ["model.layers.2"], own_loss, [(ids, None, packed)])
+    batches = [(ids, None, packed | {"use_cache": False})]
+    assert_trains_alike(llama(), ["model.layers.2"], own_loss, batches)
 
 
 @on_processes()

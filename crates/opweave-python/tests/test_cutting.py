@@ -1,6 +1,7 @@
 """Batches whose rows do not stand alone: each is right or refused, and there is a way out."""
 
 import dataclasses
+import queue
 
 import numpy
 import opweave
@@ -11,6 +12,7 @@ from opweave.torch import Pipeline
 from pool import on_processes
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from training import accumulated, assert_refused, assert_trains_alike, close, vectors
 
 SPLIT = ["blocks.2"]
@@ -76,6 +78,7 @@ def mixed_up(net, x):
     [
         mixed_up,
         lambda net, x: plain(net, x - x.mean(0)),
+        lambda net, x: plain(net, torch.normal(x - x.mean(0) * net.training, 0.1)),
         lambda net, x: plain(net, x / x.abs().max()),
         lambda net, x: plain(net, x * x.numpy().max()),
         lambda net, x: F.dropout(plain(net, x), 0.5).cumsum(0),
@@ -85,6 +88,31 @@ def mixed_up(net, x):
 @on_processes()
 def test_a_model_that_mixes_rows_is_refused(flow):
     assert_refused("cannot be cut", Net(flow), SPLIT, F.mse_loss, vectors(16))
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda x: x + torch.randn_like(x),
+        lambda x: x + torch.normal(x.detach(), 1.0),
+        lambda x: F.gumbel_softmax(x, hard=True) + F.rrelu(x, training=True),
+        lambda x: torch.distributions.Beta(x.exp(), 1.0).rsample(),
+        lambda x: torch.distributions.Gamma(x.exp(), 1.0).rsample(),
+        lambda x: x * torch.distributions.Categorical(logits=x).sample()[:, None],
+        lambda x: x.gather(1, torch.rand(x.shape).argsort(1)),
+        lambda x: x * torch.stack([torch.randn(6) for _ in x]),
+        lambda x: checkpoint(lambda x: x * torch.rand(6, len(x)).T, x, use_reentrant=False),
+    ],
+)
+@on_processes()
+def test_a_model_that_samples_for_each_row_passes_and_is_not_checked_for_ever(sample):
+    calls = queue.SimpleQueue()
+    model = Net(lambda net, x: (calls.put(1), sample(net.chain(sample(net.stem(x)))))[1])
+    pipe = Pipeline(model, SPLIT, F.mse_loss)
+    for x, y, _ in vectors(*[8] * 6):
+        before = calls.qsize()
+        pipe.step(x, y)
+    assert calls.qsize() - before == 4
 
 
 @on_processes()

@@ -62,6 +62,34 @@ def test_a_scaler_skips_on_all_ranks_when_one_overflows(where, fused):
         close(parameter, whole.get_parameter(name), name)
 
 
+@on_processes()
+def test_a_parameters_hooks_see_the_batchs_gradient():
+    def hooked(model, step):
+        for parameter in model.parameters() if step == 0 else ():
+            parameter.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
+
+    assert_trains_alike(tied(), SPLIT, F.mse_loss, vectors(8, 8), between=hooked)
+
+
+@on_processes()
+def test_an_optimizer_within_the_backward_pass():
+    def update(parameter):
+        parameter.data.sub_(0.1 * parameter.grad)
+        parameter.grad = None
+
+    whole, stages = tied(), [Block(), Block()]
+    model = copy.deepcopy(whole)
+    for parameter in nn.ModuleList([whole, model, *stages]).parameters():
+        parameter.register_post_accumulate_grad_hook(update)
+    pipe = Pipeline(model, SPLIT, F.mse_loss)
+    for x, y, _ in vectors(8, 8, 8):
+        expected = F.mse_loss(whole(x), y)
+        expected.backward()
+        close(pipe.step(x, y), expected.item(), "loss")
+    with pytest.raises(opweave.torch.CutError, match="in their backward pass"):
+        Pipeline.from_stages(stages, F.mse_loss).step(x, y)
+
+
 def tied():
     model = Net(plain)
     model.head.weight = model.stem.weight
@@ -197,7 +225,7 @@ class Checkpointed(Block):
 
     def body(self, x):
         Checkpointed.runs += 1
-        return F.dropout(self.more(super().forward(x)), self.rate)
+        return self.more(F.dropout(super().forward(x), self.rate))
 
     def forward(self, x):
         return checkpoint(self.body, x, use_reentrant=False)

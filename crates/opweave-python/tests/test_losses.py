@@ -322,3 +322,110 @@ def test_a_router_excuses_no_other_loss():
         return F.mse_loss(output[0], y) + 0.1 * output[1] + 0.01 * contrast
 
     assert_refused("cannot be cut", Net(with_balance, Experts), SPLIT, loss, vectors(16))
+
+
+def drawn_mask(net, x):
+    net.masks.append(mask := torch.rand(x.shape[:2]) < 0.15)
+    return plain(net, x)[mask], mask
+
+
+@pytest.mark.parametrize("divisor", [len, lambda kept: int((kept[:, 0] > -1e9).sum())])
+@on_processes()
+def test_a_mask_that_the_model_draws(divisor):
+    def loss(output, y):
+        kept, mask = output
+        return F.cross_entropy(kept, y[mask], reduction="sum") / max(1, divisor(kept))
+
+    model = Net(drawn_mask)
+    whole, model.masks = copy.deepcopy(model), []
+    pipe = Pipeline(model, SPLIT, loss)
+    for _ in range(4):
+        x, y = torch.randn(8, 12, 6), torch.randint(6, (8, 12))
+        ours, mask = pipe.step(x, y), torch.cat(pipe._group.share(model.masks[-4:], 1))
+        expected = loss((plain(whole, x)[mask], mask), y)
+        expected.backward()
+        close(ours, expected.item(), "loss")
+    for name, parameter in pipe.named_parameters():
+        close(parameter.grad, whole.get_parameter(name).grad, name)
+
+
+class FusedOverLabels(torch.autograd.Function):
+    @staticmethod
+    def forward(context, output, y):
+        with torch.enable_grad():
+            leaf = output.detach().float().requires_grad_()
+            losses = -leaf.log_softmax(-1).gather(-1, y.clamp(min=0)[..., None])[..., 0] * (y >= 0)
+            [context.gradient] = torch.autograd.grad(loss := losses.sum() / (y >= 0).sum(), leaf)
+        return loss.detach()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.gradient, None
+
+
+@on_processes()
+def test_in_half_precision_gradients_tell_what_a_hidden_mean_is_over():
+    whole = Net(plain)
+    pipe = Pipeline(copy.deepcopy(whole), SPLIT, FusedOverLabels.apply)
+    for step in range(6):
+        x, y = torch.randn(8, 40, 6), torch.randint(6, (8, 40))
+        y[:2, 39 if step < 4 else 4 :] = -100
+        for parameter in (*whole.parameters(), *pipe.parameters()):
+            parameter.grad = None
+        with torch.autocast("cpu"):
+            pipe.step(x, y)
+            FusedOverLabels.apply(whole(x), y).backward()
+        for name, parameter in pipe.named_parameters():
+            expected = whole.get_parameter(name).grad
+            if expected is not None:
+                assert (parameter.grad - expected).norm() < 0.1 * expected.norm(), (step, name)
+
+
+@on_processes()
+def test_autocast_within_the_model_and_around_it():
+    def flow(net, x):
+        with torch.autocast("cpu"):
+            return plain(net, x).float()
+
+    model, [(x, y, _)] = Net(flow), vectors(32)
+    expected = F.mse_loss(model(x), y).item()
+    assert Pipeline(model, SPLIT, F.mse_loss).step(x, y) == pytest.approx(expected, rel=1e-2)
+    with torch.autocast("cpu"), pytest.raises(opweave.torch.CutError):
+        Pipeline(Net(plain), SPLIT, lambda o, y: F.mse_loss(o, y / y.std())).step(x, y)
+
+
+class WarmsUp:
+    def __init__(self):
+        self.calls = 0
+
+    def loss(self, output, y):
+        self.calls += 1
+        return F.mse_loss(output, y) + min(1, self.calls / 5) * output.square().mean()
+
+
+@on_processes()
+def test_a_counter_in_the_loss_function_goes_up_once_in_a_step():
+    whole, theirs = Net(plain), WarmsUp()
+    pipe = Pipeline(copy.deepcopy(whole), SPLIT, WarmsUp().loss)
+    for x, y, _ in vectors(*[8] * 6):
+        close(pipe.step(x, y), theirs.loss(whole(x), y).item(), "loss")
+
+
+class Meter:
+    total = calls = mean = 0
+
+    def add(self, value):
+        self.total += value
+        self.calls += 1
+        self.mean = self.total / self.calls
+
+
+@on_processes()
+def test_a_meter_in_the_loss_function_keeps_a_mean():
+    def loss(output, y):
+        meter.add(F.mse_loss(output, y).item())
+        return F.mse_loss(output, y)
+
+    meter, pipe = Meter(), Pipeline(Net(plain), SPLIT, loss)
+    losses = [pipe.step(x, y) for x, y, _ in vectors(*[8] * 5)]
+    assert pipe.rank == 0 or meter.mean == pytest.approx(sum(losses) / 5)

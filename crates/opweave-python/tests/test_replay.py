@@ -454,6 +454,14 @@ def test_a_buffer_that_microbatches_would_leave_otherwise_is_refused():
     assert_trains_alike(Net(plain, Averages), SPLIT, relative, batches(), **options)
 
 
+@on_processes()
+def test_torchs_own_encoder_with_a_causal_mask():
+    layer = nn.TransformerEncoderLayer(6, 2, 8, dropout=0.0, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    mask = {"mask": nn.Transformer.generate_square_subsequent_mask(5)}
+    assert_trains_alike(model, ["layers.1"], F.mse_loss, [(*torch.randn(2, 8, 5, 6), mask)])
+
+
 @on_processes(3)
 def test_a_failed_step_leaves_the_state_as_it_was():
     model = Net(plain, InPlace)

@@ -127,6 +127,13 @@ def hook_on_a_tensor_that_crosses(net, x):
     return net.chain(x) + x
 
 
+def comparisons(net, x):
+    kept, scores = x.sin(), net.stem(x)
+    masks = [kept < x.cos(), kept <= x.cos(), kept > x.cos(), kept >= x.cos()]
+    masks += [kept == x.cos(), kept != x.cos(), x < scores.detach()]
+    return net.chain(scores * sum(masks)) + kept
+
+
 def saved_elsewhere(net, x):
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
         return net.chain(x)
@@ -285,6 +292,7 @@ CASES = [
     (checkpoints, Block),
     (checkpoints_that_begin_with_a_stage, Block),
     (saved_elsewhere, Block),
+    (comparisons, Block),
     (hook_on_a_tensor_that_crosses, Block),
     (shape_of_anothers_weight, Block),
     (catches_everything, Block),

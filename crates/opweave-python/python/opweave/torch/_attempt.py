@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from opweave._errors import Error
 from opweave.torch._batch import Part
 from opweave.torch._crossing import Handover
+from opweave.torch._draws import Draws
 from opweave.torch._observer import Observer
 from opweave.torch._places import Change
 from opweave.torch._weighing import Record, Weigher, Weighting
@@ -31,6 +33,10 @@ class Attempt:
     watched: bool = False
     # Whether chance and batch statistics are taken out. Such an attempt is watched too.
     steady: bool = False
+    # In a check: its draws, which of its parts each microbatch is, and what varies its seeds.
+    draws: Draws | None = None
+    which: Sequence[int] = ()
+    salt: int = 0
     # The weights of the loss's terms, if not the estimate, and what they are multiplied by.
     weighting: Weighting | None = None
     sign: float = 1.0
@@ -42,15 +48,20 @@ class Attempt:
     drew: bool = False
     # Whether a stage went past its end, because the next one's modules were all left out.
     overran: bool = False
-    # Of its routers, in a steady attempt.
+    # In a steady attempt: what its routers have done, and the types that it has computed in.
     choices: int = 0
     has_queues: bool = False
+    types: set[torch.dtype] = field(default_factory=set)
     names: set[str] = field(default_factory=set)
     # On the last stage's rank: each microbatch's loss, and those that had to go without weights.
     records: dict[int, Record] = field(default_factory=dict)
     missed: list[Record] = field(default_factory=list)
     # There too, once it is over: the weights that the terms should have had.
     exact: Weighting | None = None
+
+    def observer(self, number: int, is_last: bool) -> Observer:
+        repeat = None if self.draws is None else partial(self.draws.repeat, self.which[number])
+        return Observer(self.names, self.steady, is_last, repeat)
 
     @property
     def is_spoiled(self) -> bool:

@@ -27,9 +27,7 @@ class Backward:
     ) -> None:
         self._run = run
         self._leaves = leaves
-        self._outputs = [
-            get_gradient_edge(o) if isinstance(o, torch.Tensor) else o for o in outputs
-        ]
+        self._outputs = _edges(outputs)
         self._gradients: list[torch.Tensor] = []
         # The nodes where a weight's gradient branches off, with those weights.
         self._forks: dict[Node, list[torch.Tensor]] | None = None
@@ -51,7 +49,7 @@ class Backward:
         self._forks, at_once = self._divide(order)
         hooks = [fork.register_prehook(partial(self._keep, fork)) for fork in self._forks]
         try:
-            wanted = self._leaves + at_once
+            wanted = _edges(self._leaves + at_once)
             torch.autograd.backward(self._outputs, self._gradients, True, inputs=wanted)
         finally:
             for hook in hooks:
@@ -75,7 +73,7 @@ class Backward:
             hook = fork.register_prehook(lambda _: arrived)
             try:
                 edges = [GradientEdge(fork, place) for place in given]
-                torch.autograd.backward(edges, list(given.values()), True, inputs=weights)
+                torch.autograd.backward(edges, list(given.values()), True, inputs=_edges(weights))
             finally:
                 hook.remove()
 
@@ -120,6 +118,11 @@ class Backward:
                 if child is not None and above.setdefault(child, fork) is not fork:
                     above[child] = None
         return forks, at_once
+
+
+def _edges(tensors: Sequence[torch.Tensor | GradientEdge]) -> list[GradientEdge]:
+    """Given a tensor, torch would take the caller's modes off for the backward pass."""
+    return [get_gradient_edge(one) if isinstance(one, torch.Tensor) else one for one in tensors]
 
 
 def _children_first(roots: list[Node]) -> list[Node]:

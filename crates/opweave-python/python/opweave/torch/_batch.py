@@ -94,7 +94,10 @@ class Cutter:
         keywords = batch.kwargs.items()
         self.kind = (
             tuple(map(self._kind, batch.args)),
-            tuple((key, type(one) is str and one, self._kind(one)) for key, one in keywords),
+            tuple(
+                (key, type(one) is str and one.replace("_", "").isalpha() and one, self._kind(one))
+                for key, one in keywords
+            ),
             self._kind(batch.target),
         )
 

@@ -7,6 +7,7 @@ and the loss alone tells too little: that of DPO starts at log 2 however the row
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,39 +18,48 @@ from torch import nn
 from opweave._errors import TaskError
 from opweave.torch._attempt import Attempt
 from opweave.torch._batch import Cutter, Part
+from opweave.torch._draws import Draws
 from opweave.torch._errors import CutError
 from opweave.torch._journal import accumulating, alike, root_of, shown
 from opweave.torch._places import Generator
 from opweave.torch._private import WEIGHTS
 from opweave.torch._trials import Found, Outcome, Trials
-from opweave.torch._weighing import Weigher, Weighting
+from opweave.torch._weighing import Record, Weigher
 from opweave.torch._weights import Weights
 
 WAYS_OUT = (
     "hint: rows must not depend on each other, or on data that is not cut with them. For a "
-    "sequence-first input pass `cut=1`, and for rows that belong together a function as `cut`. If "
-    "the loss is a mean over something that opweave cannot see, say what with `count`. Pass "
+    "sequence-first input pass `cut=1`, and for rows that belong together a function as `cut`. "
+    "Name in `whole` a keyword input that only seems to have the batch's rows. If the loss is a "
+    "mean over something that opweave cannot see, say what with `count`. Pass "
     "`per_microbatch=True` to accept the mean over the microbatches, or else `microbatches=1`"
 )
 # A gradient this much smaller than the largest is mostly rounding, and is judged at that scale.
 FLOOR = 1e-2
-# What it can do to an expert that rounding has sent one token elsewhere.
-_ONE_TOKEN = 3e-2
-# Batch normalization is meant to see one microbatch.
-_STATISTICS = (".num_batches_tracked", ".running_mean", ".running_var")
+# If rounding sends a token to another expert, that is as much as float16 does.
+_COARSE = {Found.HALF: torch.half, Found.BFLOAT: torch.bfloat16, Found.CLOSE_CHOICES: torch.half}
+# Batch normalization is meant to see one microbatch, and to count each.
+_BATCHES = ".num_batches_tracked"
 
 
 class Check:
     def __init__(
-        self, trials: Trials, cutter: Cutter, weigher: Weigher, numbers: Sequence[int]
+        self,
+        trials: Trials,
+        cutter: Cutter,
+        weigher: Weigher,
+        numbers: Sequence[int],
+        salt: int = 0,
     ) -> None:
         self._trials, self._cutter, self._weigher, self._numbers = trials, cutter, weigher, numbers
         self._apart = range(1, len(cutter.joined(numbers)))
-        self._rounding = rounding(trials.weights)
+        self._salt, self._draws, self._rounding = salt, Draws(), 0.0
         self._is_last = trials.group.rank == trials.last_rank
-        # Whether the model draws random numbers for its rows that could not be taken out.
-        self.is_noisy = False
+        # Whether the model draws random numbers for its rows, and some that cannot be repeated.
+        self.is_by_chance = self.is_noisy = False
         self.has_queues = False
+        # On the last stage's rank, those of the microbatches apart.
+        self.records: list[Record] = []
 
     def run(self) -> bool:
         """Says whether it could tell, which numbers that are not finite prevent. Else raises."""
@@ -61,20 +71,22 @@ class Check:
 
     def _compare(self, weigher: Weigher, may_be_noisy: bool) -> bool:
         group = self._trials.group
+        self._draws = Draws()
         attempt, whole = self._make(weigher, [0])
-        problem = None
+        self._rounding, problem = rounding(self._trials.weights, whole.found), None
+        self.has_queues |= Found.QUEUES in whole.found
         if Found.CHANGES in whole.found:
             self._classify(whole, [self._make(weigher, [part])[1] for part in self._apart])
-        self.is_noisy |= Found.DRAWS in whole.found
-        self.has_queues |= Found.QUEUES in whole.found
-        if Found.CLOSE_CHOICES in whole.found:
-            self._rounding = max(self._rounding, _ONE_TOKEN)
         apart, outcome = self._make(weigher, self._apart)
+        draws = group.gather((bool(self._draws), self._draws.is_unmatched))
+        self.is_by_chance |= any(drew for drew, _ in draws)
+        self.is_noisy |= Found.DRAWS in whole.found or any(unmatched for _, unmatched in draws)
         if not (self.is_noisy and may_be_noisy):
             problem = _other_buffers(whole, outcome)
-        exact, is_finite = None, True
+        parts, is_finite = list(apart.records.values()), True
+        self.records = self.records or parts
         if self._is_last:
-            [joined], parts = attempt.records.values(), list(apart.records.values())
+            [joined] = attempt.records.values()
             # Noise leaves enough to tell a sum from a mean.
             tolerance = 0.25 if self.is_noisy and may_be_noisy else self._rounding / 3
             if not weigher.learn(joined, parts, tolerance):
@@ -83,7 +95,7 @@ class Check:
                 problem = problem or f"give the loss {losses}"
             elif weigher.is_bare_sum(joined.formula):
                 problem = problem or _BARE_SUM
-            exact, is_finite = weigher.weigh(parts), math.isfinite(joined.whole.terms[0].value)
+            is_finite = math.isfinite(joined.whole.terms[0].value)
         verdicts = group.gather((problem, is_finite))
         self._refuse(next((problem for problem, _ in verdicts if problem), None))
         if self.is_noisy and may_be_noisy:
@@ -91,7 +103,7 @@ class Check:
                 return self._compare(Weigher(None), may_be_noisy=False)
         if not all(is_finite for _, is_finite in verdicts):
             return False
-        return self._compare_gradients(weigher, exact) if torch.is_grad_enabled() else True
+        return not torch.is_grad_enabled() or self._compare_gradients(weigher, parts, whole)
 
     def _classify(self, whole: Outcome, parts: list[Outcome]) -> None:
         """What each part changes just as the whole does, must change once in a step."""
@@ -110,33 +122,56 @@ class Check:
         self.is_noisy |= any(noisy for _, noisy in told)
         for path, tensor in whole.changed.items():
             is_once = all(alike(part.changed.get(path), tensor) for part in parts)
-            if is_once and path.startswith("model") and not path.endswith(_STATISTICS):
+            if is_once and path.startswith("model") and not path.endswith(_BATCHES):
                 trials.backups.once.add(path)
 
-    def _compare_gradients(self, weigher: Weigher, exact: Weighting | None) -> bool:
-        """The parts' gradients are taken off the whole's, which needs no room for a copy."""
+    def _compare_gradients(self, weigher: Weigher, parts: list[Record], whole: Outcome) -> bool:
+        group = self._trials.group
+        best = self._difference(weigher, parts, whole)
+        # Where the losses of two rules are too close to call, their gradients are not.
+        rivals = list(weigher.rivals(parts)) if parts else []
+        for number in range(group.share(len(rivals), self._trials.last_rank)):
+            trying = copy.deepcopy(weigher)
+            for rival in rivals[number:][:1]:
+                trying.prefer(rival)
+            other = self._difference(trying, parts, whole)
+            for rival in rivals[number:][:1] if best and other else ():
+                if other < best:
+                    weigher.prefer(rival)
+                elif other[0] > 2 * best[0]:
+                    weigher.drop(rival)
+            best = min(best, other) if best and other else best
+        if best and best[0] > 3 * self._rounding:
+            self._refuse(f"give `{best[1]}` a gradient that differs by {best[0]:.1%} when apart")
+        return bool(best)
+
+    def _difference(self, weigher: Weigher, parts: list[Record], whole: Outcome) -> Any:
+        """The largest among the gradients and its name, or `None` if they have overflowed.
+
+        The parts' gradients are taken off the whole's, which needs no room for a copy.
+        """
         gradients, group = self._trials.gradients, self._trials.group
-        self._make(weigher, [0], backward=True)
+        _, outcome = self._make(weigher, [0], backward=True)
         sizes = gradients.norms()
+        exact = weigher.weigh(parts) if parts else None
         self._make(weigher, self._apart, backward=True, weighting=exact, sign=-1.0)
         rests = gradients.norms()
         gradients.clear()
+        updated = [
+            path for path in outcome.changed if _is_weight(path) and path not in whole.changed
+        ]
         is_finite = all(map(math.isfinite, sizes.values()))
-        everyones = group.gather((max(sizes.values(), default=0.0), is_finite))
-        if not all(is_finite for _, is_finite in everyones):
-            return False
-        floor = max(FLOOR, 3 * self._rounding) * max(largest for largest, _ in everyones)
+        everyones = group.gather((max(sizes.values(), default=0.0), is_finite, updated[:1]))
+        for path in (path for *_, paths in everyones for path in paths):
+            self._refuse(f"would each change `{shown(path)}` in their backward pass")
+        if not all(is_finite for _, is_finite, _ in everyones):
+            return None
+        floor = max(FLOOR, 3 * self._rounding) * max(largest for largest, *_ in everyones)
         errors = (
             (relative(rest, max(sizes.get(name, 0.0), floor)), name) for name, rest in rests.items()
         )
-        error, name = max(group.gather(max(errors, default=(0.0, ""))))
-        if math.isinf(error) and floor and self._rounding > 1e-2:
-            return False
-        if error > 3 * self._rounding:
-            self._refuse(
-                f"give `{name}` a gradient that differs by {error:.1%} when they are apart"
-            )
-        return True
+        worst = max(group.gather(max(errors, default=(0.0, ""))))
+        return None if math.isinf(worst[0]) and floor and self._rounding > 1e-2 else worst
 
     def _make(
         self, weigher: Weigher, which: Sequence[int], **options: Any
@@ -144,6 +179,7 @@ class Check:
         """An attempt on all together, which is number 0, or on some by themselves. It is undone."""
         trials, cutter, outcome = self._trials, self._cutter, None
         options = {"backward": False, "watched": True, "steady": True} | options
+        options |= {"draws": self._draws, "which": which, "salt": self._salt}
         while outcome is None:
             every = cutter.joined(self._numbers)
             chosen: list[Part | None] = [every[at] for at in which]
@@ -182,11 +218,9 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def rounding(weights: Weights) -> float:
-    """Half the digits of the coarsest type, and never finer than float32's."""
-    types = {weight.tensor.dtype for weight in weights.all if weight.tensor.is_floating_point()}
-    if torch.is_autocast_enabled(weights.device.type):
-        types.add(torch.get_autocast_dtype(weights.device.type))
+def rounding(weights: Weights, found: Found) -> float:
+    """Half the digits of the coarsest type that a steady attempt has computed in."""
+    types = {kind for flag, kind in _COARSE.items() if flag in found}
     if weights.device.type == "cuda":
         # Convolutions are computed in TF32 by default, which has as many digits.
         convolves = any(weight.is_parameter and len(weight.shape) > 2 for weight in weights.all)
@@ -201,15 +235,15 @@ def relative(difference: float, scale: float) -> float:
     return difference / scale if scale > 0 and math.isfinite(difference) else math.inf
 
 
+def _is_weight(path: str) -> bool:
+    is_models = path.startswith("model") and not path.endswith(_BATCHES)
+    return is_models and path.rpartition(".")[0].endswith(WEIGHTS)
+
+
 def _other_buffers(whole: Outcome, apart: Outcome) -> str | None:
     def buffers(outcome: Outcome) -> dict[str, Any]:
         replaced = {one.name: one.new for one in outcome.changes if root_of(one) == "model"}
-        return {
-            path: value
-            for path, value in (replaced | outcome.changed).items()
-            if path.startswith("model") and not path.endswith(_STATISTICS)
-            if path.rsplit(".", 2)[-2] in WEIGHTS
-        }
+        return {path: one for path, one in (replaced | outcome.changed).items() if _is_weight(path)}
 
     together, separate = buffers(whole), buffers(apart)
     for path in together | separate:

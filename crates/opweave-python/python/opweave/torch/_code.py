@@ -32,7 +32,7 @@ def names_in(code: types.CodeType) -> Names:
             names.variables.append(one.argval)
         if one.opname.startswith("LOAD_") and one.opname != "LOAD_CLOSURE":
             if isinstance(one.argval, str):
-                is_update = _start(one) in updates or after.argval == "append"
+                is_update = _start(one) in updates or after.argval in ("append", "extend")
                 (names.updated if is_update else names.read).add(one.argval)
             elif isinstance(one.argval, types.CodeType):
                 inner = names_in(one.argval)

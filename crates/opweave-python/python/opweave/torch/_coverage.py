@@ -7,13 +7,12 @@ about one that has some. So each step is searched for traits that no check has c
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
-from opweave.torch._attempt import Attempt
 from opweave.torch._batch import Cutter
-from opweave.torch._weighing import Record
+from opweave.torch._weighing import Record, Weigher
 
 Pair = tuple[int, int]
 
@@ -24,7 +23,8 @@ _LARGEST_MASK = 1 << 22
 class Coverage:
     """For one kind of batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, weigher: Weigher) -> None:
+        self._weigher = weigher
         self._seen: set[Hashable] = set()
         # Rows that belong together in groups of this many, or of a divisor, may have passed.
         self._group = 0
@@ -36,18 +36,14 @@ class Coverage:
             self._seen.update(some.items() if isinstance(some, Mapping) else some)
         return len(self._seen) > before
 
-    def traits(
-        self, attempt: Attempt, cutter: Cutter, pair: Pair | None = None
-    ) -> dict[Hashable, Pair]:
+    def traits(self, records: Mapping[int, Record], cutter: Cutter) -> dict[Hashable, Pair]:
         """The microbatches' traits that are not covered, each with two that show it."""
-        records = attempt.records if pair is None else {at: attempt.records[at] for at in pair}
         found = (trait for trait in self._traits(records, cutter) if trait[0] not in self._seen)
         return {name: _two(records, *numbers) for name, *numbers in found}
 
-    def cover(self, attempt: Attempt, cutter: Cutter, pair: Pair) -> None:
-        """After a check on `pair`."""
-        self._seen.update(self.traits(attempt, cutter, pair))
-        self._group = math.gcd(self._group, *(attempt.records[at].part.rows for at in pair))
+    def cover(self, traits: Iterable[Hashable], checked: Iterable[Record]) -> None:
+        self._seen.update(traits)
+        self._group = math.gcd(self._group, *(record.part.rows for record in checked))
 
     def _traits(self, records: Mapping[int, Record], cutter: Cutter) -> Iterator[tuple]:
         numbers = list(records)
@@ -82,6 +78,10 @@ class Coverage:
             yield from uneven(("tally", place), list(counts))
         for name, padding in self._paddings(cutter):
             yield from uneven(name, [padding[at] for at in numbers])
+        for *rival, gaps in self._weigher.rivals(list(records.values())):
+            # In half precision, it may take a wider gap to tell two rules apart.
+            ranked = [at for _, at in sorted(zip(gaps, numbers, strict=True))]
+            yield (*rival, math.frexp(max(gaps))[1]), ranked[0], ranked[-1]
         if min(rows) < max(rows):
             yield "rows", numbers[rows.index(min(rows))], numbers[rows.index(max(rows))]
         for at, size in zip(numbers, rows, strict=True):

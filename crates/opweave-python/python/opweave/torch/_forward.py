@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,6 +34,8 @@ from opweave.torch._weights import Weights
 
 # After these, it does not matter what their first argument held.
 _OVERWRITING = {"fill_", "zero_", "copy_", "normal_", "uniform_", "bernoulli_", "__setitem__"}
+# Python turns a comparison round if its right side is of a subclass, as a ghost is.
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "__eq__": "__eq__", "ne": "ne"}
 _DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 # Stands for the call of the loss, where a stage ends if the model returns.
 _LOSS = "loss"
@@ -177,6 +180,9 @@ class Pass(TorchFunctionMode):
         if self._replay is not None and self._replays(name):
             if name in _OVERWRITING and args:
                 numbering.ignore_values(args[0])
+            if name in _MIRRORED and type(args[0]) is _tape.Ghost:
+                with suppress(SplitError):
+                    return self._take(_MIRRORED[name], *numbering.describe(args[::-1], kwargs))[0]
             result = self._take(name, *numbering.describe(args, kwargs))[0]
             return func(*args, **kwargs) if result is _tape.RUN else result
         if self._stage and func in _DIFFERENTIATING:
@@ -371,10 +377,8 @@ class Pass(TorchFunctionMode):
             labels = [label._replace(routed=tensor in routing) for label, tensor in pairs]
         draws = self._setting.journal.draws(self._earlier.draws)
         # After a survey, later stages have ended before, and need not ask.
-        aliases, by_chance = (
-            numbering.aliases(labels),
-            self._attempt.watched and self._is_by_chance(),
-        )
+        by_chance = self._attempt.watched and self._is_by_chance()
+        aliases = numbering.aliases(labels)
         header = _Header(self._tape[:], what, numbering.count, aliases, by_chance, draws)
         self._handover = Handover(header, labels, tensors)
         self._setting.ended.add(self._stage)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 import torch
 
+from opweave.torch import _private
 from opweave.torch._released import is_released
 from opweave.torch._weights import HAS_GRADIENT, Weights
 
@@ -13,8 +16,12 @@ from opweave.torch._weights import HAS_GRADIENT, Weights
 class Gradients:
     """Of the model's parameters, and of *guests*: other tensors that learn, such as a loss's."""
 
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
+    def __init__(self, weights: Weights, delays_hooks: bool) -> None:
+        self._weights, self._delays_hooks = weights, delays_hooks
+        # A parameter's hooks are for the batch's gradient, so they wait for it: each dict of them,
+        # and what it held.
+        self._hooks: list[tuple[torch.Tensor, bool, Any, dict[Any, Any]]] = []
+        self._due: list[Callable[[], Any]] = []
         self._held: dict[str, torch.Tensor] = {}
         self._guests: dict[str, torch.Tensor] = {}
         self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -36,6 +43,11 @@ class Gradients:
         }
         self._earlier = list(self._present().values())
         self.clear()
+        for tensor in (*self._held.values(), *self._guests.values()) if self._delays_hooks else ():
+            for is_afterwards, hooks in enumerate(_private.hooks_of(tensor)):
+                if hooks:
+                    self._hooks.append((tensor, bool(is_afterwards), hooks, dict(hooks)))
+                    hooks.clear()
 
     def clear(self) -> None:
         for tensor, _ in self._present().values():
@@ -74,6 +86,15 @@ class Gradients:
             assert tensor is not None
             self._add_up(tensor, tensor.nbytes, list(group.ranks), "host")
 
+    def call_hooks(self) -> None:
+        """On the complete gradients. Those that come after accumulation run in `put_back`."""
+        for tensor, is_afterwards, _, hooks in self._hooks:
+            for hook in hooks.values() if tensor.grad is not None else ():
+                if is_afterwards:
+                    self._due.append(partial(hook, tensor))
+                elif (changed := hook(tensor.grad)) is not None:
+                    tensor.grad = changed.detach()
+
     def put_back(self) -> None:
         """Adds the step's gradients to the earlier ones."""
         for tensor, earlier in self._earlier:
@@ -82,7 +103,13 @@ class Gradients:
                 if own is not None and earlier.is_sparse and not own.is_sparse:
                     earlier = earlier.to_dense()
                 tensor.grad = earlier if own is None else earlier.add_(own)
+        for _, _, hooks, held in self._hooks:
+            hooks.update(held)
+        due, self._due, self._hooks = self._due, [], []
         self._held, self._guests, self._earlier = {}, {}, []
+        with torch.no_grad():
+            for call in due:
+                call()
 
     def _add_up(self, tensor: torch.Tensor, size: int, ranks: list[int], transport: str) -> None:
         group, gradient = self._weights.group, None

@@ -8,6 +8,7 @@ list of statistics, is carried on from one microbatch to the next.
 
 from __future__ import annotations
 
+import types
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -108,7 +109,7 @@ class Journal:
     def carries(self, change: Change) -> bool:
         return (
             self.per_microbatch
-            or (root_of(change) != "model" and not isinstance(change.place, Generator))
+            or root_of(change) not in ("model", "loss")
             or change.topic in self.accumulating
             or self.reach.is_tally(change)
         )
@@ -195,11 +196,24 @@ def plainly(change: Change) -> list[Any] | None:
 def accumulating(whole: Mapping[str, Change], part: Collection[Change]) -> set[str]:
     """The topics of the slots that a part of a batch leaves otherwise than the whole does."""
     parts = {change.name: change for change in part}
-    return {
-        change.topic
-        for name, change in (parts | dict(whole)).items()
+    every = parts | dict(whole)
+    differing = [
+        change
+        for name, change in every.items()
         if name not in whole or name not in parts or not alike(whole[name].new, parts[name].new)
-    }
+    ]
+    # A meter's count of calls goes with its sum, or their quotient would be no mean.
+    meters = {_meter(one) for one in differing if isinstance(one.new, float | torch.Tensor)}
+    counts = (change for change in every.values() if _meter(change) in meters - {None})
+    return {change.topic for change in (*differing, *counts)}
+
+
+def _meter(change: Change) -> str | None:
+    """What has the slot, unless it is a module. A closure's variables count as one object's."""
+    holder, path = change.place.holder, change.place.path
+    if isinstance(holder, dict) and (CHILDREN in holder or path.endswith(WEIGHTS)):
+        return None
+    return path.rpartition(".")[0] if isinstance(holder, types.CellType) else path
 
 
 def alike(one: Any, other: Any) -> bool:

@@ -20,17 +20,22 @@ from opweave.torch._terms import Terms
 class Observer(TorchFunctionMode):
     """One microbatch in one stage. Only the last stage has `terms`."""
 
-    def __init__(self, names: set[str], steady: bool, is_last: bool) -> None:
+    def __init__(
+        self, names: set[str], steady: bool, is_last: bool, repeat: _steady.Repeat | None = None
+    ) -> None:
         self.routing = Routing() if steady else None
         self.terms = Terms(self.routing) if is_last else None
-        self._names = names
+        # The types that its operations compute in, if it is steady.
+        self.types: set[torch.dtype] = set()
+        self._names, self._repeat = names, repeat
 
     def call(
         self, func: Any, name: str, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor]
     ) -> Any:
         self._names.add(name)
         if self.routing is not None:
-            func = partial(self.routing.call, _steady.steadied(func, name), name)
+            self.types.update(tensor.dtype for tensor in tensors)
+            func = partial(self.routing.call, _steady.steadied(func, name, self._repeat), name)
         if self.terms is None:
             return func(*args, **kwargs)
         return self.terms.call(func, name, args, kwargs, tensors)

@@ -107,7 +107,7 @@ class Pipeline:
         settings = {"split": split, "microbatches": microbatches, "schedule": schedule.lower()}
         weights.distribute(self._agree(settings | {"per_microbatch": per_microbatch}))
 
-        # A loss that is a module is a part of the model. A function's state is only the script's.
+        # A loss that is a module is a part of the model. A function's state stays on its rank.
         roots = {"model": model, "model.<loss>" if isinstance(loss, nn.Module) else "loss": loss}
         hooks = _private.global_hooks() if isinstance(layout, Layout) else {}
         reach = Reach(roots | hooks, packages_of(model))
@@ -174,15 +174,17 @@ class Pipeline:
         `input` is the model's argument, a tuple of them, or a dict of keyword arguments like
         `kwargs`. Every tensor with as many rows as the first is cut into microbatches.
         """
+        cutter = self._cutter(input, target, kwargs)
         with self._caches.off():
-            loss = self._steps.run(self._cutter(input, target, kwargs), backward=True)
+            loss = self._steps.run(cutter, backward=True)
         self._optimizers.join_scalers(self._trials.journal.latest().found.values())
         return loss
 
     def evaluate(self, input: Any, target: Any = None, **kwargs: Any) -> float:
         """The loss of one batch, in `eval` mode and without gradients."""
+        cutter = self._cutter(input, target, kwargs)
         with eval_mode(self._model), self._caches.off():
-            return self._steps.run(self._cutter(input, target, kwargs), backward=False)
+            return self._steps.run(cutter, backward=False)
 
     def verify(
         self, input: Any, target: Any = None, *, tolerance: float | None = None, **kwargs: Any
@@ -192,8 +194,8 @@ class Pipeline:
         Rank 0 needs room for the whole model and batch. Nothing changes, not even a random state.
         `tolerance` is relative, and by default 3.5e-4 for float32 on the CPU.
         """
+        cutter = self._cutter(input, target, kwargs)
         with self._caches.off():
-            cutter = self._cutter(input, target, kwargs)
             return verify(self._steps, self._loss, cutter, tolerance)
 
     def clip_grad_norm_(
@@ -260,7 +262,7 @@ class Pipeline:
     def _cutter(self, input: Any, target: Any, kwargs: dict[str, Any]) -> Cutter:
         self._weights.check_loaded()
         batch = batch_of(input, target, kwargs)
-        batch = Batch(batch.args, self._caches.keywords | batch.kwargs, batch.target)
+        batch = Batch(batch.args, self._caches.with_keywords(batch.kwargs), batch.target)
         filled = self._steps.filled
         return Cutter(batch, self._microbatches, self._cut, self._whole, self.device, filled)
 

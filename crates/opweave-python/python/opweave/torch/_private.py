@@ -63,6 +63,11 @@ def set_version(tensor: torch.Tensor, number: int) -> None:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
 
 
+def hooks_of(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """The dicts of those that change its gradient, and of those that run once it has one."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
 def as_subclass(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     return torch.Tensor._make_subclass(kind, tensor)
 

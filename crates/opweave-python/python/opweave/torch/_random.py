@@ -38,11 +38,11 @@ class Randomness:
             _draw(torch.default_generator)
 
     @contextmanager
-    def of(self, stage: int, microbatch: int) -> Iterator[None]:
+    def of(self, stage: int, microbatch: int, salt: int = 0) -> Iterator[None]:
         """Within it, draws depend on neither the schedule nor how often the step is run."""
         with TURN:
             states = [generator.get_state() for generator in self._generators]
-            seed = hash((self._seed, stage, microbatch)) % 2**63
+            seed = hash((self._seed, stage, microbatch, salt)) % 2**63
             self._seeded = [one.manual_seed(seed).get_state() for one in self._generators]
             try:
                 yield

@@ -49,7 +49,8 @@ class _Released:
                 raise SplitError(
                     f"`{weight}` is used in a stage whose rank does not hold it\n"
                     "hint: the modules of a Sequential or ModuleList that is split must run "
-                    "once, in order, and any other weight in the stages that first used it"
+                    "once, in order, and any other weight in the stages that first used it. For a "
+                    "penalty on all weights, use the optimizer's `weight_decay`"
                 )
             args = (torch.empty(shape, device="meta"), *args[1:])
         # A parameter's own way, which is a plain tensor's.

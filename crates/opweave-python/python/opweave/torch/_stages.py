@@ -106,8 +106,8 @@ class Stages:
     def _compute(
         self, attempt: Attempt, stage: int, number: int, part: Part, received: Handover
     ) -> Any:
-        observer = Observer(attempt.names, attempt.steady, stage == self._last)
-        with self._randomness.of(stage, number):
+        observer = attempt.observer(number, is_last=stage == self._last)
+        with self._randomness.of(stage, number, attempt.salt):
             self._journal.enter(stage)
             self._backups.enter()
             _released.state.in_forward = True
@@ -122,6 +122,7 @@ class Stages:
             return attempt.digest, None
         if observer.routing is not None:
             attempt.choices += observer.routing.choices
+            attempt.types |= observer.types
             attempt.has_queues |= observer.routing.has_queues
         if observer.terms is not None:
             outputs = self._weigh(attempt, number, part, observer, result)
@@ -161,7 +162,7 @@ class Stages:
 
     def _weights(self, stage: int, number: int) -> None:
         if (graph := self._graphs.pop((stage, number), None)) and not self._attempt.is_spoiled:
-            with self._as_in_forward():
+            with self._as_in_forward(number):
                 graph.weights()
 
     def _go_back(
@@ -174,11 +175,11 @@ class Stages:
             return None
         if not self._attempt.watched:
             return how(graph, gradients)
-        with self._as_in_forward():
+        with self._as_in_forward(number):
             return how(graph, gradients)
 
     @contextmanager
-    def _as_in_forward(self) -> Iterator[None]:
+    def _as_in_forward(self, number: int) -> Iterator[None]:
         """A watched attempt's checkpoints are computed again as they were the first time."""
         with ExitStack() as stack:
             if self._attempt.watched:
@@ -186,7 +187,7 @@ class Stages:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 self._journal.watch()
                 stack.callback(self._journal.leave)
-                stack.enter_context(Observer(set(), self._attempt.steady, False))
+                stack.enter_context(self._attempt.observer(number, is_last=False))
             yield
 
 

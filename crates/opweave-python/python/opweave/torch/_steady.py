@@ -6,6 +6,7 @@ too, but would hide all else that a model does only in training.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,8 +19,8 @@ _WITH_DROPOUT = {
     *("scaled_dot_product_attention", "multi_head_attention_forward"),
     *("lstm", "gru", "rnn_tanh", "rnn_relu"),
 }
-# What each draw gives. Layers that are dropped at random are kept.
-_DRAWS: dict[str, Callable[..., float]] = {
+# What a draw gives where it need not vary. Layers that are dropped at random are kept.
+_CONSTANTS: dict[str, Callable[..., float]] = {
     **dict.fromkeys(("rand", "rand_like"), lambda *_: 0.75),
     **dict.fromkeys(("randn", "randn_like"), lambda *_: 0.5),
     **dict.fromkeys(("bernoulli", "bernoulli_"), lambda *_: 1),
@@ -27,17 +28,29 @@ _DRAWS: dict[str, Callable[..., float]] = {
     "uniform_": lambda low=0.0, high=1.0: low + 0.75 * (high - low),
     "normal_": lambda mean=0.0, spread=1.0: mean + 0.5 * spread,
 }
+_DRAWING = re.compile(
+    r"rand|bernoulli|normal_?$|uniform_$|multinomial|poisson|binomial|sample_|"
+    r"standard_gamma$|(exponential|geometric|cauchy)_$"
+)
+
+# Overwrites what an operation of this name and these arguments has drawn.
+Repeat = Callable[[str, tuple[Any, ...], torch.Tensor], None]
 
 
-def steadied(func: Any, name: str) -> Any:
+def steadied(func: Any, name: str, repeat: Repeat | None) -> Any:
+    """Without `repeat`, the draws that have a constant give it, and the others stay random."""
     if "dropout" in name and not name.startswith(("_", "native")):
         return lambda input, *_, **__: input
     if name in _WITH_DROPOUT:
         return partial(_without_dropout, func)
     if func is F.batch_norm:
         return _by_row
-    if name in _DRAWS or name == "randperm":
-        return partial(_draw, func, name)
+    if func is F.gumbel_softmax:
+        return lambda logits, tau, dim, **_: (logits / tau).softmax(dim)
+    if func is F.rrelu:
+        return lambda *args, **kwargs: func(*args, **kwargs | {"training": False})
+    if name in _CONSTANTS or name == "randperm" or (repeat and _DRAWING.search(name)):
+        return partial(_draw, func, name, repeat)
     return func
 
 
@@ -60,13 +73,27 @@ def _by_row(input: torch.Tensor, *statistics: Any, **options: Any) -> torch.Tens
     return result.to(input.dtype)
 
 
-def _draw(func: Any, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _draw(func: Any, name: str, repeat: Repeat | None, *args: Any, **kwargs: Any) -> Any:
     # The generators stay as they are, so that they show the draws that nothing here knows of.
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus):
         result = func(*args, **kwargs)
-    with torch.no_grad():
-        if name == "randperm":
-            return result.copy_(torch.arange(len(result)).flip(0))
+    if not isinstance(result, torch.Tensor):
+        return result
+    if name == "randperm":
+        result.data.copy_(torch.arange(len(result)).roll(1))
+    elif repeat is not None and (result.dim() or name not in _CONSTANTS):
+        # Such as the probabilities. If they differ, so must the result.
+        given = [] if name.endswith(("_", "_like")) else list(filter(torch.is_tensor, args))
+        if all(_is_as_before(repeat, f"{name} {at}", one) for at, one in enumerate(given)):
+            repeat(name, args, result)
+    else:
         numbers = [value for value in (*args, *kwargs.values()) if type(value) in (int, float)]
-        return result.fill_(_DRAWS[name](*numbers))
+        result.data.fill_(_CONSTANTS[name](*numbers))
+    return result
+
+
+def _is_as_before(repeat: Repeat, name: str, tensor: torch.Tensor) -> bool:
+    now = tensor.detach().float().nan_to_num()
+    repeat(name, (), before := now.clone())
+    return bool((now - before).norm() <= 0.05 * before.norm())

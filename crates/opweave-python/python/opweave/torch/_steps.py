@@ -7,8 +7,10 @@ first *surveyed*: run forward only, with every operation watched, then checked, 
 from __future__ import annotations
 
 import contextlib
+import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -27,6 +29,8 @@ from opweave.torch._weighing import Weigher
 _ATTEMPTS = 24
 # In so many steps, so many microbatches are checked together, without gradients.
 _FIRST_STEPS, _WIDE = 3, 4
+# How often a check is repeated with other random numbers, for a trait that it has not shown.
+_DRAWS = 4
 
 
 @dataclass(slots=True)
@@ -34,9 +38,9 @@ class Kind:
     """What is known of the batches that have the same arguments, in one mode of the model."""
 
     weigher: Weigher
+    coverage: Coverage
     cuts_lists: bool = True
     is_whole: bool = False
-    coverage: Coverage = field(default_factory=Coverage)
     is_surveyed: bool = False
     steps: int = 0
     is_noisy: bool = False
@@ -69,30 +73,35 @@ class Steps:
     def find(self, cutter: Cutter, backward: bool, steady: bool) -> tuple[Kind, Outcome]:
         """Within `Trials.step`. The attempt that is right is neither kept nor undone."""
         key = backward, steady, self.trials.weights.model.training, cutter.kind
-        # After an error, nothing that was known of the kind is trusted.
-        if kind := self._kinds.pop(key, None):
-            outcome = self._attempts(kind, cutter, backward, steady)
-            self._kinds[key] = kind
-            return kind, outcome
+        try:
+            # After an error, nothing that was known of the kind is trusted.
+            if kind := self._kinds.pop(key, None):
+                outcome = self._attempts(kind, cutter, backward, steady)
+            else:
+                kind, outcome = self._first_attempts(cutter, backward, steady)
+        except TaskError as error:
+            if cutter.parts > 1 and not hasattr(error, "__notes__"):
+                error.add_note(f"If the model fails only on a part of the batch:\n{WAYS_OUT}")
+            raise
+        self._kinds[key] = kind
+        return kind, outcome
+
+    def _first_attempts(self, cutter: Cutter, backward: bool, steady: bool) -> tuple[Kind, Outcome]:
         # Only trying shows whether a list has an item for each row, or an object is a cache.
         ways: list[dict[str, Any]] = [{}, *[{"cuts_lists": False}] * cutter.has_lists]
         ways += [{"is_whole": True}] * (bool(cutter.objects) and not backward)
         errors = []
         for way in ways if cutter.parts > 1 else [{}]:
-            kind = Kind(Weigher(self.fixed_rule), **way)
+            kind = Kind(weigher := Weigher(self.fixed_rule), Coverage(weigher), **way)
             try:
                 outcome = self._attempts(kind, cutter, backward, steady)
             except (CutError, TaskError) as error:
                 errors.append(error)
             else:
                 if not kind.is_whole or Found.CHANGED_OBJECT in outcome.found:
-                    self._kinds[key] = kind
                     return kind, outcome
             self.trials.undo()
-        first = errors[0]
-        if isinstance(first, TaskError) and cutter.parts > 1 and not hasattr(first, "__notes__"):
-            first.add_note(f"If the model fails only on a part of the batch:\n{WAYS_OUT}")
-        raise first
+        raise errors[0]
 
     def _attempts(self, kind: Kind, cutter: Cutter, backward: bool, steady: bool) -> Outcome:
         trials = self.trials
@@ -142,28 +151,38 @@ class Steps:
         is_new = kind.coverage.note(attempt.names, topics, set(outcome.changed), switches)
         if is_new or self.fixed_rule or len(attempt.records) < 2:
             return is_new
-        return not waived.issuperset(kind.coverage.traits(attempt, cutter))
+        return not waived.issuperset(kind.coverage.traits(attempt.records, cutter))
 
     def _check(self, kind: Kind, cutter: Cutter, survey: Attempt, waived: set[Hashable]) -> bool:
         """Checks pairs until they have shown all the survey's traits. Says if any could tell."""
         trials, coverage = self.trials, kind.coverage
-        is_last, is_first = trials.group.rank == trials.last_rank, True
-        has_told = False
-        while True:
-            traits = coverage.traits(survey, cutter) if is_last else {}
+        is_last, has_told = trials.group.rank == trials.last_rank, False
+        tries: Counter[Hashable] = Counter()
+        for number in itertools.count():
+            traits = coverage.traits(survey.records, cutter) if is_last else {}
             trait = next((trait for trait in traits if trait not in waived), None)
-            pair = traits.get(trait, (0, 1) if is_first else None)
+            pair = traits.get(trait, None if number else (0, 1))
             if (pair := trials.group.share(pair, trials.last_rank)) is None:
-                return has_told
-            check, is_first = Check(trials, cutter, kind.weigher, pair), False
+                break
+            check = Check(trials, cutter, kind.weigher, pair, salt=number)
             could_tell = check.run()
             has_told |= could_tell
             kind.is_noisy |= check.is_noisy
             kind.has_queues |= check.has_queues
             if is_last:
-                waived.update(coverage.traits(survey, cutter, pair), [trait])
+                tries[trait] += 1
+                records = {at: survey.records[at] for at in pair}
+                shown = {trait, *coverage.traits(records, cutter)}
+                if check.is_by_chance and tries[trait] < _DRAWS:
+                    # With other random numbers, such as an empty mask, it may have shown less.
+                    own = dict(zip(pair, check.records, strict=False))
+                    shown = (
+                        {*coverage.traits(own, cutter)} if could_tell and len(own) > 1 else set()
+                    )
+                waived |= shown
                 if could_tell:
-                    coverage.cover(survey, cutter, pair)
+                    coverage.cover(shown, records.values())
+        return has_told
 
     def _check_widely(self, cutter: Cutter, step: int) -> None:
         """Two microbatches can agree by luck, as on which of their rows are the hardest."""
@@ -171,7 +190,9 @@ class Steps:
         if present > 1:
             numbers = sorted({(step * _WIDE + at) % present for at in range(_WIDE)})
             # It only adds to the other checks, so it may fail for want of memory or gradients.
-            with torch.no_grad(), contextlib.suppress(TaskError):
+            # Autocast is off, whose rounding would hide a small difference.
+            precisely = torch.autocast(self.trials.weights.device.type, enabled=False)
+            with torch.no_grad(), precisely, contextlib.suppress(TaskError):
                 Check(self.trials, cutter, Weigher(None), numbers).run()
             self.trials.undo()
 

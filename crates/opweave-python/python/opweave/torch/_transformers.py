@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from opweave._errors import UsageError
 from opweave.torch._weights import Weight, Weights
 
 
@@ -21,7 +22,18 @@ class Caches:
         configs = (vars(module).get("config") for module in model.modules())
         self._settings = list({id(one): vars(one) for one in configs if _has_cache(one)}.values())
         takes_it = "use_cache" in inspect.signature(model.forward).parameters
-        self.keywords = {"use_cache": False} if takes_it and hasattr(model, "config") else {}
+        self._keywords = {"use_cache": False} if takes_it and hasattr(model, "config") else {}
+
+    def with_keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        positions: Any = kwargs.get("position_ids")
+        is_open = kwargs.get("attention_mask") is None and kwargs.get("use_cache") is None
+        is_on = any(settings["use_cache"] for settings in self._settings)
+        if is_on and is_open and torch.is_tensor(positions) and (positions.diff() != 1).any():
+            raise UsageError(
+                "`position_ids` packs several documents into a row, which this model keeps apart "
+                "only without its cache\nhint: pass `use_cache=False`, as one process needs too"
+            )
+        return self._keywords | kwargs
 
     @contextmanager
     def off(self) -> Iterator[None]:

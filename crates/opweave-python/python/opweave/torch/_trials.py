@@ -46,6 +46,9 @@ class Found(enum.IntFlag):
     # Routers have let tokens queue for experts, or made so many choices that some are close.
     QUEUES = enum.auto()
     CLOSE_CHOICES = enum.auto()
+    # It has computed in float16, or in bfloat16.
+    HALF = enum.auto()
+    BFLOAT = enum.auto()
     # The model has changed: anything, a list or dict among its arguments, a microbatch's copy of
     # one, or another object among them.
     CHANGES = enum.auto()
@@ -94,7 +97,7 @@ class Trials:
     ) -> None:
         self.weights, self.group, self.splitter = weights, weights.group, splitter
         self.journal, self.backups, self.randomness = journal, backups, randomness
-        self.gradients = Gradients(weights)
+        self.gradients = Gradients(weights, splitter.replays and not journal.per_microbatch)
         self.last_rank = weights.rank_of[-1]
         # The runs with and without backward passes.
         self.runs: dict[bool, InStep] = {}
@@ -181,6 +184,7 @@ class Trials:
         self.backups.forget()
         if backward:
             self.complete_gradients(outcome)
+            self.gradients.call_hooks()
             if Found.OVERRUN not in outcome.found:
                 self.weights.settle()
             if Found.DRAWS in outcome.found:
@@ -203,6 +207,8 @@ class Trials:
         outcome.changes, outcome.changed = self.journal.changes(), self.backups.changed()
         found = Found.DRAWS * attempt.drew | Found.OVERRUN * attempt.overran
         found |= Found.QUEUES * attempt.has_queues | Found.CLOSE_CHOICES * (attempt.choices > _MANY)
+        found |= Found.HALF * (torch.float16 in attempt.types)
+        found |= Found.BFLOAT * (torch.bfloat16 in attempt.types)
         loss = factor = math.nan
         try:
             found |= self._take_stock(attempt, outcome)

@@ -39,14 +39,14 @@ def verify(steps: Steps, loss: Loss, cutter: Cutter, tolerance: float | None) ->
     """Both sides run in the model's own mode, but steadily: see `_steady`."""
     weights = steps.trials.weights
     try:
-        result = _compare(steps, loss, cutter, in_eval_mode=False)
+        result, found = _compare(steps, loss, cutter, in_eval_mode=False)
         if result is None:
             with eval_mode(weights.model):
-                result = _compare(steps, loss, cutter, in_eval_mode=True)
+                result, found = _compare(steps, loss, cutter, in_eval_mode=True)
     except CutError as error:
         raise VerifyError(str(error)) from error
     assert result is not None
-    tolerance = rounding(weights) if tolerance is None else tolerance
+    tolerance = rounding(weights, found) if tolerance is None else tolerance
     if max(result.loss_error, result.gradient_error) > tolerance:
         raise VerifyError(
             f"the loss differs from the unsplit model's by {result.loss_error:.1e}, and the "
@@ -56,15 +56,18 @@ def verify(steps: Steps, loss: Loss, cutter: Cutter, tolerance: float | None) ->
     return result
 
 
-def _compare(steps: Steps, loss: Loss, cutter: Cutter, in_eval_mode: bool) -> Verified | None:
+def _compare(
+    steps: Steps, loss: Loss, cutter: Cutter, in_eval_mode: bool
+) -> tuple[Verified | None, Found]:
     """`None` if the model draws random numbers that could not be taken out."""
     trials = steps.trials
     weights, group = trials.weights, trials.group
     with trials.step(cutter, backward=True):
         kind, outcome = steps.find(cutter, backward=True, steady=True)
-        if (kind.is_noisy or Found.DRAWS in outcome.found) and not in_eval_mode:
+        is_noisy = kind.is_noisy or Found.DRAWS in outcome.found or math.isnan(outcome.loss)
+        if is_noisy and not in_eval_mode:
             trials.undo()
-            return None
+            return None, outcome.found
         trials.complete_gradients(outcome)
         trials.undo(but_gradients=True)
         learning = (one for one in weights.all if one.is_parameter and one.tensor.requires_grad)
@@ -95,7 +98,7 @@ def _compare(steps: Steps, loss: Loss, cutter: Cutter, in_eval_mode: bool) -> Ve
         "gradient_error": errors[worst] if worst else 0.0,
         "worst": worst,
     }
-    return Verified(**group.share(found), in_eval_mode=in_eval_mode)
+    return Verified(**group.share(found), in_eval_mode=in_eval_mode), outcome.found
 
 
 class _Unsplit(nn.Module):

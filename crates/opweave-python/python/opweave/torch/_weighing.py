@@ -9,7 +9,7 @@ the gradients are corrected at the end. Otherwise the step is run again with the
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ _RULES = {
     "number": ("rows", "sum"),
     "other": ("count", "rows", "labels", "tally", "sum"),
 }
+# The operation that made a term does not tell which of these it keeps to.
+_GUESSES, _SAME_WEIGHT = ("rows", "labels", "tally"), 0.01
 # An estimate that is further off could overflow, or vanish, in half precision.
 _FURTHEST = 16.0
 
@@ -93,6 +95,15 @@ class Weighting(NamedTuple):
         return not any(term.has_gradient and record.basis(rule, term) for term, rule in pairs)
 
 
+class Rival(NamedTuple):
+    """Another rule for a term, and by how much each microbatch's share would be smaller."""
+
+    shape: str
+    at: int
+    rule: str
+    gaps: list[float]
+
+
 class Weigher:
     """For one kind of batch: the rules that each term has kept to, by the shape of its formula."""
 
@@ -101,18 +112,33 @@ class Weigher:
 
     def weigh(self, records: Sequence[Record], times: float = 1.0) -> Weighting | None:
         """For a batch of these microbatches, each `times` over. `None` if no rules are known."""
-        shape = records[0].formula.shape
         if len(records) == 1 and times == 1 and not any(t.routed for t in records[0].formula.terms):
             return Weighting("", ["sum"], [1.0], records[0].whole.terms[0].value)
-        if not self._knows(shape) or any(one.formula.shape != shape for one in records):
-            shape = ""
-        if not self._knows(shape):
+        if not self._knows(shape := self._shape_of(records)):
             return None
         rules = [candidates[0] for candidates in self.rules[shape]]
         totals = [_total(rule, records, shape, at, times) for at, rule in enumerate(rules)]
         loss, slopes = records[0].in_shape(shape).evaluate([value for value, _ in totals])
         factors = [s / by if by else 0.0 for s, (_, by) in zip(slopes, totals, strict=True)]
         return Weighting(shape, rules, factors, loss)
+
+    def rivals(self, records: Sequence[Record]) -> Iterator[Rival]:
+        """Rules that the values could not rule out, and that would weigh these otherwise."""
+        shape = self._shape_of(records)
+        for at, (first, *others) in enumerate(self.rules[shape] if self._knows(shape) else ()):
+            terms = [record.in_shape(shape).terms[at] for record in records]
+            for rule in others if first in _GUESSES and terms[0].has_gradient else ():
+                ours, theirs = (_shares(one, records, terms) for one in (first, rule))
+                gaps = [one - other for one, other in zip(ours, theirs, strict=True)]
+                if rule in _GUESSES and max(gaps) * len(gaps) > _SAME_WEIGHT:
+                    yield Rival(shape, at, rule, gaps)
+
+    def prefer(self, rival: Rival) -> None:
+        self.drop(rival)
+        self.rules[rival.shape][rival.at].insert(0, rival.rule)
+
+    def drop(self, rival: Rival) -> None:
+        self.rules[rival.shape][rival.at].remove(rival.rule)
 
     def is_bare_sum(self, formula: Formula) -> bool:
         """`loss` is to return a mean. So a sum has to be asked for, or it may be an oversight."""
@@ -149,6 +175,11 @@ class Weigher:
             if one and any(not kept and term.kind != "number" for term, kept in pairs):
                 return False
         return found
+
+    def _shape_of(self, records: Sequence[Record]) -> str:
+        shape = records[0].formula.shape
+        is_shared = all(record.formula.shape == shape for record in records)
+        return shape if is_shared and self._knows(shape) else ""
 
     def _knows(self, shape: str) -> bool:
         return shape in self.rules and all(self.rules[shape])
@@ -223,6 +254,11 @@ def _fitting(
         good = 4 * min(errors[rule] for rule in kept) + allowed / 100
         kept.sort(key=lambda rule: errors[rule] > good)
     return kept
+
+
+def _shares(rule: str, records: Sequence[Record], terms: Sequence[Term]) -> list[float]:
+    bases = [record.basis(rule, term) for record, term in zip(records, terms, strict=True)]
+    return [basis / (sum(bases) or 1) for basis in bases]
 
 
 def _total(
