@@ -151,6 +151,39 @@ def test_mixing_that_begins_later_is_refused_then():
 
 
 @on_processes()
+def test_mixing_that_only_large_values_set_off_is_refused_then():
+    model, batches = (
+        Net(lambda net, x: plain(net, x / x.abs().max().clamp(min=5))),
+        vectors(*[8] * 6),
+    )
+    assert_trains_alike(model, SPLIT, F.mse_loss, batches)
+    batches[5][0][0, 0] = 20
+    assert_refused("cannot be cut", model, SPLIT, F.mse_loss, batches)
+
+
+@on_processes()
+def test_a_mask_stays_whole_when_its_length_comes_to_be_the_rows():
+    layer = nn.TransformerEncoderLayer(6, 2, 8, dropout=0.0, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    causal = nn.Transformer.generate_square_subsequent_mask
+    batches = [(*torch.randn(2, 8, length, 6), {"mask": causal(length)}) for length in (5, 8, 7, 8)]
+    assert_trains_alike(model, ["layers.1"], F.mse_loss, batches)
+
+
+@on_processes()
+def test_a_list_of_targets_with_a_loss_over_all_their_items():
+    def loss(output, boxes):
+        each = ((row - box).square().sum() for row, box in zip(output, boxes, strict=True))
+        return sum(each) / sum(map(len, boxes))
+
+    batches = [
+        (torch.randn(8, 6), [torch.randn(n % 3 + 1, 6) for n in range(k, k + 8)], {})
+        for k in range(3)
+    ]
+    assert_trains_alike(Net(plain), SPLIT, loss, batches)
+
+
+@on_processes()
 def test_a_refusal_is_not_forgotten():
     model, [(x, y, _)] = Net(plain, Centers), vectors(8)
     pipe = Pipeline(model, SPLIT, F.mse_loss)

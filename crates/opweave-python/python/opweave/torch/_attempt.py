@@ -52,6 +52,8 @@ class Attempt:
     choices: int = 0
     has_queues: bool = False
     types: set[torch.dtype] = field(default_factory=set)
+    # In a check: the statistics that have flowed back into the rows.
+    fed_back: list[float] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
     # On the last stage's rank: each microbatch's loss, and those that had to go without weights.
     records: dict[int, Record] = field(default_factory=dict)

@@ -80,6 +80,8 @@ class Cutter:
         # Most likely different for ranks that were given different batches.
         self.digest = 0
         self.tensors: list[torch.Tensor] = []
+        # The `id`s of those that are not to be cut.
+        self.uncut: set[int] = set()
         if filled:
             batch = _each(batch, lambda one: _Box(one) if id(one) in map(id, filled) else one)
         self._batch = batch = batch.map(lambda tensor: self._take(tensor, device))
@@ -100,6 +102,14 @@ class Cutter:
             ),
             self._kind(batch.target),
         )
+
+    @property
+    def outline(self) -> Any:
+        """The same for batches that differ only in their tensors' lengths."""
+        return *self._batch.kwargs, *((tensor.dtype, tensor.dim()) for tensor in self.tensors)
+
+    def whole_tensors(self) -> set[int]:
+        return {place for place, one in enumerate(self.tensors) if self._dim_of(one) is None}
 
     def as_one(self) -> Part:
         return _part(self._batch, self.rows)
@@ -167,7 +177,7 @@ class Cutter:
 
     def _dim_of(self, tensor: torch.Tensor) -> int | None:
         """Beside a sequence-first input, masks and labels often have their rows first."""
-        shape = tensor.shape
+        shape = () if id(tensor) in self.uncut else tensor.shape
         if self._dim < len(shape) and shape[self._dim] == self.rows:
             return self._dim
         return 0 if shape and shape[0] == self.rows else None

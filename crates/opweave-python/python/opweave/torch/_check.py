@@ -57,7 +57,8 @@ class Check:
         self._is_last = trials.group.rank == trials.last_rank
         # Whether the model draws random numbers for its rows, and some that cannot be repeated.
         self.is_by_chance = self.is_noisy = False
-        self.has_queues = False
+        # Whether rows may mix for other data, though they do not for these.
+        self.may_mix = False
         # On the last stage's rank, those of the microbatches apart.
         self.records: list[Record] = []
 
@@ -74,13 +75,18 @@ class Check:
         self._draws = Draws()
         attempt, whole = self._make(weigher, [0])
         self._rounding, problem = rounding(self._trials.weights, whole.found), None
-        self.has_queues |= Found.QUEUES in whole.found
         if Found.CHANGES in whole.found:
             self._classify(whole, [self._make(weigher, [part])[1] for part in self._apart])
         apart, outcome = self._make(weigher, self._apart)
-        draws = group.gather((bool(self._draws), self._draws.is_unmatched))
-        self.is_by_chance |= any(drew for drew, _ in draws)
-        self.is_noisy |= Found.DRAWS in whole.found or any(unmatched for _, unmatched in draws)
+        feeds_back = any(
+            not any(math.isclose(one, other, rel_tol=self._rounding) for other in attempt.fed_back)
+            for one in filter(math.isfinite, apart.fed_back)
+        )
+        own = bool(self._draws), self._draws.is_unmatched, feeds_back
+        drew, is_unmatched, feeds_back = map(any, zip(*group.gather(own), strict=True))
+        self.is_by_chance |= drew
+        self.is_noisy |= is_unmatched or Found.DRAWS in whole.found
+        self.may_mix |= feeds_back or Found.QUEUES in whole.found
         if not (self.is_noisy and may_be_noisy):
             problem = _other_buffers(whole, outcome)
         parts, is_finite = list(apart.records.values()), True

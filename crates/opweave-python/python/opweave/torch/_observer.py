@@ -11,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from opweave.torch import _steady
+from opweave.torch._feedback import Feedback
 from opweave.torch._released import METADATA, name_of
 from opweave.torch._routing import Routing
 from opweave.torch._tape import find_tensors
@@ -24,6 +25,7 @@ class Observer(TorchFunctionMode):
         self, names: set[str], steady: bool, is_last: bool, repeat: _steady.Repeat | None = None
     ) -> None:
         self.routing = Routing() if steady else None
+        self.feedback = Feedback() if repeat else None
         self.terms = Terms(self.routing) if is_last else None
         # The types that its operations compute in, if it is steady.
         self.types: set[torch.dtype] = set()
@@ -37,8 +39,12 @@ class Observer(TorchFunctionMode):
             self.types.update(tensor.dtype for tensor in tensors)
             func = partial(self.routing.call, _steady.steadied(func, name, self._repeat), name)
         if self.terms is None:
-            return func(*args, **kwargs)
-        return self.terms.call(func, name, args, kwargs, tensors)
+            result = func(*args, **kwargs)
+        else:
+            result = self.terms.call(func, name, args, kwargs, tensors)
+        if self.feedback is not None:
+            self.feedback.note(name, tensors, result)
+        return result
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -120,6 +120,8 @@ class Stages:
                 self._journal.leave()
         if attempt.is_spoiled:
             return attempt.digest, None
+        if observer.feedback is not None:
+            attempt.fed_back += observer.feedback.values
         if observer.routing is not None:
             attempt.choices += observer.routing.choices
             attempt.types |= observer.types

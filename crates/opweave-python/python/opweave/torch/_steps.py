@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,20 +40,23 @@ class Kind:
     weigher: Weigher
     coverage: Coverage
     cuts_lists: bool = True
+    # The places of the tensors that only happen to have as many rows as the batch.
+    uncut: Collection[int] = ()
     is_whole: bool = False
     is_surveyed: bool = False
     steps: int = 0
     is_noisy: bool = False
     # Whether the last step's terms needed weights that only a forward pass before it could tell.
     looks_ahead: bool = False
-    # Whether tokens queue for experts, so that rows mix in any step in which one is full.
-    has_queues: bool = False
+    # Whether rows may mix in any step, such as one in which an expert is full.
+    may_mix: bool = False
 
 
 class Steps:
     def __init__(self, trials: Trials, fixed_rule: str | None) -> None:
         self.trials, self.fixed_rule = trials, fixed_rule
         self._kinds: dict[Hashable, Kind] = {}
+        self._uncut: dict[Hashable, set[int]] = {}
         # The last batch's arguments, if the model has put something into one of them.
         self.filled: list[Any] = []
         # The same, if it has changed only their microbatches' copies.
@@ -89,6 +92,9 @@ class Steps:
     def _first_attempts(self, cutter: Cutter, backward: bool, steady: bool) -> tuple[Kind, Outcome]:
         # Only trying shows whether a list has an item for each row, or an object is a cache.
         ways: list[dict[str, Any]] = [{}, *[{"cuts_lists": False}] * cutter.has_lists]
+        # A mask that was not cut before is not cut now, when its length has come to be the rows'.
+        if cutter.whole_tensors() < (before := self._uncut.get(cutter.outline, set())):
+            ways.insert(0, {"uncut": before})
         ways += [{"is_whole": True}] * (bool(cutter.objects) and not backward)
         errors = []
         for way in ways if cutter.parts > 1 else [{}]:
@@ -99,6 +105,7 @@ class Steps:
                 errors.append(error)
             else:
                 if not kind.is_whole or Found.CHANGED_OBJECT in outcome.found:
+                    self._uncut[cutter.outline] = cutter.whole_tensors()
                     return kind, outcome
             self.trials.undo()
         raise errors[0]
@@ -106,9 +113,12 @@ class Steps:
     def _attempts(self, kind: Kind, cutter: Cutter, backward: bool, steady: bool) -> Outcome:
         trials = self.trials
         cutter.cuts_lists, cutter.is_whole = kind.cuts_lists, kind.is_whole or cutter.parts == 1
+        cutter.uncut = {
+            id(cutter.tensors[place]) for place in kind.uncut if place < len(cutter.tensors)
+        }
         surveys, looks_ahead = not kind.is_surveyed, kind.looks_ahead
         weighting, is_estimate = None, True
-        checks_widely = (kind.steps < _FIRST_STEPS or kind.has_queues) and not self.fixed_rule
+        checks_widely = (kind.steps < _FIRST_STEPS or kind.may_mix) and not self.fixed_rule
         # The traits that a check of this step could not tell anything about.
         waived: set[Hashable] = set()
         is_new: Callable[..., bool] = partial(self._is_new, kind, cutter, waived)
@@ -168,7 +178,7 @@ class Steps:
             could_tell = check.run()
             has_told |= could_tell
             kind.is_noisy |= check.is_noisy
-            kind.has_queues |= check.has_queues
+            kind.may_mix |= check.may_mix
             if is_last:
                 tries[trait] += 1
                 records = {at: survey.records[at] for at in pair}

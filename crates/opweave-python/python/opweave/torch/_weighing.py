@@ -218,6 +218,8 @@ def record_of(part: Part, terms: Terms, loss: Any, count: Count | None) -> Recor
         if isinstance(node, Term) and node.kind == "sum" and not node.has_gradient
         if node.value.is_integer()
     ]
+    # A count that Python has made is most likely the loss's last number, its divisor.
+    tallies = tallies or [term.value for term in formula.terms if term.kind == "number"][-1:]
     labels = sum(terms.labels) if terms.labels else None
     return Record(part, formula, whole, labels, tallies, count)
 
