@@ -296,6 +296,23 @@ def test_a_routers_balance_loss_equals_gradient_accumulation():
     assert_trains_alike(model, SPLIT, loss, vectors(16, 14), forward=accumulated)
 
 
+@on_processes()
+def test_sums_that_stem_from_a_choice_are_no_balance_loss():
+    def flow(net, x):
+        scores = net.stem(x).softmax(-1)
+        hidden = torch.zeros_like(x).scatter(1, scores.topk(2).indices, 1.0)
+        return net.chain(x), hidden, scores.square().sum()
+
+    def loss(output, y):
+        values, hidden, penalty = output
+        return ((values - y).square() * hidden).sum() / hidden.sum() + penalty / len(y)
+
+    model, [(x, y, _)] = Net(flow), vectors(8)
+    assert_trains_alike(model, SPLIT, loss, vectors(8, 7))
+    expected = loss(model(x), y).item()
+    close(Pipeline(model, SPLIT, loss).evaluate(x, y), expected, "loss")
+
+
 class Limited(Experts):
     """An expert takes three quarters of the tokens at most, which matters only to some batches."""
 

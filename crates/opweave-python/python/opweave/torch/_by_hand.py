@@ -70,7 +70,7 @@ class ByHand:
             if label.wants_gradient:
                 leaves.append(tensor.requires_grad_())
             tensors.append(_crossing.fill(_crossing.empty_for(label, tensor), tensor))
-            observer.add_routed(tensors[-1:] if label.routed else [])
+            observer.add_routed([(tensors[-1], label.routed)])
         if stage:
             given = _tape.read(received.header, tensors.__getitem__, self._device)
             args, kwargs = _arguments(module, given), {}
@@ -118,7 +118,7 @@ def _hand_over(output: Any, stage: int, observer: Observer) -> Handover:
             tensor.requires_grad and torch.is_grad_enabled(),
             strides[number],
             aliased=_crossing.memory_of(tensor) in shared,
-            routed=routing is not None and tensor in routing,
+            routed=0 if routing is None else routing.level(tensor),
         )
         for number, tensor in enumerate(tensors)
     ]

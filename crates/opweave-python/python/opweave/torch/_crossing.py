@@ -23,8 +23,8 @@ class Label(NamedTuple):
     aliased: bool = False
     # Whether the replay needs its values.
     pinned: bool = False
-    # Whether it stems from a router's choice of experts.
-    routed: bool = False
+    # How it stems from a router, if it does.
+    routed: int = 0
 
 
 @dataclass(slots=True)

@@ -374,7 +374,7 @@ class Pass(TorchFunctionMode):
             labels = [label._replace(wants_gradient=False) for label in labels]
         if routing is not None:
             pairs = zip(labels, tensors, strict=True)
-            labels = [label._replace(routed=tensor in routing) for label, tensor in pairs]
+            labels = [label._replace(routed=routing.level(tensor)) for label, tensor in pairs]
         draws = self._setting.journal.draws(self._earlier.draws)
         # After a survey, later stages have ended before, and need not ask.
         by_chance = self._attempt.watched and self._is_by_chance()

@@ -148,7 +148,7 @@ class Numbering:
         if (number := self._numbers.get(id(tensor), -1)) in self._outside:
             self._outside[number] = -1
 
-    def arrive(self, aliases: Sequence[Any]) -> list[torch.Tensor]:
+    def arrive(self, aliases: Sequence[Any]) -> list[tuple[torch.Tensor, int]]:
         """Gives the received tensors their contents and leaves. Returns those that are routed."""
         routed = []
         for number, (label, received) in self._received.items():
@@ -170,7 +170,7 @@ class Numbering:
             if label.pinned:
                 self._pinned[number] = before
             if label.routed:
-                routed.append(tensor)
+                routed.append((tensor, label.routed))
         self._received, self._aliases = {}, aliases
         for tensor in map(self.tensor, aliases):
             if type(tensor) is not Ghost and not is_released(tensor):

@@ -56,10 +56,10 @@ class Observer(TorchFunctionMode):
         find_tensors((*args, *kwargs.values()), tensors)
         return self.call(func, name, args, kwargs, tensors)
 
-    def add_routed(self, received: list[torch.Tensor]) -> None:
+    def add_routed(self, received: list[tuple[torch.Tensor, int]]) -> None:
         if self.routing is not None:
-            for tensor in received:
-                self.routing.add(tensor)
+            for tensor, level in received:
+                self.routing.add(tensor, level)
 
     def loss(self, function: Callable[[Any, Any], Any], output: Any, target: Any) -> Any:
         if self.routing is not None:

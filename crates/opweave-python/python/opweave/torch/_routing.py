@@ -1,4 +1,4 @@
-"""Which tensors stem from a router's choice of experts, and from nothing else that learns.
+"""Which tensors stem from a router, and from nothing else that learns.
 
 A loss made of those alone is a router's balance loss, which is meant to see one microbatch.
 """
@@ -17,11 +17,15 @@ _CHOICES = {"topk", "argmax", "max", "sort", "argsort"}
 _PRODUCTS = ("linear", "matmul", "mm", "einsum", "conv", "attention", "embedding")
 
 
+# What a tensor may stem from: the choice alone, as a mask or a count does, or the scores too.
+CHOICE, SCORES = 1, 2
+
+
 @dataclass(slots=True)
-class _Scores:
+class _Origin:
     """Shared by a tensor and those made from it element by element, such as its softmax."""
 
-    routed: bool = False
+    level: int = 0
 
 
 class Routing:
@@ -30,13 +34,17 @@ class Routing:
         self.in_model = True
         # For how many tokens experts were chosen, and whether tokens were given places in line.
         self.choices, self.has_queues = 0, False
-        self._scores = WeakIdKeyDictionary()
+        self._origins = WeakIdKeyDictionary()
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
-        return tensor in self._scores and self._scores[tensor].routed
+        return self.level(tensor) == SCORES
 
-    def add(self, tensor: torch.Tensor) -> None:
-        self._scores.setdefault(tensor, _Scores()).routed = True
+    def level(self, tensor: torch.Tensor) -> int:
+        return self._origins[tensor].level if tensor in self._origins else 0
+
+    def add(self, tensor: torch.Tensor, level: int) -> None:
+        if level:
+            self._origins.setdefault(tensor, _Origin()).level = level
 
     def call(self, func: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         result = func(*args, **kwargs)
@@ -48,9 +56,9 @@ class Routing:
             return result
         chooses = name in _CHOICES and not outputs[-1].is_floating_point() and inputs[0].dim() > 1
         if chooses and self.in_model and inputs[0].is_floating_point():
-            self.add(inputs[0])
+            self.add(inputs[0], SCORES)
             self.choices += inputs[0].shape[:-1].numel()
-        ours = [tensor in self for tensor in inputs]
+        ours = list(map(self.level, inputs))
         if name == "cumsum" and ours[0] and inputs[0].dim() > 1:
             self.has_queues |= kwargs.get("dim", args[1] if len(args) > 1 else None) in (
                 0,
@@ -60,7 +68,8 @@ class Routing:
         is_product = any(word in name for word in _PRODUCTS) and outputs[0].dim() > 0
         for output in outputs:
             if any(ours) or is_product:
-                self._scores[output] = _Scores(not mixes and not is_product)
-            elif output.shape[-1:] == inputs[0].shape[-1:] and inputs[0] in self._scores:
-                self._scores[output] = self._scores[inputs[0]]
+                level = max(ours) if output.is_floating_point() else CHOICE
+                self._origins[output] = _Origin(0 if mixes or is_product else level)
+            elif output.shape[-1:] == inputs[0].shape[-1:] and inputs[0] in self._origins:
+                self._origins[output] = self._origins[inputs[0]]
         return result

@@ -191,8 +191,7 @@ class Weigher:
         for at, term in enumerate(formula.terms):
             own = [part.in_shape(shape).terms[at] for part in parts]
             if term.routed:
-                is_over_rows = term.kind == "mean" and term.count == sum(one.count for one in own)
-                rules.append(["own" if is_over_rows else "labels" if joined.labels else "rows"])
+                rules.append([_rule_of_routed(term, own, bool(joined.labels), tolerance)])
                 continue
             known = self.rules[shape][at] if shape in self.rules else _RULES[term.kind]
             varies = term.has_gradient or len({one.value for one in own}) > 1
@@ -256,6 +255,15 @@ def _fitting(
         good = 4 * min(errors[rule] for rule in kept) + allowed / 100
         kept.sort(key=lambda rule: errors[rule] > good)
     return kept
+
+
+def _rule_of_routed(term: Term, parts: Sequence[Term], has_labels: bool, tolerance: float) -> str:
+    """A plain sum or mean over the tokens adds up as ever. A balance loss goes by its labels."""
+    if term.kind == "mean" and term.count == sum(one.count for one in parts):
+        return "own"
+    if term.value and math.isclose(term.value, sum(one.value for one in parts), rel_tol=tolerance):
+        return "sum"
+    return "labels" if has_labels else "rows"
 
 
 def _shares(rule: str, records: Sequence[Record], terms: Sequence[Term]) -> list[float]:
