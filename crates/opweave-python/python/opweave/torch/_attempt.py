@@ -45,7 +45,6 @@ class Attempt:
     refusal: Error | None = None
     # The units that have to be replayed operation by operation.
     to_open: set[int] = field(default_factory=set)
-    drew: bool = False
     # Whether a stage went past its end, because the next one's modules were all left out.
     overran: bool = False
     # In a steady attempt: what its routers have done, and the types that it has computed in.

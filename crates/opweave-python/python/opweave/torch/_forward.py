@@ -334,7 +334,7 @@ class Pass(TorchFunctionMode):
         return self._stage in self._setting.ended or self._is_by_chance()
 
     def _is_by_chance(self) -> bool:
-        if self._earlier.is_by_chance or self._attempt.drew:
+        if self._earlier.is_by_chance or self._setting.randomness.drew:
             return True
         return self._setting.randomness.has_drawn() or bool(self._setting.journal.draws())
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class Journal:
         # What the script has changed between steps, each as little more than on or off.
         self.switches: dict[str, Hashable] = {}
         self._replays, self.per_microbatch = replays, per_microbatch
-        self.has_seen_changes = False
+        self.has_seen_changes = self._is_restless = self._is_behind = False
         self._reaches = [reach]
         self._between: Look | None = None
         self._looks: list[Look] = []
@@ -51,6 +52,7 @@ class Journal:
 
     def begin_attempt(self, inputs: Reach | None) -> None:
         self._reaches = [self.reach, inputs] if inputs else [self.reach]
+        self._looks = []
 
     def end_step(self) -> None:
         self._between, self._reaches, self._looks = self.reach.look(), [self.reach], []
@@ -71,14 +73,23 @@ class Journal:
             elif stage != self._stage and self._replays and root_of(change) != "loss":
                 change.place.write(change.key, left.get(slot, change.old))
         self._stage = stage
-        self.watch()
+        if self._is_restless or not self._looks:
+            self.watch()
 
     def watch(self) -> None:
         self._looks = self.looks()
 
-    def leave(self) -> None:
-        """Notes what has changed since `enter` or `watch`."""
+    def leave(self, closely: bool = True) -> None:
+        """Notes what has changed since `enter` or `watch`.
+
+        Most models never change anything. Until one has, it is enough to look after the first call
+        and at the attempt's end: a change is then news, for which the attempt is made again.
+        """
+        self._is_behind = not closely and not self._is_restless
+        if self._is_behind:
+            return
         changes = self.since(self._looks)
+        self._is_restless |= bool(changes)
         self.has_seen_changes |= any(root_of(change) != "loss" for change in changes)
         for change in changes:
             self._first.setdefault(change.slot, change)
@@ -90,6 +101,10 @@ class Journal:
                     "cannot be set back for each microbatch\n"
                     "hint: keep a list and a counter instead"
                 )
+
+    def catch_up(self) -> None:
+        if self._is_behind:
+            self.leave()
 
     @staticmethod
     def since(looks: list[Look]) -> list[Change]:
@@ -170,6 +185,8 @@ class Journal:
         self._first, self._left = {}, {}
 
     def undo(self) -> None:
+        with suppress(SplitError):
+            self.catch_up()
         for change in reversed(self._first.values()):
             change.place.write(change.key, change.old)
         self._first, self._left = {}, {}

@@ -24,6 +24,11 @@ CALL = "_compiled_call_impl"
 COMPILED_CHILD = "_orig_mod"
 # The attributes under which a module keeps its children, and its weights.
 CHILDREN, WEIGHTS = "_modules", ("_buffers", "_parameters")
+# Those that have no bearing on what a call of it computes.
+NOT_FOR_CALLS = {
+    *("_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+}
 # These nodes run a backward pass of their own, which can be neither cut short nor repeated.
 INDIVISIBLE = {"CheckpointFunctionBackward", "CompiledFunctionBackward"}
 

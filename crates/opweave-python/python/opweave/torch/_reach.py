@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from operator import is_
@@ -25,6 +26,11 @@ def _entry(place: Place) -> _Entry:
     return _Entry(place, place.read(), place.view())
 
 
+def _if_plain(holder: Any, view: Iterable[Any]) -> Any:
+    """A dict tells whether it is empty sooner than its view does."""
+    return holder if type(holder) in (dict, OrderedDict) else view
+
+
 class Look:
     """What some places held at one moment."""
 
@@ -33,7 +39,7 @@ class Look:
         # The tensors, functions and library objects that the walk ended at, by their paths.
         self.found = found
         # Most are a module's empty dicts of hooks, which need only be seen to be empty still.
-        self._empty = [entry.view for entry in entries if not entry.view]
+        self._empty = [_if_plain(one.place.holder, one.view) for one in entries if not one.view]
         self._views = [entry.view for entry in entries if entry.view]
         self.values = list(itertools.chain.from_iterable(self._views))
 

@@ -115,9 +115,8 @@ class Stages:
                 leaves, result = self._splitter.run(attempt, stage, part, received, observer)
             finally:
                 _released.state.in_forward = False
-                attempt.drew = attempt.drew or self._randomness.has_drawn()
                 self._backups.leave()
-                self._journal.leave()
+                self._journal.leave(closely=attempt.watched or number == 0)
         if attempt.is_spoiled:
             return attempt.digest, None
         if observer.feedback is not None:

@@ -22,6 +22,17 @@ _MEANS, _SUMS = {"mean", "nanmean"}, {"sum", "nansum", "count_nonzero"}
 _CASTS = {"to", "float", "half", "bfloat16", "double", "type", "type_as", "cpu", "cuda", "clone"}
 
 
+class _Like(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def full(self, value: float) -> torch.Tensor:
+        # Unlike `torch.full`, this overflows to infinity, as a scaled gradient is meant to.
+        gradient = torch.tensor(value, dtype=self.dtype, device=self.device)
+        return gradient.view(self.shape) if self.shape else gradient
+
+
 @dataclass(slots=True)
 class Term:
     # `mean`, `sum`, `number` for one of Python's, or `other` for a tensor of unknown origin.
@@ -34,8 +45,8 @@ class Term:
     # Whether it stems from a router's choice of experts.
     routed: bool = False
     has_gradient: bool = False
-    # Where its gradient goes in, and a tensor like that gradient.
-    root: tuple[GradientEdge, torch.Tensor] | None = None
+    # Where its gradient goes in, and what kind of tensor that is.
+    root: tuple[GradientEdge, _Like] | None = None
 
 
 class _Node(NamedTuple):
@@ -136,10 +147,16 @@ class Terms:
     def formulas(self, loss: Any) -> tuple[Formula, Formula]:
         """The loss in its terms, and taken as one."""
         loss = checked_loss(loss)
-        one = _term("other", loss)
+        last = self._find(loss)
+        if last is not None and isinstance(term := self.nodes[last], Term):
+            one = Term("other", term.value, has_gradient=term.has_gradient, root=term.root)
+        else:
+            one = _term("other", loss)
         whole = Formula("", [one], {0: one})
-        if (last := self._find(loss)) is None:
+        if last is None:
             return whole, whole
+        if isinstance(only := self.nodes[last], Term):
+            return Formula(f"{only.kind}{only.has_gradient:d}", [only], {last: only}), whole
         needed = {last}
         for at in range(last, -1, -1):
             if at in needed and isinstance(node := self.nodes[at], _Step):
@@ -163,8 +180,10 @@ class Terms:
         if labels is not None and (name == "nll_loss" or name.endswith("cross_entropy")):
             ignored = kwargs.get("ignore_index")
             counted = labels != (-100 if ignored is None else ignored)
-            total = counted.sum() if weight is None else weight[labels[counted].long()].sum()
-            self.labels.append(float(total))
+            total = (
+                counted.count_nonzero() if weight is None else weight[labels[counted].long()].sum()
+            )
+            self.labels.append(float(total.item()))
             return self.labels[-1]
         shape = tensors[0].shape
         if name == "ctc_loss" or kwargs.get("reduction") == "batchmean":
@@ -231,7 +250,7 @@ def checked_loss(loss: Any) -> torch.Tensor:
 def _term(kind: str, tensor: torch.Tensor, count: float = 1.0) -> Term:
     term = Term(kind, float(tensor.item().real), count, has_gradient=tensor.requires_grad)
     if term.has_gradient:
-        term.root = get_gradient_edge(tensor), tensor.detach()
+        term.root = get_gradient_edge(tensor), _Like(tensor.shape, tensor.dtype, tensor.device)
     return term
 
 

@@ -165,6 +165,7 @@ class Trials:
         tensors = self.journal.reach.look().tensors
         self.backups.begin(tensors, cutter.tensors, attempt.watched)
         self.weights.begin_attempt(attempt.watched)
+        self.randomness.begin_attempt(attempt.watched)
 
     def undo(self, but_gradients: bool = False) -> None:
         self.journal.undo()
@@ -204,8 +205,8 @@ class Trials:
 
     def _report(self, attempt: Attempt, outcome: Outcome, is_new: IsNew | None) -> bytes:
         """This rank's last task in an attempt."""
-        outcome.changes, outcome.changed = self.journal.changes(), self.backups.changed()
-        found = Found.DRAWS * attempt.drew | Found.OVERRUN * attempt.overran
+        found = Found.NEWS * self.randomness.has_begun_to_draw()
+        found |= Found.DRAWS * self.randomness.drew | Found.OVERRUN * attempt.overran
         found |= Found.QUEUES * attempt.has_queues | Found.CLOSE_CHOICES * (attempt.choices > _MANY)
         found |= Found.HALF * (torch.float16 in attempt.types)
         found |= Found.BFLOAT * (torch.bfloat16 in attempt.types)
@@ -232,6 +233,8 @@ class Trials:
         return header + self.weights.report(changed) + _ties.checksums(self.weights)
 
     def _take_stock(self, attempt: Attempt, outcome: Outcome) -> int:
+        self.journal.catch_up()
+        outcome.changes, outcome.changed = self.journal.changes(), self.backups.changed()
         if not outcome.changes and not outcome.changed:
             return 0
         attempt.to_open |= self.splitter.reconsider(outcome.changes, [*outcome.changed.values()])

@@ -26,6 +26,7 @@ from torch import nn
 from opweave.torch import _places
 from opweave.torch._code import Names, names_in
 from opweave.torch._places import MISSING, PLAIN, Place
+from opweave.torch._private import NOT_FOR_CALLS
 
 # Dicts and sets with more items are taken to be data, such as a vocabulary.
 _LARGEST = 4 * _places.LONGEST
@@ -217,7 +218,7 @@ def named(place: Place, content: Mapping[Any, Any]) -> list[tuple[str, Any]]:
         return [(f"{place.path}.{index}", item) for index, item in enumerate(items)]
     found = []
     for index, (key, value) in enumerate(content.items()):
-        if type(value) not in _INERT and value is not MISSING:
+        if type(value) not in _INERT and value is not MISSING and key not in NOT_FOR_CALLS:
             name = place.name(key)
             if name.endswith("*"):
                 name += value.__name__ if type(value) is types.FunctionType else str(index)

@@ -86,7 +86,7 @@ class Weighting(NamedTuple):
                 weight = sign * factor * record.basis(rule, term)
                 # torch's means over nothing have a gradient of 0, but what else is NaN has none.
                 if weight or term.kind == "mean" or math.isfinite(term.value):
-                    roots.append((edge, torch.full_like(like, weight)))
+                    roots.append((edge, like.full(weight)))
         return roots
 
     def leaves_out(self, record: Record) -> bool:
