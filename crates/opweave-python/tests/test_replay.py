@@ -277,6 +277,24 @@ def test_also_with_two_stages_on_each_rank(flow, block):
     assert_trains_alike(build(flow, block), split, relative, batches(), 2, schedule="zero-bubble-v")
 
 
+@pytest.mark.parametrize("row", [2, 7])
+@pytest.mark.parametrize("schedule", ["interleaved-1f1b", "zero-bubble-v"])
+@on_processes()
+def test_a_flag_that_one_late_row_sets(schedule, row):
+    def flow(net, x):
+        if x.max() > 50:
+            net.has_overflowed = True
+        return plain(net, x)
+
+    model, every = Net(flow), vectors(*[8] * 6)
+    every[5][0][row, 0] = 100
+    pipe = Pipeline(model, ["blocks.1", "blocks.2", "blocks.3"], relative, schedule=schedule)
+    for x, y, _ in every:
+        assert not hasattr(model, "has_overflowed")
+        pipe.step(x, y)
+    assert model.has_overflowed
+
+
 @on_processes(3)
 def test_the_ranks_need_not_be_seeded_alike_and_go_on_alike():
     model, [(x, y, _)] = Net(python_random), vectors(8)

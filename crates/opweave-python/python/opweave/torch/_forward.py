@@ -180,7 +180,7 @@ class Pass(TorchFunctionMode):
         if self._replay is not None and self._replays(name):
             if name in _OVERWRITING and args:
                 numbering.ignore_values(args[0])
-            if name in _MIRRORED and type(args[0]) is _tape.Ghost:
+            if name in _MIRRORED and len(args) == 2 and type(args[0]) is _tape.Ghost:
                 with suppress(SplitError):
                     return self._take(_MIRRORED[name], *numbering.describe(args[::-1], kwargs))[0]
             result = self._take(name, *numbering.describe(args, kwargs))[0]

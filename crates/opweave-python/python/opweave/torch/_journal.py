@@ -102,9 +102,12 @@ class Journal:
                     "hint: keep a list and a counter instead"
                 )
 
-    def catch_up(self) -> None:
-        if self._is_behind:
-            self.leave()
+    def catch_up(self) -> bool:
+        """Says whether something has changed in a call that was not looked at."""
+        if not self._is_behind:
+            return False
+        self.leave()
+        return self._is_restless
 
     @staticmethod
     def since(looks: list[Look]) -> list[Change]:

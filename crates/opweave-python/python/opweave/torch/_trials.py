@@ -212,6 +212,7 @@ class Trials:
         found |= Found.BFLOAT * (torch.bfloat16 in attempt.types)
         loss = factor = math.nan
         try:
+            found |= Found.NEWS * self.journal.catch_up()
             found |= self._take_stock(attempt, outcome)
             if attempt.records and not attempt.is_spoiled:
                 loss, factor = _weigh(attempt)
@@ -233,7 +234,6 @@ class Trials:
         return header + self.weights.report(changed) + _ties.checksums(self.weights)
 
     def _take_stock(self, attempt: Attempt, outcome: Outcome) -> int:
-        self.journal.catch_up()
         outcome.changes, outcome.changed = self.journal.changes(), self.backups.changed()
         if not outcome.changes and not outcome.changed:
             return 0
