@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 from nets import SPLIT, Block, Net, plain
-from opweave.torch import Pipeline, SplitError
+from opweave.torch import Pipeline, SplitError, _private
 from pool import on_processes
 from ranks import as_threads
 from torch import nn
@@ -467,6 +467,7 @@ def test_every_rank_is_told_why_a_model_cannot_be_split(flow, why):
         side.rank = pipe.rank
         with pytest.raises(SplitError, match=why):
             pipe.step(x, y)
+        assert not _private.checkpoints()
 
     on_ranks(model, 3, worker, split=SPLIT, loss=F.mse_loss)
 

@@ -8,6 +8,7 @@ called: there it stops, and passes on the tape and the tensors that are still re
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -132,6 +133,11 @@ class Pass(TorchFunctionMode):
             self.numbering.check_aliases()
         except _Stop:
             result = self._handover
+        except Exception as error:
+            # In torch 2.11, a checkpoint stays in force for as long as a traceback has its frame.
+            if _private.checkpoints():
+                traceback.clear_frames(error.__traceback__)
+            raise
         finally:
             self._pause()
             self._eager.off()
