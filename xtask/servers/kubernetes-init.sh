@@ -66,6 +66,7 @@ start apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 \
   --kubelet-client-certificate "$P/admin.crt" --kubelet-client-key "$P/admin.key" \
   --kubelet-certificate-authority "$P/ca.crt" --kubelet-preferred-address-types InternalIP
 start relay-inner env -C "$R" socat UNIX-LISTEN:api.sock,fork,backlog=128 TCP:127.0.0.1:6443,nodelay
+start s3-relay-inner env -C "$R" socat "TCP-LISTEN:$S3_PORT,bind=127.0.0.1,fork" UNIX-CONNECT:s3.sock
 
 await 30 containerd test -S /run/containerd/k8s.sock
 for archive in "$R"/images/*.tar; do ctr -a /run/containerd/k8s.sock -n k8s.io images import "$archive"; done

@@ -3,8 +3,9 @@
 #
 # The whole cluster lives in its own network, mount, pid, uts, ipc and cgroup
 # namespaces (kubernetes-init.sh). It has no link to the host's network: a relay carries
-# 127.0.0.1:PORT to the API server through a Unix socket. A running cluster is
-# reused; otherwise an empty one starts. Downloads stay in STATE_DIR/kubernetes/tools.
+# 127.0.0.1:PORT to the API server through a Unix socket, and another carries the node's loopback
+# to moto, for a bucket. A running cluster is reused;
+# otherwise an empty one starts. Downloads stay in STATE_DIR/kubernetes/tools.
 set -euo pipefail
 HERE=$(dirname "$(realpath "$0")")
 . "$HERE/lib.sh"
@@ -29,11 +30,15 @@ if [ ! -e "$T/done" ]; then
   for deb in "$T"/debs/*.deb; do dpkg -x "$deb" "$T/deb"; done
   rm -r "$T/debs"; touch "$T/done"
 fi
+moto=$(bash "$HERE/moto-up.sh" "$1" 9>&-)
 installed
+
+echo "$moto"
+s3_port=$(sed -n 's/^export AWS_ENDPOINT_URL=.*://p' <<<"$moto")
 
 # The test image holds the training example, so a cluster from before its last build is of no use.
 programs=(); [ ! -x "${TEST_TRAIN:-}" ] || programs=("$TEST_TRAIN")
-built=$(cat /dev/null "${programs[@]}" | cksum)
+built=$(cat /dev/null "${programs[@]}" | cksum)$s3_port
 if alive init && alive relay && [ "$(cat "$R/built")" = "$built" ] &&
   kc get --raw /readyz >/dev/null 2>&1; then cat "$R/env"; exit; fi
 down() { K8S_LOCK_HELD=$S "$HERE/kubernetes-down.sh" "$1"; }
@@ -155,13 +160,14 @@ END
 
 say "starting"
 # A clean environment keeps the caller's proxy settings out of the cluster.
-spawn unshare env -i S="$S" NODE_IP=$NODE_IP CGROUP="$CGROUP" HOME="$R" \
+spawn unshare env -i S="$S" S3_PORT="$s3_port" NODE_IP=$NODE_IP CGROUP="$CGROUP" HOME="$R" \
   PATH="$T/conda/bin:$T/deb/usr/bin:$T/deb/usr/sbin:/usr/sbin:/usr/bin:/sbin:/bin" \
   unshare --net --mount --pid --uts --ipc --cgroup --fork --kill-child --mount-proc bash "$HERE/kubernetes-init.sh"
 await 10 "the namespaces" pgrep -P "$(pid_of unshare)"
 record init "$(pgrep -P "$(pid_of unshare)")"
 # The relative socket path keeps clear of the 108-byte limit.
 spawn relay env -C "$R" socat "TCP-LISTEN:$port,bind=127.0.0.1,reuseaddr,fork,backlog=128,nodelay" UNIX-CONNECT:api.sock
+spawn s3-relay env -C "$R" socat UNIX-LISTEN:s3.sock,fork "TCP:127.0.0.1:$s3_port"
 
 settled() { [ -e "$R/started" ] || ! alive init; }
 await 120 "the control plane" settled

@@ -10,7 +10,7 @@ R=$S/run
 api() { curl -fsS --noproxy '*' -m 20 -H 'Content-Type: application/json' "$(cat "$R/url")/moto-api/$1" "${@:2}"; }
 
 command -v curl >/dev/null || apt_need curl
-venv_need "$S/venv" 'moto[batch,ec2,iam,logs]==5.2.7' flask flask-cors
+venv_need "$S/venv" 'moto[batch,ec2,iam,logs,s3]==5.2.7' flask flask-cors
 installed
 
 if alive moto && api config >/dev/null 2>&1; then cat "$R/env"; exit; fi

@@ -40,7 +40,7 @@ rm -rf "$S/log"; mkdir -p "$S/log" "$R/gpu"
 trap '[ $? = 0 ] || down' EXIT
 (umask 077; head -c 128 /dev/urandom >"$R/munge.key")
 bash "$HERE/rootfs.sh" "$R/image"
-read -ra ports < <(free_ports 20)
+read -ra ports < <(free_ports 24)
 next_port() { port=${ports[0]}; ports=("${ports[@]:1}"); }
 
 # cluster NAME NODE...: writes what all clusters have, and commands in NAME/bin that reach it.
@@ -122,7 +122,7 @@ PartitionName=cpu Nodes=${name}1 Default=YES
 END
 done
 
-cluster main cpu1 cpu2 gpu1 gpu2 lane1 lane2 spare grace whole >"$R/main.conf"
+cluster main cpu1 cpu2 gpu1 gpu2 lane1 lane2 spare grace whole pair{1..4} >"$R/main.conf"
 # Slurm reaches cgroup v2 only through systemd.
 cgroups=0 tracking=$untracked
 if [ -w /sys/fs/cgroup/freezer ] && [ -w /sys/fs/cgroup/memory ]; then
@@ -143,6 +143,10 @@ PartitionName=spare-low Nodes=spare
 PartitionName=spare-high Nodes=spare PriorityTier=2
 PartitionName=grace-low Nodes=grace GraceTime=60
 PartitionName=grace-high Nodes=grace PriorityTier=2
+PartitionName=cancel-low Nodes=pair[1-2] GraceTime=60
+PartitionName=cancel-high Nodes=pair[1-2] PriorityTier=2
+PartitionName=requeue-low Nodes=pair[3-4] PreemptMode=REQUEUE
+PartitionName=requeue-high Nodes=pair[3-4] PriorityTier=2
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 $accounting

@@ -9,9 +9,14 @@
 //! - **output**: a worker writes 1 GB to a reader that counts it, as short lines, as random bytes and
 //!   as one line. It has a silent sibling, so the output goes through the code that adds `[rank] `.
 //!   Memory is measured as above, at its highest of a sample every 16 MiB.
+//! - **code**: the whole command for one `true` with `--code`, on 10,000 files of 100 MB in all, beside
+//!   `tar czf` of them and `tar xzf` into a new folder, since a local job's copy is unpacked too. Also
+//!   packing alone, as a dry run does it, beside `tar czf`. Half of the files are text and half are
+//!   random bytes. The median of 5 runs, and the highest peak of resident memory in them.
 //!
 //! An argument keeps the groups of rows whose names contain it.
 
+mod code;
 mod gang;
 
 use std::io::Read;
@@ -33,11 +38,12 @@ type Group = fn(&Report) -> Result<()>;
 fn main() -> Result<()> {
     let filter = std::env::args().nth(1).unwrap_or_default();
     let report = Report::new("Launching");
-    let groups: [(&str, Group); 4] = [
+    let groups: [(&str, Group); 5] = [
         ("start", start),
         ("memory", memory),
         ("stop", stop),
         ("output", output),
+        ("code", code::measure),
     ];
     let mut chosen = groups
         .into_iter()

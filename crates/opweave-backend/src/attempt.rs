@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use opweave_job::{JobId, JobSpec};
 use opweave_select::JobQueue;
-use opweave_store::Store;
+use opweave_store::{Record, Store};
 use serde::de::DeserializeOwned;
 
-use crate::Placement;
+use crate::{Code, Placement, Restarts};
 
 /// One go at running a job in one queue. It holds no secret.
 #[derive(Clone, Debug)]
@@ -16,6 +16,8 @@ pub struct Attempt {
     pub(crate) id: JobId,
     pub(crate) job: Arc<JobSpec>,
     pub(crate) number: u32,
+    restarts: Restarts,
+    code: Option<Code>,
     name: String,
     queue: Option<JobQueue>,
     placement: Placement,
@@ -32,6 +34,8 @@ impl Attempt {
             dir: Path::new("/state").join(id.slug()),
             state_dir: "/state".into(),
             origin: "/project".into(),
+            restarts: Restarts::of(&job),
+            code: None,
             job: Arc::new(job),
             number: 1,
             id,
@@ -40,15 +44,43 @@ impl Attempt {
         }
     }
 
-    /// The same as attempt `number`, after `earlier` launches of a job that began in `origin`.
+    /// The same as the next launch of the job that has `record`, and that began in `origin`.
     #[must_use]
-    pub fn recorded(mut self, store: &Store, origin: PathBuf, number: u32, earlier: usize) -> Self {
-        if earlier > 0 {
+    pub fn recorded(mut self, store: &Store, record: &Record, origin: PathBuf) -> Self {
+        if let earlier @ 1.. = record.launches.len() {
             self.name = format!("{}-{}", self.id.slug(), earlier + 1);
         }
+        self.code = record.code.clone().map(|archive| Code {
+            archive,
+            path: store.archive(&self.id),
+            folder: record.status.folder.clone(),
+        });
         self.dir = store.job_dir(&self.id).join(&self.name);
-        (self.state_dir, self.origin, self.number) = (store.dir().to_owned(), origin, number);
+        (self.state_dir, self.origin) = (store.dir().to_owned(), origin);
         self
+    }
+
+    /// The same as attempt `number`, after which there may be these `restarts`.
+    #[must_use]
+    pub fn numbered(mut self, number: u32, restarts: Restarts) -> Self {
+        (self.number, self.restarts) = (number, restarts);
+        self
+    }
+
+    /// The restarts that are left, for a backend that makes them itself.
+    pub fn restarts(&self) -> Restarts {
+        self.restarts
+    }
+
+    /// The job's code, if it brings any.
+    pub fn code(&self) -> Option<&Code> {
+        self.code.as_ref()
+    }
+
+    /// Where a relative `workdir` starts from on a disk that this machine shares with the workers.
+    pub fn base(&self) -> &Path {
+        let copy = self.code.as_ref().and_then(|code| code.folder.as_deref());
+        copy.unwrap_or(&self.origin)
     }
 
     /// The job's id, the same for all its attempts.

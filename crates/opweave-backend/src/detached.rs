@@ -1,7 +1,7 @@
 //! What a backend does by itself.
 
 /// What goes on working once no opweave process is left. By default, nothing but the job itself.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each has a method of its name")]
 pub struct Detached {
@@ -10,7 +10,8 @@ pub struct Detached {
     pub timeout: bool,
     pub pending_timeout: bool,
     pub retries: bool,
-    pub urgent: Option<&'static str>,
+    pub stall_timeout: bool,
+    pub urgent: Vec<&'static str>,
 }
 
 impl Detached {
@@ -42,18 +43,26 @@ impl Detached {
         self
     }
 
-    /// The backend restarts the whole job itself, so opweave never does.
+    /// The backend enforces `stall_timeout`.
+    #[must_use]
+    pub fn stall_timeout(mut self, stall_timeout: bool) -> Self {
+        self.stall_timeout = stall_timeout;
+        self
+    }
+
+    /// The backend makes an attempt's [restarts](crate::Attempt::restarts) itself, and tells of them
+    /// in [`Run::attempt`](crate::Run::attempt). Any that it leaves unused are the supervisor's.
     #[must_use]
     pub fn retries(mut self, retries: bool) -> Self {
         self.retries = retries;
         self
     }
 
-    /// A duty that the cluster cannot do and that must not wait for the next client, such as
-    /// "deleting its Secret". A keeper on this machine then attaches to the detached job.
+    /// One more duty that the cluster cannot do, such as "deleting its Secret". For any that is
+    /// left, a keeper on this machine attaches to the detached job.
     #[must_use]
     pub fn urgent(mut self, duty: Option<&'static str>) -> Self {
-        self.urgent = duty;
+        self.urgent.extend(duty);
         self
     }
 }

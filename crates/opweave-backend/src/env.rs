@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use opweave_job::Replica;
 
-use crate::Attempt;
+use crate::{Attempt, CODE_VAR, Restarts};
 
 /// Environment variables by name.
 pub type Env = BTreeMap<String, String>;
@@ -38,7 +38,7 @@ impl Attempt {
         let (job, id) = (&self.job, self.id.to_string());
         let replicas = job.replica_count().to_string();
         let restarts = self.number.saturating_sub(1).to_string();
-        let retries = job.retries.unwrap_or(0).to_string();
+        let retries = Restarts::of(job).total().to_string();
         let mut env = pairs([
             ("WORLD_SIZE", &job.world_size().to_string()),
             ("GROUP_WORLD_SIZE", &replicas),
@@ -57,6 +57,13 @@ impl Attempt {
         if grace > TORCHRUN_GRACE_SECONDS {
             let name = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT".to_owned();
             env.insert(name, grace.to_string());
+        }
+        if let Some(limit) = job.stall_timeout {
+            let name = "OPWEAVE_STALL_TIMEOUT".to_owned();
+            env.insert(name, limit.as_secs_f64().to_string());
+        }
+        if let Some(copy) = self.code().and_then(|code| code.folder.as_ref()) {
+            env.insert(CODE_VAR.to_owned(), copy.display().to_string());
         }
         if let Some(role) = job.roles.get(role_index) {
             let workers = role.worker_count();

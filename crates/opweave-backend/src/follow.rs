@@ -16,6 +16,7 @@ use futures::{FutureExt, SinkExt, StreamExt};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::activity::strip_marks;
 use crate::calls::{TRIES, log_retry, pause_after, retry};
 use crate::tagged::Tagged;
 use crate::{Error, ErrorKind, LogChunk, LogQuery, LogStream, Result, Stream};
@@ -47,12 +48,22 @@ pub trait LogSource: Send + Sync + 'static {
 /// The logs of an attempt at one moment.
 #[derive(Debug, Default)]
 pub struct Logs {
-    /// Each one's name, and whether it may still grow.
-    by_rank: BTreeMap<u32, Vec<(String, bool)>>,
+    by_rank: BTreeMap<u32, Vec<Log>>,
     /// Where the workers that share a rank's logs end.
     shared: BTreeMap<u32, u32>,
+    /// The attempt of the logs that are being added.
+    attempt: Option<u32>,
+    /// Whether the logs are containers', which may hold marks.
+    has_marks: bool,
     /// Whether no output is still to come.
     pub ended: bool,
+}
+
+#[derive(Debug)]
+struct Log {
+    name: String,
+    is_growing: bool,
+    attempt: Option<u32>,
 }
 
 /// Where one read sends its output.
@@ -73,16 +84,33 @@ pub struct LogSink {
 impl Logs {
     /// Adds a log that is read after `rank`'s others.
     pub fn add(&mut self, rank: u32, name: impl Into<String>, growing: bool) {
+        self.by_rank.entry(rank).or_default().push(Log {
+            name: name.into(),
+            is_growing: growing,
+            attempt: self.attempt,
+        });
+    }
+
+    /// For a backend that restarts jobs itself: says whose logs are added from now on.
+    pub fn of_attempt(&mut self, number: u32) -> &mut Self {
+        self.attempt = Some(number);
+        self
+    }
+
+    /// Leaves out the logs of the attempts that `query` does not ask for.
+    fn only(mut self, query: LogQuery) -> Self {
+        let is_wanted = |log: &Log| log.attempt.zip(query.attempt).is_none_or(|(a, b)| a == b);
         self.by_rank
-            .entry(rank)
-            .or_default()
-            .push((name.into(), growing));
+            .values_mut()
+            .for_each(|it| it.retain(is_wanted));
+        self
     }
 
     /// Adds the log of a container that runs the workers `ranks`. If those are several, it is sorted
     /// by the prefixes that [`shell::CONTAINER`](crate::shell::CONTAINER) gives their lines.
     pub fn add_replica(&mut self, ranks: Range<u32>, name: impl Into<String>, growing: bool) {
         self.add(ranks.start, name, growing);
+        self.has_marks = true;
         if ranks.len() > 1 {
             self.shared.insert(ranks.start, ranks.end);
         }
@@ -92,12 +120,12 @@ impl Logs {
         Some(rank..*self.shared.get(&rank)?)
     }
 
-    fn of(&self, rank: u32) -> impl Iterator<Item = &(String, bool)> {
+    fn of(&self, rank: u32) -> impl Iterator<Item = &Log> {
         self.by_rank.get(&rank).into_iter().flatten()
     }
 
     fn is_growing(&self, rank: u32, name: &str) -> bool {
-        !self.ended && self.of(rank).any(|log| log.0 == name && log.1)
+        !self.ended && self.of(rank).any(|log| log.name == name && log.is_growing)
     }
 }
 
@@ -118,7 +146,10 @@ impl LogSink {
     }
 
     /// Returns once `chunk` has been taken.
-    pub async fn send(&mut self, chunk: LogChunk) {
+    pub async fn send(&mut self, mut chunk: LogChunk) {
+        if self.logs.borrow().has_marks {
+            strip_marks(&mut chunk.bytes);
+        }
         if chunk.bytes.is_empty() {
             return;
         }
@@ -193,7 +224,7 @@ async fn read_all(
     };
     let mut outcome = Ok(());
     if !query.follow {
-        let seen = retry(|| source.look()).await?;
+        let seen = retry(|| source.look()).await?.only(query);
         let readers = new_readers(&seen);
         looks.send_replace(seen);
         for reader in readers {
@@ -201,7 +232,7 @@ async fn read_all(
         }
         return outcome;
     }
-    let mut looking = pin!(keep_looking(&source, &looks));
+    let mut looking = pin!(keep_looking(&source, query, &looks));
     let (mut readers, mut ended) = (FuturesUnordered::new(), false);
     while !(readers.is_empty() && (ended || outcome.is_err())) {
         tokio::select! {
@@ -219,7 +250,11 @@ async fn read_all(
 }
 
 /// Returns only if the attempt could never be seen. A login that expires later may be renewed.
-async fn keep_looking(source: &impl LogSource, looks: &watch::Sender<Logs>) -> Error {
+async fn keep_looking(
+    source: &impl LogSource,
+    query: LogQuery,
+    looks: &watch::Sender<Logs>,
+) -> Error {
     let (mut has_seen, mut failures) = (false, 0);
     while !looks.borrow().ended {
         if has_seen && failures == 0 {
@@ -228,7 +263,7 @@ async fn keep_looking(source: &impl LogSource, looks: &watch::Sender<Logs>) -> E
         match source.look().await {
             Ok(logs) => {
                 (has_seen, failures) = (true, 0);
-                looks.send_replace(logs);
+                looks.send_replace(logs.only(query));
             }
             Err(error) if has_seen || error.kind() == ErrorKind::Unavailable => {
                 failures += 1;
@@ -248,7 +283,7 @@ async fn read_rank<S: LogSource>(source: &S, follow: bool, mut sink: LogSink) ->
     loop {
         let (next, ended) = {
             let logs = sink.logs.borrow_and_update();
-            let mut names = logs.of(sink.rank).map(|(name, _)| name);
+            let mut names = logs.of(sink.rank).map(|log| &log.name);
             (
                 names.find(|name| !done.contains(*name)).cloned(),
                 logs.ended,

@@ -1,6 +1,7 @@
 //! The two traits that a backend implements.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -8,8 +9,8 @@ use opweave_job::{JobSpec, Settings, Status};
 use opweave_select::JobQueue;
 
 use crate::{
-    Attach, Attempt, Detached, Error, Launch, Listing, Locator, LogQuery, LogStream, Placement,
-    Progress, QueueQuery, Result,
+    Activity, Attach, Attempt, Detached, Error, Failure, Launch, Listing, Locator, LogQuery,
+    LogStream, Placement, Progress, QueueQuery, Result,
 };
 
 /// How often a [`Run`] is polled, unless it overrides [`Run::changed`].
@@ -74,6 +75,27 @@ pub trait Launcher: Send + Sync + 'static {
 
     /// Whether a replica may have several `workers`. If not, a job that has is refused.
     fn runs_workers(&self) -> bool {
+        false
+    }
+
+    /// Whether it brings [`Attempt::code`] to the workers. If not, a job that has any is refused.
+    fn ships_code(&self) -> bool {
+        false
+    }
+
+    /// Refuses a job whose archive, of so many bytes, is too large for it. Pure.
+    fn check_code(&self, _job: &JobSpec, _bytes: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// For workers that share a disk with this machine: where each job gets its copy of its code,
+    /// which is then unpacked for the backend and outlasts the job.
+    fn work_dir(&self, _job: &JobSpec, _state_dir: &Path) -> Option<PathBuf> {
+        None
+    }
+
+    /// Whether it has [`Run::activity`]. If not, a job with a `stall_timeout` is refused.
+    fn sees_activity(&self) -> bool {
         false
     }
 
@@ -186,6 +208,11 @@ pub trait Run: Send + Sync + 'static {
     /// [`follow`](crate::follow) does all that for a backend that can read one log from a cursor.
     async fn logs(&self, query: LogQuery) -> Result<LogStream>;
 
+    /// The signs of life of an attempt that runs. Not knowing is an error.
+    async fn activity(&self) -> Result<Activity> {
+        Ok(Activity::default())
+    }
+
     /// Called once the attempt has ended, before the outcome is written: gives back what it held,
     /// such as GPUs or a network, but keeps its logs.
     async fn finish(&self) -> Result<()> {
@@ -208,6 +235,17 @@ pub trait Run: Send + Sync + 'static {
     /// The job's own grace period, likewise.
     fn job_grace(&self) -> Option<Duration> {
         None
+    }
+
+    /// The workers' copy of its code, likewise.
+    fn job_folder(&self) -> Option<PathBuf> {
+        None
+    }
+
+    /// How each attempt ended that the backend has restarted itself, oldest first, as of the last
+    /// poll.
+    fn restarted(&self) -> Vec<Failure> {
+        Vec::new()
     }
 
     /// The current attempt, counted from 1, as of the last poll: for such a job too, and for a

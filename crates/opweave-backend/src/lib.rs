@@ -14,10 +14,12 @@
 //!
 //! A later process joins in through [`Launcher::attach`].
 
+mod activity;
 mod attach;
 mod attempt;
 mod batcher;
 pub mod calls;
+mod code;
 mod detached;
 mod env;
 mod error;
@@ -30,6 +32,7 @@ mod logs;
 mod notice;
 mod progress;
 mod queues;
+mod restarts;
 mod secrets;
 pub mod shell;
 pub mod support;
@@ -38,10 +41,14 @@ mod verdict;
 
 /// Put this on each `impl` of [`Launcher`] and [`Run`].
 pub use async_trait::async_trait;
+#[doc(hidden)]
+pub use opweave_code::size;
 
+pub use self::activity::{Activity, PROGRESS_FILE_VAR};
 pub use self::attach::Attach;
 pub use self::attempt::Attempt;
 pub use self::batcher::Batcher;
+pub use self::code::{CODE_VAR, CONTAINER_CODE, Code, workdir_in};
 pub use self::detached::Detached;
 pub use self::env::{Env, MASTER_PORT, OPWEAVE_PORT, RESULT_FILE_VAR, TOKEN_VAR, meeting_env};
 pub use self::error::{Error, ErrorKind, Result};
@@ -54,5 +61,6 @@ pub use self::logs::{LogChunk, LogQuery, LogStream, Stream};
 pub use self::notice::Notice;
 pub use self::progress::{Exit, Failure, Outcome, Progress};
 pub use self::queues::{Listing, Placement, QueueQuery, need};
+pub use self::restarts::Restarts;
 pub use self::secrets::Secrets;
 pub use self::verdict::{Facts, Fault, ReplicaState};

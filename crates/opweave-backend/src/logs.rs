@@ -34,6 +34,8 @@ pub struct LogQuery {
     pub rank: Option<u32>,
     /// Whether to go on until the job has ended.
     pub follow: bool,
+    /// Only this attempt's, counted from 1.
+    pub attempt: Option<u32>,
 }
 
 impl LogChunk {
@@ -53,6 +55,13 @@ impl LogQuery {
     #[must_use]
     pub fn rank(mut self, rank: u32) -> Self {
         self.rank = Some(rank);
+        self
+    }
+
+    /// Reads only one attempt's output.
+    #[must_use]
+    pub fn attempt(mut self, number: u32) -> Self {
+        self.attempt = Some(number);
         self
     }
 

@@ -13,4 +13,6 @@ pub enum Notice {
     Warning(String),
     /// That the job as written is likely a mistake, such as one worker for eight GPUs.
     Advice(String),
+    /// What a dry run would ship, with a line for each file.
+    Code(String),
 }

@@ -51,6 +51,9 @@ pub struct Failure {
     /// Whether only its queue stood in its way, so that it moves to another if it may.
     #[serde(skip)]
     pub of_queue: bool,
+    /// Whether the backend has restarted it without using up `retries` or `requeue`.
+    #[serde(skip)]
+    pub is_free: bool,
 }
 
 /// How a replica's process ended.
@@ -124,6 +127,7 @@ impl Failure {
             exit_code: None,
             message,
             of_queue: false,
+            is_free: false,
         }
     }
 

@@ -134,6 +134,30 @@ impl<'a> Case<'a> {
         Ok(self.keep(self.launchers.launch(self.adapted(job)).await?))
     }
 
+    /// Leaves `job` to its backend, or else to a keeper. The handle is of a client that makes no
+    /// restarts. `None` if nobody would make them.
+    pub(crate) async fn leave(&self, job: JobSpec) -> Checked<Option<JobHandle>> {
+        let job = self.adapted(job);
+        let is_native = self.launchers.get(self.backend())?.detached(&job).retries;
+        let launchers = match &self.suite.keeper {
+            _ if is_native => self.launchers.clone().without_keeper(),
+            Some(command) => self.launchers.clone().keeper(command),
+            None => return Ok(None),
+        };
+        let id = launchers.detach(job).await?;
+        let own = self.keep(self.launchers.attach(&id).await?);
+        Ok(Some(match is_native && self.has(Feature::AttachById) {
+            true => self.stranger(&id).await?,
+            false => own,
+        }))
+    }
+
+    /// The job as a machine without its record sees it.
+    pub(crate) async fn stranger(&self, id: &JobId) -> opweave_launch::Result<JobHandle> {
+        let elsewhere = self.dir.with_extension("elsewhere");
+        self.launchers.clone().state_dir(elsewhere).attach(id).await
+    }
+
     /// Has the job removed when the case is over.
     pub(crate) fn keep(&self, job: JobHandle) -> JobHandle {
         self.jobs.lock().push(job.clone());
@@ -201,13 +225,19 @@ impl<'a> Case<'a> {
         require(is_gone, || format!("{id} has left {left:?}"))
     }
 
+    /// For a job that the case has removed itself.
+    pub(crate) async fn forget(&self, id: &JobId) -> Checked {
+        self.jobs.lock().retain(|job| job.id() != id);
+        self.nothing_is_left(id).await
+    }
+
     pub(crate) async fn clear_up(&self) -> Checked {
         let jobs = std::mem::take(&mut *self.jobs.lock());
         for job in jobs {
             let id = job.id().clone();
             let removed = async {
                 job.terminate(Some(Duration::ZERO)).await?;
-                job.remove().await
+                job.remove_with_folder().await
             };
             timeout(self.suite.patience, removed)
                 .await

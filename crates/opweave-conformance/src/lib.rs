@@ -17,12 +17,15 @@
 //! ```
 
 mod case;
+mod code;
 mod endings;
 mod lifecycle;
+mod restarts;
 mod signals;
 mod worker;
 mod workers;
 
+use std::ffi::OsString;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -61,6 +64,14 @@ pub enum Feature {
     Workers,
     /// Sending the workers SIGUSR1 and SIGUSR2.
     UserSignals,
+    /// `code`. Without it, a job that has any must be refused. A launcher that does not
+    /// [ship code](Launcher::ships_code) lacks this without saying so.
+    Code,
+    /// `stall_timeout`. A launcher that does not [see activity](Launcher::sees_activity) lacks this
+    /// without saying so.
+    Stalls,
+    /// Restarting a detached job. It takes a backend that does so itself, or a [`Suite::keeper`].
+    DetachedRestarts,
 }
 
 type Test = for<'a> fn(&'a Case<'a>) -> BoxFuture<'a, Verdict>;
@@ -100,11 +111,17 @@ const CASES: &[(&str, Test)] = cases![
     lifecycle::cancel_during_launch_leaves_nothing,
     lifecycle::another_client_can_attach,
     lifecycle::a_detached_job_is_found_again,
+    code::code_arrives_as_it_was_at_the_launch,
+    restarts::a_detached_gang_restarts_after_a_crash,
+    restarts::a_detached_gang_stops_restarting,
+    restarts::a_detached_gang_is_carried_over_its_timeout,
+    restarts::a_silent_attempt_is_restarted_and_a_progress_bar_is_not,
 ];
 
 /// The suite, set up for one launcher.
 pub struct Suite {
     launchers: Launchers,
+    keeper: Option<Vec<OsString>>,
     backend: String,
     scratch: PathBuf,
     adapt: Box<dyn Fn(&mut JobSpec) + Send + Sync>,
@@ -118,9 +135,15 @@ pub struct Suite {
 impl Suite {
     /// `scratch` is an empty folder for the job records.
     pub fn new(launcher: impl Launcher, scratch: impl Into<PathBuf>) -> Self {
+        let lacks = [
+            (!launcher.runs_workers()).then_some(Feature::Workers),
+            (!launcher.ships_code()).then_some(Feature::Code),
+            (!launcher.sees_activity()).then_some(Feature::Stalls),
+        ];
         Self {
             backend: launcher.backend().to_owned(),
-            lacks: Vec::from_iter((!launcher.runs_workers()).then_some(Feature::Workers)),
+            lacks: lacks.into_iter().flatten().collect(),
+            keeper: None,
             launchers: Launchers::new().register(launcher),
             scratch: scratch.into(),
             adapt: Box::new(|_| {}),
@@ -142,6 +165,13 @@ impl Suite {
     #[must_use]
     pub fn config(mut self, config: Config) -> Self {
         self.launchers = self.launchers.config(config);
+        self
+    }
+
+    /// Sets the [keeper](Launchers::keeper) for detached jobs that the backend does not restart.
+    #[must_use]
+    pub fn keeper(mut self, command: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        self.keeper = Some(command.into_iter().map(Into::into).collect());
         self
     }
 

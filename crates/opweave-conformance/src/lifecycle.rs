@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use crate::Feature;
 use crate::case::{Case, Passed, Verdict, heard, output, reaches, require, same, sh};
 use crate::endings::IDLE;
-use opweave_launch::{ErrorKind, JobHandle, Result};
+use opweave_launch::ErrorKind;
 
 pub(crate) async fn a_dry_run_or_a_refusal_creates_nothing(case: &Case<'_>) -> Verdict {
     let mut spec = JobSpec::new(sh(IDLE).replicas(2)).named("rehearsal");
@@ -101,7 +101,7 @@ pub(crate) async fn cancel_during_launch_leaves_nothing(case: &Case<'_>) -> Verd
         let id = id.ok_or("the launch was cancelled unasked")?;
         case.nothing_is_left(&id).await?;
         // A backend may remember the job, but only as ended.
-        match stranger(case, &id).await {
+        match case.stranger(&id).await {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             found => {
                 let status = found?.poll().await?;
@@ -166,7 +166,7 @@ pub(crate) async fn a_detached_job_is_found_again(case: &Case<'_>) -> Verdict {
     )?;
 
     let job = detach(&format!("echo hello $RANK; {IDLE}")).await?;
-    let found = stranger(case, job.id()).await?;
+    let found = case.stranger(job.id()).await?;
     let name = reaches(&found, State::Running).await?.name;
     same("its name", name, job.poll().await?.name)?;
     heard(&found, 1, "hello 1").await?;
@@ -180,13 +180,4 @@ pub(crate) async fn a_detached_job_is_found_again(case: &Case<'_>) -> Verdict {
         format!("after another machine's cancel: {status}")
     })?;
     Ok(Passed::Fully)
-}
-
-/// The job as a machine without its record sees it.
-async fn stranger(case: &Case<'_>, id: &opweave_job::JobId) -> Result<JobHandle> {
-    case.launchers
-        .clone()
-        .state_dir(case.dir.with_extension("elsewhere"))
-        .attach(id)
-        .await
 }

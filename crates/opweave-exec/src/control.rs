@@ -29,6 +29,9 @@ pub(crate) enum Message {
     Blocker(Blocked),
     /// This run's caller has gone, and work in flight is to be dropped.
     Stop(u64),
+    GetDoing,
+    /// What a rank is busy with, unless it waits for another.
+    Doing(Option<String>),
 }
 
 /// One rank's view of a run that is to start.

@@ -17,8 +17,10 @@ const KEYS: &[&str] = &[
     "on",
     "queue",
     "retries",
+    "requeue",
     "timeout",
     "pending_timeout",
+    "stall_timeout",
     "grace",
 ];
 
@@ -46,6 +48,8 @@ struct Layer {
     queue: Option<String>,
     /// Whole-job restarts after the first attempt.
     retries: Option<u32>,
+    /// Restarts after a preemption, a lost host or a time limit.
+    requeue: Option<u32>,
     /// How long an attempt may run.
     #[serde(with = "optional_duration")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
@@ -54,6 +58,10 @@ struct Layer {
     #[serde(with = "optional_duration")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
     pending_timeout: Option<Duration>,
+    /// How long an attempt may show no progress.
+    #[serde(with = "optional_duration")]
+    #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
+    stall_timeout: Option<Duration>,
     /// The time from SIGTERM to SIGKILL.
     #[serde(with = "optional_duration")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
@@ -134,6 +142,8 @@ impl Config {
                 job.settings.on.clone_from(&layer.settings.on);
             }
             job.retries = job.retries.or(layer.retries);
+            job.requeue = job.requeue.or(layer.requeue);
+            job.stall_timeout = job.stall_timeout.or(layer.stall_timeout);
             job.timeout = job.timeout.or(layer.timeout);
             job.pending_timeout = job.pending_timeout.or(layer.pending_timeout);
             job.grace = job.grace.or(layer.grace);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use opweave_text::{Fault, Source, quoted};
 use serde::de::value::SeqAccessDeserializer;
@@ -22,9 +22,12 @@ pub(crate) const KEYS: &[&str] = &[
     "name",
     "on",
     "queue",
+    "code",
     "retries",
+    "requeue",
     "timeout",
     "pending_timeout",
+    "stall_timeout",
     "grace",
     "role",
 ];
@@ -35,7 +38,10 @@ impl JobSpec {
     /// The file may leave out its command, for the caller to fill in; [`JobSpec::validate`] asks
     /// for one.
     pub fn read(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::from_source(&Source::read_at_most(path, MAX_FILE_BYTES)?)
+        let path = path.as_ref();
+        let mut job = Self::from_source(&Source::read_at_most(path, MAX_FILE_BYTES)?)?;
+        job.code = job.code.map(|code| beside(path, code));
+        Ok(job)
     }
 
     /// As [`JobSpec::read`], for a file that is already in memory.
@@ -47,6 +53,15 @@ impl JobSpec {
         validate::check_values(&job).map_err(|fault| source.error(fault))?;
         Ok(job)
     }
+}
+
+/// Where `path` leads from the folder of `file`.
+pub(crate) fn beside(file: &Path, path: PathBuf) -> PathBuf {
+    if path.starts_with("~") {
+        return path;
+    }
+    let joined = file.with_file_name(path);
+    std::path::absolute(&joined).unwrap_or(joined)
 }
 
 /// A top-level key that is none of `known`. `otherwise` is the hint if there is no better one.

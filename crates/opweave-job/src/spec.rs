@@ -1,7 +1,7 @@
 //! What to run: the job file as a value.
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -36,9 +36,15 @@ pub struct JobSpec {
     /// A queue's name, or a pattern with `*` and `?`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue: Option<String>,
+    /// A folder to ship as it is at the launch. Workers start in their copy of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<PathBuf>,
     /// Whole-job restarts after the first attempt. By default, none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retries: Option<u32>,
+    /// Restarts after a preemption, a lost host or a time limit, which leave `retries` unused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requeue: Option<u32>,
     /// How long an attempt may run, from when it starts running.
     #[serde(with = "optional_duration", skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
@@ -47,6 +53,10 @@ pub struct JobSpec {
     #[serde(with = "optional_duration", skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
     pub pending_timeout: Option<Duration>,
+    /// How long an attempt may run without any output, and without a step of an opweave worker.
+    #[serde(with = "optional_duration", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
+    pub stall_timeout: Option<Duration>,
     /// The time from SIGTERM to SIGKILL. By default, 10 seconds.
     #[serde(with = "optional_duration", skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
@@ -121,6 +131,27 @@ impl JobSpec {
     #[must_use]
     pub fn retries(mut self, retries: u32) -> Self {
         self.retries = Some(retries);
+        self
+    }
+
+    /// Sets how many times it is restarted after a preemption, a lost host or a time limit.
+    #[must_use]
+    pub fn requeue(mut self, restarts: u32) -> Self {
+        self.requeue = Some(restarts);
+        self
+    }
+
+    /// Sets the folder to ship.
+    #[must_use]
+    pub fn code(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.code = Some(folder.into());
+        self
+    }
+
+    /// Sets how long an attempt may show no progress.
+    #[must_use]
+    pub fn stall_timeout(mut self, limit: Duration) -> Self {
+        self.stall_timeout = Some(limit);
         self
     }
 

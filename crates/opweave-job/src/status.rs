@@ -1,6 +1,7 @@
 //! Where a job stands, and how it ended.
 
 use std::fmt;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +30,9 @@ pub struct Status {
     pub failed_rank: Option<u32>,
     /// Why it waits, or how it ended, in words.
     pub message: Option<String>,
+    /// The workers' copy of the job's `code`, where that outlasts the job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<PathBuf>,
 }
 
 /// The stages of a job's life.
@@ -69,6 +73,8 @@ pub enum Reason {
     NeverStarted,
     /// It is gone, and nothing says how it ended.
     Lost,
+    /// It showed no progress for its `stall_timeout`.
+    Stalled,
 }
 
 impl Status {
@@ -84,6 +90,7 @@ impl Status {
             exit_code: None,
             failed_rank: None,
             message: None,
+            folder: None,
         }
     }
 

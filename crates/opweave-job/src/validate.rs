@@ -64,6 +64,9 @@ impl JobSpec {
         for role in &self.roles {
             let fault = match role.worker_count() {
                 _ if role.command.is_empty() => "`command` is empty or missing",
+                _ if self.code.is_some() && role.workdir.as_deref().is_some_and(climbs) => {
+                    "a relative `workdir` is inside the `code`, so it cannot hold `..`"
+                }
                 0 => "`workers` is one for each GPU, but it has no `gpus`",
                 _ => continue,
             };
@@ -71,6 +74,10 @@ impl JobSpec {
         }
         Ok(())
     }
+}
+
+fn climbs(path: &str) -> bool {
+    !path.starts_with('/') && path.split('/').any(|part| part == "..")
 }
 
 /// Returns a fault at `key` unless the condition holds.
@@ -90,6 +97,7 @@ pub(crate) fn check_values(job: &JobSpec) -> Result<(), Fault> {
     let limits = [
         ("timeout", job.timeout),
         ("pending_timeout", job.pending_timeout),
+        ("stall_timeout", job.stall_timeout),
     ];
     for (key, limit) in limits {
         let is_zero = limit == Some(Duration::ZERO);
@@ -98,6 +106,10 @@ pub(crate) fn check_values(job: &JobSpec) -> Result<(), Fault> {
     for (key, time) in limits.into_iter().chain([("grace", job.grace)]) {
         let in_range = time.is_none_or(|time| time <= MAX_DURATION);
         require!(in_range, key, "`{key}` is past the limit of 100 years");
+    }
+    if let Some(code) = &job.code {
+        require!(code.to_str().is_some(), "code", "`code` is not UTF-8");
+        check_path("code", &code.to_string_lossy())?;
     }
     require!(
         job.roles.len() <= MAX_ROLES,

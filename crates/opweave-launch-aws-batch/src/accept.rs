@@ -52,6 +52,15 @@ pub(crate) fn check(job: &JobSpec, options: &Options) -> Result<()> {
         let error = Error::invalid("`container.repositoryCredentials` needs `execution_role_arn`");
         return Err(error.with_hint("name a role that may read that secret"));
     }
+    if job.code.is_some() && options.bucket.is_none() {
+        let error = Error::invalid("on AWS Batch, `code` goes through a bucket");
+        return Err(error.with_hint("put `bucket = \"s3://NAME/FOLDER\"` in [aws-batch]"));
+    }
+    let has_keys = options.secrets.contains_key("AWS_SECRET_ACCESS_KEY");
+    if job.code.is_some() && options.job_role_arn.is_none() && !has_keys {
+        let error = Error::invalid("`code` needs `job_role_arn` in [aws-batch]");
+        return Err(error.with_hint("name a role that is allowed s3:GetObject in the `bucket`"));
+    }
     let check = |role| fault_of(role, options).map_or(Ok(()), |it| Err(role_fault(role, it)));
     job.roles.iter().try_for_each(check)
 }

@@ -35,6 +35,8 @@ type RegionKey = (Option<String>, String, Timing);
 
 pub(crate) struct Region {
     pub(crate) api: Api,
+    /// For the bucket.
+    pub(crate) config: SdkConfig,
     /// Every followed job is described through this.
     pub(crate) jobs: Batcher<String, Arc<JobDetail>>,
     /// By name, the ARNs of the definitions in recent use, and since when. It is held while one is
@@ -158,6 +160,7 @@ impl Region {
         };
         Self {
             api,
+            config,
             jobs: Batcher::new(timing.poll_interval / CALLS_PER_POLL, MAX_NAMES, fetch),
             definitions: Mutex::default(),
             next_log_read: Instant::now().into(),

@@ -13,3 +13,8 @@ pub(crate) fn since(millis: i64) -> Duration {
     let elapsed = now_millis().saturating_sub(millis);
     Duration::from_millis(elapsed.try_into().unwrap_or(0))
 }
+
+/// The time that is so many milliseconds after 1970.
+pub(crate) fn time_of(millis: i64) -> std::time::SystemTime {
+    std::time::UNIX_EPOCH + Duration::from_millis(millis.try_into().unwrap_or(0))
+}

@@ -5,13 +5,14 @@
 
 use std::time::Duration;
 
-use aws_sdk_batch::types::{JobDetail, JobStatus};
-use opweave_backend::{Exit, Facts, Failure, Outcome, ReplicaState};
+use aws_sdk_batch::types::{AttemptDetail, JobDetail, JobStatus};
+use opweave_backend::{Exit, Facts, Failure, Outcome, ReplicaState, Restarts};
 use opweave_job::Reason;
 
 use crate::accept::GRACE;
 use crate::clock::since;
-use crate::node::{STOPPED, TIMED_OUT};
+use crate::node::TIMED_OUT;
+use crate::restarts;
 use crate::run::{Node, Sighting};
 
 /// What opweave gives TerminateJob.
@@ -26,12 +27,57 @@ pub(crate) fn is_stuck(reason: &str) -> bool {
     causes.iter().any(|cause| reason.starts_with(cause))
 }
 
-/// The current attempt, if Batch may make more than one.
-pub(crate) fn attempt(job: &JobDetail) -> Option<u32> {
-    job.retry_strategy()?.attempts().filter(|&most| most > 1)?;
-    let ended = job.attempts().iter().filter(|a| a.stopped_at().is_some());
-    let ended = u32::try_from(ended.count()).ok()?;
-    Some((ended + u32::from(!has_ended(job))).max(1))
+/// How many attempts Batch may make.
+pub(crate) fn tries(job: &JobDetail) -> usize {
+    let most = job.retry_strategy().and_then(|it| it.attempts());
+    most.and_then(|most| most.try_into().ok()).unwrap_or(1)
+}
+
+/// How each attempt ended that Batch has followed with another.
+pub(crate) fn restarted(sighting: &Sighting) -> Vec<Failure> {
+    fn ended(node: &JobDetail) -> Vec<&AttemptDetail> {
+        let all = node.attempts().iter();
+        all.filter(|it| it.stopped_at().is_some()).collect()
+    }
+    let (job, nodes) = (&*sighting.job, &sighting.nodes);
+    let main = nodes
+        .first()
+        .and_then(|it| it.detail.as_deref())
+        .unwrap_or(job);
+    let count = ended(main).len().max(ended(job).len());
+    // The last one is followed by another only once the job is back in its queue, or beyond.
+    let is_over = has_ended(job) || (has_ended(main) && job.status() == Some(&JobStatus::Running));
+    let count = count
+        .saturating_sub(is_over.into())
+        .min(tries(job).saturating_sub(1));
+    let has_own_codes = nodes.iter().any(|node| node.has_own_codes);
+    let failure = |index: usize| {
+        let ends = nodes.iter().filter_map(|node| {
+            let rank = Some(node.ranks.start).filter(|_| node.ranks.len() == 1);
+            Some((rank, *ended(node.detail.as_deref()?).get(index)?))
+        });
+        restarts::failure(&Vec::from_iter(ends), has_own_codes)
+    };
+    (0..count).map(failure).collect()
+}
+
+/// Whether Batch may yet start the job again, after its gang has stopped for `cause`.
+pub(crate) fn may_restart(sighting: &Sighting, cause: &Failure) -> bool {
+    let plenty = Restarts {
+        retries: 1,
+        requeue: 1,
+    };
+    restarted(sighting).len() + 1 < tries(&sighting.job)
+        && plenty.after(cause.reason, cause.exit_code).is_some()
+}
+
+/// Whether `node` ended before the `main` one was started again.
+pub(crate) fn is_stale(node: &JobDetail, main: Option<&JobDetail>) -> bool {
+    let Some(main) = main.filter(|it| !has_ended(it) && !it.attempts().is_empty()) else {
+        return false;
+    };
+    let runs = main.status() == Some(&JobStatus::Running);
+    has_ended(node) && (!runs || node.stopped_at() <= main.started_at())
 }
 
 pub(crate) fn has_ended(job: &JobDetail) -> bool {
@@ -55,7 +101,7 @@ fn was_stopped(job: &JobDetail) -> bool {
 pub(crate) fn cause_may_be_stopping(sighting: &Sighting) -> bool {
     let failures = sighting.nodes.iter().filter_map(failed_by_itself);
     let first_end = failures.filter_map(JobDetail::stopped_at).min();
-    let mut details = sighting.nodes.iter().filter_map(|it| it.detail.as_deref());
+    let mut details = sighting.nodes.iter().filter_map(Node::current);
     details.any(|node| node.status() == Some(&JobStatus::Running))
         && first_end.is_some_and(|at| since(at) < GRACE + STOP_SLACK)
 }
@@ -69,10 +115,10 @@ pub(crate) fn log_with_report(node: &Node) -> Option<(String, i64)> {
 }
 
 fn failed_by_itself(node: &Node) -> Option<&JobDetail> {
-    let detail = node.detail.as_deref().filter(|it| has_ended(it))?;
+    let detail = node.current().filter(|it| has_ended(it))?;
     match exit_code(detail)? {
         0 => None,
-        STOPPED | TIMED_OUT if node.in_gang => None,
+        code if node.has_own_codes && restarts::is_own_code(code) => None,
         _ => Some(detail),
     }
 }
@@ -109,10 +155,11 @@ pub(crate) fn of(sighting: &Sighting) -> Facts {
     });
     // A job is also terminated because a node has failed, which its script tells apart.
     let of_main = main(sighting).and_then(exit_code);
-    let by_itself = of_main == Some(STOPPED)
+    let by_itself = of_main.is_some_and(was_told)
         && (facts.suspects().first())
             .is_some_and(|it| it.reason != Reason::Signalled && it.exit_code.is_some());
-    facts.stopped = if sighting.nodes.len() > 1 && of_main == Some(TIMED_OUT) {
+    let has_own_codes = sighting.nodes.iter().any(|node| node.has_own_codes);
+    facts.stopped = if has_own_codes && of_main == Some(TIMED_OUT) {
         let message = "the job ran past its timeout";
         Some(Outcome::Failed(Failure::new(Reason::TimedOut, message)))
     } else if has_ended(job) && reason.contains("exceeded timeout") {
@@ -132,12 +179,17 @@ pub(crate) fn of(sighting: &Sighting) -> Facts {
     facts
 }
 
+/// Whether a gang's main node that exits so was stopped because of another.
+fn was_told(code: i32) -> bool {
+    code != TIMED_OUT && restarts::is_own_code(code)
+}
+
 fn main(sighting: &Sighting) -> Option<&JobDetail> {
-    sighting.nodes.first()?.detail.as_deref()
+    sighting.nodes.first()?.current()
 }
 
 fn of_node(sighting: &Sighting, whole: &Node) -> ReplicaState {
-    let (rank, node) = (whole.ranks.start, whole.detail.as_deref());
+    let (rank, node) = (whole.ranks.start, whole.current());
     let Some(node) = node.filter(|node| has_ended(node)) else {
         return match (node.and_then(JobDetail::status), has_ended(&sighting.job)) {
             (Some(JobStatus::Running), _) | (Some(JobStatus::Starting), true) => {
@@ -157,7 +209,7 @@ fn of_node(sighting: &Sighting, whole: &Node) -> ReplicaState {
     // main node that was stopped may have been so by this one's death.
     let after_main = rank > 0
         && main(sighting).is_some_and(|main| {
-            main.stopped_at().is_some_and(|end| end <= at) && exit_code(main) != Some(STOPPED)
+            main.stopped_at().is_some_and(|end| end <= at) && !exit_code(main).is_some_and(was_told)
         })
         && node.container().and_then(|c| c.reason()).is_none();
     let job_succeeded = sighting.job.status() == Some(&JobStatus::Succeeded);
@@ -217,7 +269,7 @@ fn failure(rank: u32, reported: Option<Exit>, node: &JobDetail) -> Failure {
         let failure = Failure::of_rank(rank, reason, format_args!("{what}: {quoted}"));
         code.into_iter().fold(failure, Failure::exit_code)
     };
-    if of_job.starts_with("Host EC2") || of_job.contains("Spot Task was interrupted") {
+    if restarts::is_preemption(of_job) {
         return because(Reason::Preempted, "lost its host", of_job);
     }
     if quoted.contains("OutOfMemory") {

@@ -17,7 +17,7 @@ use crate::clock::since;
 use crate::fault::Cause;
 use crate::options::{BACKEND, Options};
 use crate::request::{
-    self, ATTEMPT_TAG, DEFINITION_PREFIX, ID_TAG, NAME_TAG, REMOVED_TAG, USER_TAG,
+    self, CLAIM_PARAMETER, DEFINITION_PREFIX, ID_TAG, NAME_TAG, REMOVED_TAG, USER_TAG,
 };
 use crate::run::{BatchRun, Spot};
 
@@ -146,10 +146,12 @@ fn tag<'a>(job: &'a JobDetail, key: &str) -> Option<&'a str> {
 }
 
 fn run_of(region: Arc<Region>, job: &JobDetail) -> BatchRun {
+    let claim = job.parameters().and_then(|all| all.get(CLAIM_PARAMETER));
     let spot = Spot {
         region: region.api.region.clone(),
         job_id: job.job_id().unwrap_or_default().to_owned(),
         submitted: job.created_at().unwrap_or(0),
+        claim: claim.and_then(|text| serde_json::from_str(text).ok()),
     };
     let mut run = BatchRun::new(region, spot);
     run.name = tag(job, NAME_TAG).map(str::to_owned);
@@ -161,7 +163,6 @@ async fn status(id: JobId, region: Arc<Region>, job: JobDetail) -> Result<Status
     let name = run.job_name().unwrap_or_else(|| id.slug().to_owned());
     let mut status = run.poll().await?.status(id, name);
     status.queue = job.job_queue().map(name_in).map(str::to_owned);
-    let tagged = tag(&job, ATTEMPT_TAG).and_then(|number| number.parse().ok());
-    status.attempt = run.attempt().or(tagged).unwrap_or(1);
+    status.attempt = run.attempt().unwrap_or(1);
     Ok(status)
 }

@@ -23,6 +23,7 @@ mod place;
 mod ranks;
 mod reports;
 mod request;
+mod restarts;
 mod retries;
 mod run;
 mod size;
@@ -84,11 +85,16 @@ impl Launcher for AwsBatchLauncher {
 
     fn detached(&self, job: &JobSpec) -> Detached {
         let by_batch = job.timeout.is_none_or(|t| t >= request::SHORTEST_TIMEOUT);
-        let timeout = by_batch || job.replica_count() > 1;
-        Detached::default()
-            .gang_stop(true)
-            .timeout(timeout)
-            .retries(request::native_attempts(job).is_some())
+        let timeout = by_batch || restarts::has_own_codes(job);
+        restarts::detached(job, Detached::default().gang_stop(true).timeout(timeout))
+    }
+
+    fn ships_code(&self) -> bool {
+        true
+    }
+
+    fn sees_activity(&self) -> bool {
+        true
     }
 
     async fn queues(&self, query: &QueueQuery) -> Result<Listing> {
@@ -100,7 +106,7 @@ impl Launcher for AwsBatchLauncher {
     }
 
     fn render(&self, attempt: &Attempt) -> Result<String> {
-        Request::new(attempt, None).map(|request| request.to_json())
+        Request::new(attempt, None, None).map(|request| request.to_json())
     }
 
     async fn launch(&self, launch: &Launch) -> Result<Box<dyn Run>> {

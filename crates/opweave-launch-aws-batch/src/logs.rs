@@ -29,7 +29,9 @@ impl LogSource for BatchRun {
         let group = sighting.as_ref().map_or("", |it| log_group(&it.job));
         for node in sighting.iter().flat_map(|it| &it.nodes) {
             let mut streams = node.detail.iter().flat_map(|it| streams(it)).peekable();
+            let mut numbers = sighting.iter().flat_map(|it| it.first_attempt()..);
             while let Some((name, stopped)) = streams.next() {
+                logs.of_attempt(numbers.next().unwrap_or(1));
                 let left = delay.saturating_sub(stopped.map_or(Duration::ZERO, since));
                 still_arriving = still_arriving.max(left);
                 // Lines may come later still, so only a newer stream or the job's end closes one.

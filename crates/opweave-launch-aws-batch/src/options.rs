@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use opweave_backend::Result;
 use opweave_backend::support::{duration, ulimit};
+use opweave_bucket::Address;
 use opweave_job::{Settings, Size};
 use opweave_select::InstanceType;
 use serde::de::Error as _;
@@ -38,6 +39,9 @@ pub(crate) struct Options {
     pub(crate) job_role_arn: Option<String>,
     /// The role that pulls the image and reads `secrets`. Fargate needs one.
     pub(crate) execution_role_arn: Option<String>,
+    /// Where the job's `code` goes, as `s3://NAME/FOLDER`. The worker's role must be able to read it.
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
+    pub(crate) bucket: Option<Address>,
     /// Gives the containers all of the host's devices and capabilities.
     pub(crate) privileged: bool,
     /// Each as `NAME:SOFT:HARD`, with -1 for no limit.

@@ -7,9 +7,10 @@ use opweave_backend::shell::Report;
 
 use crate::api::Answer;
 use crate::aws::Region;
+use crate::fault::Cause;
 
 /// Lines of the workers' other stream may come after the report.
-const LAST_LINES: i32 = 100;
+const LAST_LINES: u8 = 100;
 const DEFAULT_GROUP: &str = "/aws/batch/job";
 
 #[derive(Clone, Copy, Debug)]
@@ -37,25 +38,44 @@ pub(crate) async fn read(
     group: &str,
     stream: &str,
 ) -> Answer<Option<FirstFailure>> {
+    let lines = tail(region, group, stream, LAST_LINES).await?;
+    let report = lines
+        .iter()
+        .find_map(|(_, line)| Report::parse(line.as_bytes()));
+    Ok(report.map(|Report { rank, exit, at, .. }| {
+        let at = at.and_then(|at| at.as_millis().try_into().ok());
+        FirstFailure { rank, exit, at }
+    }))
+}
+
+/// Up to `count` of a stream's last lines with their times, the newest first.
+pub(crate) async fn tail(
+    region: &Region,
+    group: &str,
+    stream: &str,
+    count: u8,
+) -> Answer<Vec<(i64, String)>> {
     let request = region.api.logs.get_log_events().log_group_name(group);
     let request = request.log_stream_name(stream).start_from_head(false);
-    let (mut token, mut left) = (None, LAST_LINES);
-    while left > 0 {
+    let (mut token, mut lines) = (None, Vec::new());
+    while let left @ 1.. = usize::from(count).saturating_sub(lines.len()) {
         region.pace_log_read().await;
-        let page = request.clone().limit(left).set_next_token(token.clone());
-        let page = region.api.call("logs:GetLogEvents", page.send()).await?;
-        let mut lines = page.events().iter().rev().filter_map(|it| it.message());
-        if let Some(report) = lines.find_map(|line| Report::parse(line.as_bytes())) {
-            let at = report.at.and_then(|at| at.as_millis().try_into().ok());
-            let Report { rank, exit, .. } = report;
-            return Ok(Some(FirstFailure { rank, exit, at }));
-        }
-        left -= page.events().len().try_into().unwrap_or(left);
+        let page = request
+            .clone()
+            .limit(left as i32)
+            .set_next_token(token.clone());
+        let page = match region.api.call("logs:GetLogEvents", page.send()).await {
+            // A stream is named before it exists.
+            Err(fault) if fault.cause == Cause::NotFound => break,
+            page => page?,
+        };
+        let events = page.events.into_iter().flatten().rev();
+        lines.extend(events.filter_map(|event| event.timestamp.zip(event.message)));
         // An empty page is not the end: getting the same token back is.
         let next = page.next_backward_token.or(token.clone());
         if std::mem::replace(&mut token, next) == token {
             break;
         }
     }
-    Ok(None)
+    Ok(lines)
 }

@@ -2,27 +2,27 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aws_sdk_batch::types::{JobDetail, JobStatus};
 use futures::future::{join_all, try_join_all};
 use opweave_backend::{
-    Error, Failure, Locator, LogQuery, LogStream, Outcome, Progress, Result, Run, async_trait,
-    follow,
+    Activity, Error, Failure, Locator, LogQuery, LogStream, Outcome, Progress, Result, Run,
+    async_trait, follow,
 };
+use opweave_bucket::Claim;
 use opweave_job::Reason;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::aws::Region;
-use crate::clock::since;
+use crate::clock::{since, time_of};
 use crate::facts::{self, STOP_REASON};
-use crate::ranks;
 use crate::reports::{self, FirstFailure};
-use crate::request::REMOVED_TAG;
+use crate::request::{ATTEMPT_TAG, REMOVED_TAG};
+use crate::{ranks, restarts};
 
 /// Batch remembers an ended job for at least this long.
 const REMEMBERED: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -34,14 +34,16 @@ pub(crate) struct Spot {
     pub(crate) job_id: String,
     /// In milliseconds since 1970.
     pub(crate) submitted: i64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) claim: Option<Claim>,
 }
 
 #[derive(Clone)]
 pub(crate) struct BatchRun {
     pub(crate) region: Arc<Region>,
     spot: Spot,
-    /// Which of Batch's own attempts this is, and 0 unless Batch may retry the job.
-    attempt: Arc<AtomicU32>,
+    /// As last seen: the number of its first attempt, and how those ended that Batch has restarted.
+    history: Arc<Mutex<Option<History>>>,
     /// When it was first seen in its queue although it had been told to stop.
     withdrawn: Arc<OnceLock<Instant>>,
     /// By log stream, what was found there once that was final.
@@ -49,6 +51,8 @@ pub(crate) struct BatchRun {
     /// The name in its tag, if it was found by a search.
     pub(crate) name: Option<String>,
 }
+
+type History = (u32, Vec<Failure>);
 
 /// A job as Batch describes it.
 pub(crate) struct Sighting {
@@ -62,16 +66,30 @@ pub(crate) struct Node {
     pub(crate) ranks: Range<u32>,
     /// If Batch has it yet.
     pub(crate) detail: Option<Arc<JobDetail>>,
-    /// Whether the job has other nodes.
-    pub(crate) in_gang: bool,
+    /// Whether some exit codes are the script's own.
+    pub(crate) has_own_codes: bool,
+    /// Whether `detail` still tells of an earlier attempt.
+    pub(crate) is_stale: bool,
     /// From its log, if it has failed.
     pub(crate) first_failure: Option<FirstFailure>,
+}
+
+impl Sighting {
+    pub(crate) fn first_attempt(&self) -> u32 {
+        let tag = self.job.tags().and_then(|tags| tags.get(ATTEMPT_TAG));
+        tag.and_then(|number| number.parse().ok()).unwrap_or(1)
+    }
 }
 
 impl Node {
     /// Whether its log ends in a report if a worker fails.
     pub(crate) fn reports(&self) -> bool {
-        self.in_gang || self.ranks.len() > 1
+        self.has_own_codes || self.ranks.len() > 1
+    }
+
+    /// What Batch has of it in the current attempt.
+    pub(crate) fn current(&self) -> Option<&JobDetail> {
+        self.detail.as_deref().filter(|_| !self.is_stale)
     }
 }
 
@@ -80,7 +98,7 @@ impl BatchRun {
         Self {
             region,
             spot,
-            attempt: Arc::default(),
+            history: Arc::default(),
             withdrawn: Arc::default(),
             reports: Arc::default(),
             name: None,
@@ -93,21 +111,25 @@ impl BatchRun {
             job_id,
             region,
             submitted,
+            ..
         } = &self.spot;
         if let Some(job) = self.region.jobs.get(job_id.clone()).await? {
-            self.attempt
-                .store(facts::attempt(&job).unwrap_or(0), Ordering::Relaxed);
             let details = self.nodes(&job).await?;
-            let in_gang = details.len() > 1;
+            let has_own_codes = details.len() > 1 || restarts::has_asked(&job);
+            let main = details.first().cloned().flatten();
             let nodes = ranks::by_node(&job).zip(details);
             let nodes = nodes.map(|(ranks, detail)| Node {
                 ranks,
+                is_stale: detail
+                    .as_deref()
+                    .is_some_and(|it| facts::is_stale(it, main.as_deref())),
                 detail,
-                in_gang,
+                has_own_codes,
                 first_failure: None,
             });
             let nodes = nodes.collect();
             let mut sighting = Sighting { job, nodes };
+            *self.history.lock() = Some((sighting.first_attempt(), facts::restarted(&sighting)));
             return Ok((self.judge(&mut sighting).await, Some(sighting)));
         }
         let missing = format!("AWS Batch has no job {job_id} in {region}");
@@ -132,6 +154,9 @@ impl BatchRun {
         {
             return Progress::Ended(Outcome::Cancelled);
         }
+        if let waiting @ Progress::Queued(_) = facts::of(sighting).verdict() {
+            return waiting;
+        }
         // The first cause that is named stands, so none is named too early.
         if facts::cause_may_be_stopping(sighting) {
             return Progress::Running;
@@ -139,9 +164,11 @@ impl BatchRun {
         let Sighting { job, nodes } = sighting;
         let group = reports::log_group(job);
         let finals = join_all(nodes.iter_mut().map(|node| self.add_report(group, node))).await;
-        match finals.contains(&false) {
-            true => Progress::Running,
-            false => facts::of(sighting).verdict(),
+        match facts::of(sighting).verdict() {
+            _ if finals.contains(&false) => Progress::Running,
+            // The gang stops by itself. Terminating it would keep Batch from starting it again.
+            Progress::Failing(cause) if facts::may_restart(sighting, &cause) => Progress::Running,
+            progress => progress,
         }
     }
 
@@ -174,7 +201,8 @@ impl BatchRun {
         let Some(count) = job.node_properties().and_then(|nodes| nodes.num_nodes()) else {
             return Ok(vec![Some(Arc::clone(job))]);
         };
-        if matches!(job.status(), Some(Submitted | Pending | Runnable)) {
+        // Only its nodes tell of its earlier attempts.
+        if matches!(job.status(), Some(Submitted | Pending | Runnable)) && facts::tries(job) == 1 {
             return Ok(Vec::new());
         }
         let ids = (0..count).map(|index| format!("{}#{index}", self.spot.job_id));
@@ -214,8 +242,36 @@ impl Run for BatchRun {
         Ok(follow(self.clone(), query))
     }
 
+    async fn activity(&self) -> Result<Activity> {
+        let (mut activity, (_, sighting)) = (Activity::default(), self.describe().await?);
+        let group = sighting
+            .as_ref()
+            .map_or("", |it| reports::log_group(&it.job));
+        for node in sighting
+            .iter()
+            .flat_map(|it| &it.nodes)
+            .filter_map(Node::current)
+        {
+            node.started_at().inspect(|&at| activity.saw(time_of(at)));
+            let Some(stream) = node.container().and_then(|it| it.log_stream_name()) else {
+                continue;
+            };
+            for (at, line) in reports::tail(&self.region, group, stream, Activity::LINES).await? {
+                activity.saw_line(time_of(at), &line);
+            }
+        }
+        Ok(activity)
+    }
+
     /// Batch cannot delete a job. A tag keeps it out of opweave's sight until Batch forgets it.
     async fn remove(&self) -> Result<()> {
+        if let Some(claim) = &self.spot.claim {
+            claim
+                .open(Some(&self.region.config))
+                .await?
+                .release()
+                .await?;
+        }
         let job = self.region.jobs.get(self.spot.job_id.clone()).await?;
         let Some(arn) = job.as_ref().and_then(|job| job.job_arn()) else {
             return Ok(());
@@ -234,8 +290,13 @@ impl Run for BatchRun {
         self.name.clone()
     }
 
+    fn restarted(&self) -> Vec<Failure> {
+        self.history.lock().clone().unwrap_or_default().1
+    }
+
     fn attempt(&self) -> Option<u32> {
-        Some(self.attempt.load(Ordering::Relaxed)).filter(|&attempt| attempt > 0)
+        let (first, restarted) = self.history.lock().clone()?;
+        first.checked_add(restarted.len().try_into().ok()?)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::fault::{Cause, Fault};
 use crate::find::jobs_named;
 use crate::options::Options;
 use crate::place::Site;
-use crate::request::Request;
+use crate::request::{self, Request};
 use crate::run::{BatchRun, Spot};
 
 pub(crate) async fn submit(aws: &Aws, launch: &Launch) -> Result<BatchRun> {
@@ -24,9 +24,18 @@ pub(crate) async fn submit(aws: &Aws, launch: &Launch) -> Result<BatchRun> {
     let region = aws.region(&options, &site.region).await?;
     let api = &region.api;
 
-    let mut request = Request::new(attempt, Some(launch.token()))?;
+    let claim = request::claim(attempt, &options);
+    let (mut bucket, mut archive) = (None, None);
+    if let Some(claim) = &claim {
+        let opened = claim.open(Some(&region.config)).await?;
+        (archive, bucket) = (Some(opened.url().await?), Some(opened));
+    }
+    let mut request = Request::new(attempt, Some(launch.token()), archive)?;
     request.submission["jobDefinition"] = definition_arn(&region, &request, launch).await?.into();
     launch.check_cancelled()?;
+    if let Some(bucket) = &bucket {
+        bucket.hold(&request.scripts, launch).await?;
+    }
 
     let queue = attempt.queue_name().unwrap_or_default();
     let send = || {
@@ -42,12 +51,19 @@ pub(crate) async fn submit(aws: &Aws, launch: &Launch) -> Result<BatchRun> {
         Err(fault) if fault.cause == Cause::Unanswered => {
             look_for(api, launch, queue, &fault.to_string()).await?
         }
-        Err(fault) => return Err(refusal(fault)),
+        Err(fault) => {
+            if let Some(bucket) = bucket {
+                // The refusal is the error to report.
+                let _ = bucket.release().await;
+            }
+            return Err(refusal(fault));
+        }
     };
     let spot = Spot {
         region: site.region,
         job_id,
         submitted: now_millis(),
+        claim,
     };
     Ok(BatchRun::new(Arc::clone(&region), spot))
 }

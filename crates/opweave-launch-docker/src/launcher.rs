@@ -72,6 +72,14 @@ impl Launcher for DockerLauncher {
         true
     }
 
+    fn ships_code(&self) -> bool {
+        true
+    }
+
+    fn sees_activity(&self) -> bool {
+        true
+    }
+
     fn advice(&self, job: &JobSpec) -> Vec<String> {
         // All replicas are on one host, and NCCL takes each container for a host of its own.
         let nvlink = nvlink_advice(job, |_| true);

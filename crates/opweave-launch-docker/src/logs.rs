@@ -10,11 +10,12 @@ use std::time::Duration;
 use bollard::container::LogOutput;
 use bollard::errors::Error as Fault;
 use bollard::query_parameters::LogsOptions;
-use futures::StreamExt;
 use futures::stream::BoxStream;
-use opweave_backend::{LogChunk, LogSink, LogSource, Logs, Result, Stream, async_trait};
+use futures::{StreamExt, TryStreamExt};
+use jiff::Timestamp;
+use opweave_backend::{Activity, LogChunk, LogSink, LogSource, Logs, Result, Stream, async_trait};
 
-use crate::container::Phase;
+use crate::container::{Container, Phase};
 use crate::engine::{self, RECONNECT_PAUSE};
 use crate::note::{self, Note};
 use crate::run::DockerRun;
@@ -98,6 +99,27 @@ impl LogSource for DockerRun {
 }
 
 impl DockerRun {
+    /// What the ends of the containers' logs show.
+    pub(crate) async fn last_output(&self) -> Result<Activity> {
+        let (mut activity, tail) = (Activity::default(), Activity::LINES.to_string());
+        for name in self.containers().await?.iter().map(Container::name) {
+            let records = self
+                .records(&name, false, &tail)
+                .map(|it| it.and_then(Record::of));
+            let what = format!("read the end of the log of {name}");
+            let records: Result<Vec<_>, _> = engine::call(&what, records.try_collect()).await;
+            for record in records.map_err(|fault| engine::failed(&what, &fault))? {
+                if let Ok(at) = String::from_utf8_lossy(&record.time)
+                    .trim()
+                    .parse::<Timestamp>()
+                {
+                    activity.saw_line(at.into(), &String::from_utf8_lossy(&record.bytes));
+                }
+            }
+        }
+        Ok(activity)
+    }
+
     /// Whether the log's last record was delivered. That spares reading a large log twice.
     async fn has_all(&self, name: &str, cursor: &Cursor) -> bool {
         // The full parts of one line may all look the same.

@@ -102,7 +102,7 @@ pub(crate) fn is_name(text: &str) -> bool {
 /// Refuses a job with a key that Docker cannot honour.
 pub(crate) fn check(job: &JobSpec) -> Result<()> {
     for role in &job.roles {
-        check_role(role).map_err(|fault| role_fault(role, fault))?;
+        check_role(job, role).map_err(|fault| role_fault(role, fault))?;
     }
     job.check_copies(BACKEND, |_, role| role.replicas.min(MAX_REPLICAS as u32))?;
     for (key, count, limit) in [
@@ -123,13 +123,13 @@ pub(crate) fn check(job: &JobSpec) -> Result<()> {
     Ok(())
 }
 
-fn check_role(role: &Role) -> Result<()> {
+fn check_role(job: &JobSpec, role: &Role) -> Result<()> {
     let refuse = |why: &str| Err(Error::invalid(why));
     let Some(image) = &role.image else {
         return refuse("Docker needs an `image`");
     };
     Reference::parse(image).map_err(Error::invalid)?;
-    startup::check(role)?;
+    startup::check(job, role)?;
     let resources = &role.resources;
     if resources.instance_type.is_some() {
         return refuse("Docker has one host, so it takes no `instance_type`");
@@ -144,7 +144,7 @@ fn check_role(role: &Role) -> Result<()> {
         return refuse("Docker's least `cpus` is 0.01");
     }
     match &role.workdir {
-        Some(folder) if !folder.starts_with('/') => refuse(&format!(
+        Some(folder) if !folder.starts_with('/') && job.code.is_none() => refuse(&format!(
             "`workdir` is a folder in the container, so `{folder}` must be an absolute path"
         )),
         _ => Ok(()),

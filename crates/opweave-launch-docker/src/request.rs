@@ -10,7 +10,8 @@ use bollard::models::{
 };
 use opweave_backend::support::resolve;
 use opweave_backend::{
-    Attempt, Env, Error, MASTER_PORT, OPWEAVE_PORT, RESULT_FILE_VAR, Result, meeting_env,
+    Attempt, CODE_VAR, CONTAINER_CODE, Env, Error, MASTER_PORT, OPWEAVE_PORT, RESULT_FILE_VAR,
+    Result, meeting_env, workdir_in,
 };
 use opweave_job::{Replica, Size};
 use serde::{Deserialize, Serialize};
@@ -70,7 +71,14 @@ pub(crate) fn container(
         image: role.image.clone(),
         // As an entry point, the command replaces both the image's and its default arguments.
         entrypoint: Some(command),
-        working_dir: role.workdir.clone(),
+        working_dir: match attempt.code() {
+            Some(_) => Some(
+                workdir_in(CONTAINER_CODE.as_ref(), role)
+                    .display()
+                    .to_string(),
+            ),
+            None => role.workdir.clone(),
+        },
         user: options.user.clone(),
         hostname: has_own_name.then(|| container::name(attempt.name(), replica.rank)),
         env: Some(env.iter().map(|(k, v)| format!("{k}={v}")).collect()),
@@ -88,6 +96,7 @@ fn environment(attempt: &Attempt, options: &Options, replica: &Replica<'_>) -> E
     };
     let mut env = meeting_env(&rank_0, MASTER_PORT, OPWEAVE_PORT);
     env.insert(RESULT_FILE_VAR.to_owned(), result_file::PATH.to_owned());
+    env.extend((attempt.code()).map(|_| (CODE_VAR.to_owned(), CONTAINER_CODE.to_owned())));
     env.extend(attempt.rank_env(replica));
     env
 }

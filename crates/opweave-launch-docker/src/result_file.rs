@@ -1,13 +1,14 @@
 //! The result file. It lives inside the container and travels through the engine, so that it works
 //! whichever machine the engine is on, and whichever user the image runs as.
 
-use std::io::{self, Read};
+use std::io::Read;
 
-use bollard::query_parameters::{DownloadFromContainerOptions, UploadToContainerOptions};
+use bollard::query_parameters::DownloadFromContainerOptions;
 use futures::StreamExt;
-use opweave_backend::{Error, Result};
+use opweave_backend::Result;
 
 use crate::engine::{self, Engine};
+use crate::upload;
 
 const FOLDER: &str = ".opweave";
 pub(crate) const PATH: &str = "/.opweave/result";
@@ -17,25 +18,7 @@ const MAX_BYTES: usize = 16 << 10;
 
 /// Gives a container that has not started the folder, which anybody may write to.
 pub(crate) async fn prepare(engine: &Engine, container: &str) -> Result<()> {
-    let options = UploadToContainerOptions {
-        path: "/".to_owned(),
-        ..Default::default()
-    };
-    let archive = bollard::body_full(empty_folder().map_err(Error::other)?.into());
-    let upload = (engine.api).upload_to_container(container, Some(options), archive);
-    engine::call(&format!("set up {container}"), upload)
-        .await
-        .map_err(|fault| engine::refused(format_args!("set up {container}"), &fault))
-}
-
-fn empty_folder() -> io::Result<Vec<u8>> {
-    let mut header = tar::Header::new_ustar();
-    header.set_entry_type(tar::EntryType::Directory);
-    header.set_mode(0o1777);
-    header.set_size(0);
-    let mut archive = tar::Builder::new(Vec::new());
-    archive.append_data(&mut header, FOLDER, io::empty())?;
-    archive.into_inner()
+    upload::open_folder(engine, container, FOLDER).await
 }
 
 /// The start of what a container left in the file. Empty if the engine says that it has none.

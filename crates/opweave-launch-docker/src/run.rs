@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 
 use opweave_backend::calls::call_all;
 use opweave_backend::{
-    Attempt, Locator, LogQuery, LogStream, Progress, Result, Run, UserSignal, async_trait, follow,
+    Activity, Attempt, Locator, LogQuery, LogStream, Progress, Result, Run, UserSignal,
+    async_trait, follow,
 };
 use opweave_job::JobId;
 use serde::{Deserialize, Serialize};
@@ -189,6 +190,10 @@ impl Run for DockerRun {
             },
             query,
         ))
+    }
+
+    async fn activity(&self) -> Result<Activity> {
+        self.last_output().await
     }
 
     async fn finish(&self) -> Result<()> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bollard::query_parameters::CreateContainerOptions;
 use futures::{StreamExt, stream};
-use opweave_backend::{Env, Error, ErrorKind, Failure, Launch, Outcome, Result, Run};
+use opweave_backend::{Env, Error, ErrorKind, Failure, Launch, Outcome, Result, Run, shell};
 use opweave_gpus::{Allocation, Ledger};
 use opweave_job::{Reason, Replica};
 
@@ -18,7 +18,7 @@ use crate::note::{Note, Writer};
 use crate::options::{self, Options};
 use crate::run::DockerRun;
 use crate::startup::{self, Startup};
-use crate::{container, gpus, network, pull, request, result_file};
+use crate::{container, gpus, network, pull, request, result_file, upload};
 
 /// How often a waiting attempt asks again for GPUs and a network.
 const WAIT_INTERVAL: Duration = Duration::from_millis(500);
@@ -188,13 +188,17 @@ impl Starter {
         }
         if matches!(startup, Startup::Script(_)) && !startup::has_shell(&self.engine, &name).await?
         {
-            if role.worker_count() > 1 {
-                return Err(startup::needs_shell(role));
+            if let Some(key) = shell::needed_for(self.launch.attempt().job(), role) {
+                return Err(startup::needs_shell(role, key));
             }
             self.run.delete_one(&name).await?;
             (self.create_as(&name, &replica, Startup::Direct, &gpus)).await?;
         }
-        result_file::prepare(&self.engine, &name).await
+        result_file::prepare(&self.engine, &name).await?;
+        match self.launch.attempt().code() {
+            Some(code) => upload::code(&self.engine, &name, code, &self.launch).await,
+            None => Ok(()),
+        }
     }
 
     /// Returns the engine's warnings.

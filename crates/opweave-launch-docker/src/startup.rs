@@ -2,7 +2,7 @@
 
 use bollard::query_parameters::ContainerArchiveInfoOptions;
 use opweave_backend::{Attempt, Env, Error, Result, shell};
-use opweave_job::{Replica, Role};
+use opweave_job::{JobSpec, Replica, Role};
 
 use crate::engine::{self, Engine};
 
@@ -48,10 +48,10 @@ fn fragile_secret(role: &Role) -> Option<&String> {
     role.secret_env.iter().find(|name| !shell::survives(name))
 }
 
-pub(crate) fn check(role: &Role) -> Result<()> {
-    match fragile_secret(role) {
-        Some(name) if role.worker_count() > 1 => Err(Error::invalid(format_args!(
-            "a shell starts several `workers`, and would not pass on the secret `{name}`"
+pub(crate) fn check(job: &JobSpec, role: &Role) -> Result<()> {
+    match shell::needed_for(job, role).zip(fragile_secret(role)) {
+        Some((key, name)) => Err(Error::invalid(format_args!(
+            "{key} a shell, which would not pass on the secret `{name}`"
         ))
         .with_hint("give it a name of letters, digits and `_` that the shell does not use")),
         _ => Ok(()),
@@ -68,14 +68,14 @@ pub(crate) fn advice(role: &Role) -> Option<String> {
     })
 }
 
-/// The error for several workers in an image that has no shell.
-pub(crate) fn needs_shell(role: &Role) -> Error {
+/// The error for an image that has no shell, where `key` says what needs one.
+pub(crate) fn needs_shell(role: &Role, key: &str) -> Error {
     let image = role.image.as_deref().unwrap_or_default();
     Error::invalid(format_args!(
-        "role `{}`: several `workers` need {SHELL}, which the image {image} lacks",
+        "role `{}`: {key} {SHELL}, which the image {image} lacks",
         role.name
     ))
-    .with_hint("use an image with a shell, or a replica for each worker")
+    .with_hint("use an image with a shell, or do without that key")
 }
 
 pub(crate) async fn image_env(engine: &Engine, image: &str) -> Result<Env> {

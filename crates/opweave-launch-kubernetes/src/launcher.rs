@@ -10,7 +10,7 @@ use k8s_openapi::jiff::Timestamp;
 use opweave_backend::support::nvlink_advice;
 use opweave_backend::{
     Attach, Attempt, Detached, Error, ErrorKind, Launch, Launcher, Listing, Placement, QueueQuery,
-    Result, Run, async_trait,
+    Restarts, Result, Run, async_trait, size,
 };
 use opweave_job::{JobId, JobSpec, Settings, Status};
 use opweave_select::JobQueue;
@@ -20,7 +20,7 @@ use crate::render::{self, Manifests};
 use crate::run::{self, KubernetesRun, Site};
 use crate::settings::Table;
 use crate::state::{Deletions, Objects, job, judge};
-use crate::{BACKEND, kueue, marks, place};
+use crate::{BACKEND, code, kueue, marks, place};
 
 /// A node that has NVLink has at least so many GPUs, as a rule.
 const LINKED_GPUS: u32 = 4;
@@ -61,7 +61,8 @@ impl KubernetesLauncher {
         let (target, cluster) = self.connect(&Table::read(&job.settings)?).await?;
         run::create(&cluster, manifests, launch).await?;
         let shape = job.roles.iter().map(|it| (it.replicas, it.worker_count()));
-        let site = Site::new(target, &cluster, attempt.name().to_owned(), shape.collect());
+        let mut site = Site::new(target, &cluster, attempt.name().to_owned(), shape.collect());
+        site.claim = manifests.claim();
         let run = KubernetesRun::new(
             Arc::clone(&cluster),
             site,
@@ -103,6 +104,7 @@ impl KubernetesLauncher {
         let mut site = Site::new(target, &cluster, name, shape.collect());
         site.older = attempts.into_iter().map(|(name, _)| name).collect();
         let job = objects.jobs.into_iter().next();
+        site.claim = (job.as_ref()).and_then(|job| marks::json_annotation(job, marks::CODE));
         Ok(KubernetesRun::new(
             cluster,
             site,
@@ -141,8 +143,39 @@ impl Launcher for KubernetesLauncher {
         // Nor can it delete a Secret. Only a lone replica does without one, by making its own token.
         let has_secret =
             job.replica_count() > 1 || job.roles.iter().any(|it| !it.secret_env.is_empty());
-        let alone = Detached::default().timeout(true).gang_stop(one_job);
-        alone.urgent(has_secret.then_some("deleting its Secret if its pods have to wait"))
+        let table = Table::read(&job.settings).unwrap_or_default();
+        let has_link = job.code.is_some() && table.bucket.is_some();
+        let restarts = Restarts::of(job).total() > 0 && render::can_restart(job, &table);
+        let secret = match restarts {
+            true => "deleting its Secret at its end",
+            false => "deleting its Secret if its pods have to wait",
+        };
+        let needs_tools = restarts && job.replica_count() > 1;
+        (Detached::default()
+            .timeout(true)
+            .gang_stop(one_job || restarts)
+            .retries(restarts))
+        .urgent((has_secret || has_link).then_some(secret))
+        .urgent(needs_tools.then_some("restarts if the image has neither python3 nor busybox"))
+        .urgent((restarts && has_link).then_some("restarts once a link to the bucket has expired"))
+    }
+
+    fn ships_code(&self) -> bool {
+        true
+    }
+
+    fn check_code(&self, job: &JobSpec, bytes: u64) -> Result<()> {
+        if bytes <= code::MAX_BYTES || Table::read(&job.settings)?.bucket.is_some() {
+            return Ok(());
+        }
+        let (has, limit) = (size(bytes), size(code::MAX_BYTES));
+        let message = format!("the code packs to {has}, and the cluster itself takes {limit}");
+        let hint = "name files in `.opweaveignore`, or put `bucket = \"s3://NAME/FOLDER\"` in [kubernetes]";
+        Err(Error::invalid(message).with_hint(hint))
+    }
+
+    fn sees_activity(&self) -> bool {
+        true
     }
 
     async fn queues(&self, query: &QueueQuery) -> Result<Listing> {
@@ -177,6 +210,17 @@ impl Launcher for KubernetesLauncher {
     async fn launch(&self, launch: &Launch) -> Result<Box<dyn Run>> {
         let manifests =
             Manifests::new(launch.attempt(), &self.user)?.detached(launch.is_detached());
+        if let Some(claim) = manifests.claim() {
+            let bucket = claim.open(None).await?;
+            let manifests = manifests.fetching(Some(bucket.link().await?));
+            bucket.hold(&[], launch).await?;
+            let started = self.start(launch, &manifests).await;
+            if started.is_err() {
+                // The first error is the one to report.
+                let _ = bucket.release().await;
+            }
+            return Ok(Box::new(started?.0));
+        }
         let (run, lacks_shell) = self.start(launch, &manifests).await?;
         if !(lacks_shell && manifests.presumes_shell()) {
             return Ok(Box::new(run));
@@ -184,7 +228,8 @@ impl Launcher for KubernetesLauncher {
         run.remove().await?;
         launch.warn(
             "the image has no /bin/sh, so with no client attached the cluster goes by a worker's \
-             exit code alone, even if its pod was evicted or it wrote a result file",
+             exit code alone, even if its pod was evicted or it wrote a result file, and \
+             restarts nothing",
         );
         let (run, _) = self.start(launch, &manifests.without_shell()).await?;
         Ok(Box::new(run))

@@ -23,6 +23,7 @@
 //! `default-features = false`, and registers the launcher itself.
 
 mod cluster;
+mod code;
 mod kueue;
 mod launcher;
 mod logs;

@@ -5,6 +5,7 @@
 use std::str::FromStr;
 
 use kube::ResourceExt;
+use serde::de::DeserializeOwned;
 
 /// Label: `opweave` on everything that is created.
 pub(crate) const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
@@ -31,6 +32,10 @@ pub(crate) const WORLD_SIZE: &str = "opweave/world-size";
 pub(crate) const REPLICAS: &str = "opweave/replicas";
 /// Annotation of a Job: the setting `error_timeout`, in seconds.
 pub(crate) const ERROR_TIMEOUT: &str = "opweave/error-timeout";
+/// Annotation of a Job whose pods restart the gang themselves: how often they may, as JSON.
+pub(crate) const RESTARTS: &str = "opweave/restarts";
+/// Annotation of a Job whose code is in a bucket: its claim there, as JSON.
+pub(crate) const CODE: &str = "opweave/code";
 /// Annotation of a Job and its pods: the rank of completion index 0.
 pub(crate) const FIRST_RANK: &str = "opweave/first-rank";
 /// Annotation of a Job and its pods: the workers in each replica, where they are several.
@@ -45,6 +50,9 @@ pub(crate) const OUTCOME: &str = "opweave/outcome";
 pub(crate) const KILL_AT: &str = "opweave/kill-at";
 /// The annotation in which Kubernetes numbers an Indexed Job's pods.
 pub(crate) const INDEX: &str = "batch.kubernetes.io/job-completion-index";
+/// The annotations in which it counts a pod's predecessors that failed, and those that it ignored.
+pub(crate) const FAILURES: &str = "batch.kubernetes.io/job-index-failure-count";
+pub(crate) const INTERRUPTIONS: &str = "batch.kubernetes.io/job-index-ignored-failure-count";
 /// A node's label for its type.
 pub(crate) const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 
@@ -69,6 +77,13 @@ pub(crate) fn label<'a>(object: &'a impl ResourceExt, key: &str) -> Option<&'a s
 
 pub(crate) fn annotation<T: FromStr>(object: &impl ResourceExt, key: &str) -> Option<T> {
     object.annotations().get(key)?.parse().ok()
+}
+
+pub(crate) fn json_annotation<T: DeserializeOwned>(
+    object: &impl ResourceExt,
+    key: &str,
+) -> Option<T> {
+    serde_json::from_str(object.annotations().get(key)?).ok()
 }
 
 /// The workers in each replica of a Job, or in a pod.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use opweave_backend::support::{duration, setting_fault};
 use opweave_backend::{Error, Result};
+use opweave_bucket::Address;
 use opweave_job::{Settings, Size};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -48,6 +49,9 @@ pub(crate) struct Table {
     /// The size of `/dev/shm`. By default, the memory limit, or else the node's memory.
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Size>"))]
     pub(crate) shm_size: Option<Size>,
+    /// Where `code` goes that is too large for the cluster, as `s3://NAME/FOLDER`.
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
+    pub(crate) bucket: Option<Address>,
     /// Whether the image has `/bin/sh`, which then starts the worker. By default it is used for
     /// several workers, for a detached job, and for a command that is itself a shell.
     pub(crate) shell: Option<bool>,
@@ -149,6 +153,7 @@ impl Default for Table {
             annotations: BTreeMap::new(),
             gpu_resource: "nvidia.com/gpu".to_owned(),
             shm_size: None,
+            bucket: None,
             shell: None,
             error_timeout: DEFAULT_ERROR_TIMEOUT,
             request_timeout: DEFAULT_REQUEST_TIMEOUT,

@@ -12,7 +12,8 @@ use std::sync::Arc;
 
 use opweave_backend::support::gpus_wanted;
 use opweave_backend::{
-    Env, Error, ErrorKind, Exit, Failure, Launch, RESULT_FILE_VAR, Result, TOKEN_VAR,
+    Env, Error, ErrorKind, Exit, Failure, Launch, PROGRESS_FILE_VAR, RESULT_FILE_VAR, Result,
+    TOKEN_VAR,
 };
 use opweave_gpus::{Allocation, Ledger};
 use opweave_job::Replica;
@@ -53,7 +54,7 @@ impl Gang {
             .job()
             .roles
             .iter()
-            .map(|role| program::find(role, attempt.origin()))
+            .map(|role| program::find(role, attempt.base()))
             .collect::<Result<_>>()?;
         let log = Some(Log::of(attempt.dir()).create()?);
         Ok(Self {
@@ -200,6 +201,10 @@ impl Gang {
                 .map(|(name, value)| (name.as_ref(), value.as_ref()))
                 .collect();
             own.insert(RESULT_FILE_VAR.as_ref(), result.as_os_str());
+            let progress = Log::of(attempt.dir()).progress_file();
+            if attempt.job().stall_timeout.is_some() {
+                own.insert(PROGRESS_FILE_VAR.as_ref(), progress.as_os_str());
+            }
             if let Some(workdir) = &program.workdir {
                 own.entry("PWD".as_ref()).or_insert(workdir.as_os_str());
             }

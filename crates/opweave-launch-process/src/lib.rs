@@ -34,6 +34,7 @@ mod ports;
 mod program;
 mod run;
 
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use opweave_backend::support::{gpus_wanted, role_fault};
@@ -131,6 +132,18 @@ impl Launcher for LocalLauncher {
     }
 
     fn runs_workers(&self) -> bool {
+        true
+    }
+
+    fn ships_code(&self) -> bool {
+        self.outer.is_none()
+    }
+
+    fn work_dir(&self, _job: &JobSpec, state_dir: &Path) -> Option<PathBuf> {
+        Some(state_dir.join("work"))
+    }
+
+    fn sees_activity(&self) -> bool {
         true
     }
 

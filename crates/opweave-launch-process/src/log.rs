@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use opweave_backend::{
-    Error, LogChunk, LogQuery, LogSink, LogSource, LogStream, Logs, Result, Stream, async_trait,
-    follow, idle_pause,
+    Activity, Error, LogChunk, LogQuery, LogSink, LogSource, LogStream, Logs, Result, Stream,
+    async_trait, follow, idle_pause,
 };
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
@@ -38,6 +38,15 @@ impl Log {
         Self {
             path: dir.join("output.log"),
         }
+    }
+
+    /// Where the attempt's workers note their steps.
+    pub(crate) fn progress_file(&self) -> PathBuf {
+        self.path.with_file_name("progress")
+    }
+
+    pub(crate) fn activity(&self) -> Activity {
+        Activity::of_files([self.path.clone()], &self.progress_file())
     }
 
     /// The file for the writer, locked.

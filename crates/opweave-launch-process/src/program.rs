@@ -23,8 +23,8 @@ pub(crate) fn find(role: &Role, origin: &Path) -> Result<Program> {
         path::absolute(path)
             .map_err(|cause| never_started(format!("cannot find {}: {cause}", path.display())))
     };
-    // The process may have moved on since the job's first attempt.
-    let has_moved = env::current_dir().is_ok_and(|here| here != origin);
+    // That may be a copy of the code, or the process may have moved on since the first attempt.
+    let has_moved = env::current_dir().unwrap_or_default() != origin;
     let folder = role.workdir.as_ref().map(|folder| origin.join(folder));
     let folder = folder.or_else(|| has_moved.then(|| origin.to_owned()));
     let workdir = folder.as_deref().map(absolute).transpose()?;

@@ -7,8 +7,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use opweave_backend::{
-    Error, Exit, Facts, Failure, Locator, LogQuery, LogStream, Outcome, Progress, RESULT_FILE_VAR,
-    ReplicaState, Result, Run, UserSignal, async_trait,
+    Activity, Error, Exit, Facts, Failure, Locator, LogQuery, LogStream, Outcome, Progress,
+    RESULT_FILE_VAR, ReplicaState, Result, Run, UserSignal, async_trait,
 };
 use opweave_job::Reason;
 use rustix::process::Signal;
@@ -246,6 +246,10 @@ impl Run for Started {
         Ok(())
     }
 
+    async fn activity(&self) -> Result<Activity> {
+        Ok(Log::of(&self.dir).activity())
+    }
+
     async fn logs(&self, query: LogQuery) -> Result<LogStream> {
         Log::of(&self.dir).read(query, self.is_joined)
     }
@@ -298,6 +302,10 @@ impl Run for Orphan {
 
     async fn terminate(&self, _grace: Duration) -> Result<()> {
         Ok(())
+    }
+
+    async fn activity(&self) -> Result<Activity> {
+        Ok(Log::of(&self.dir).activity())
     }
 
     async fn logs(&self, query: LogQuery) -> Result<LogStream> {

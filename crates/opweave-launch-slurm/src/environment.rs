@@ -7,7 +7,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::{env, fmt};
 
-use opweave_backend::{Error, Result};
+use opweave_backend::{Error, Restarts, Result};
 use opweave_job::JobSpec;
 use opweave_select::is_pattern;
 
@@ -96,10 +96,10 @@ impl fmt::Debug for Environment {
     }
 }
 
-/// Whether a retry or a failover may follow.
+/// Whether a failover may follow, or a restart that Slurm refuses to make.
 pub(crate) fn may_launch_again(job: &JobSpec) -> bool {
     let may_move = job.pending_timeout.is_some() && job.queue.as_deref().is_some_and(is_pattern);
-    may_move || job.retries.is_some_and(|retries| retries > 0)
+    may_move || Restarts::of(job).total() > 0
 }
 
 fn xor(bytes: &[u8], pad: &[u8]) -> Vec<u8> {

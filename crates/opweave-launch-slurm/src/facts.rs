@@ -7,7 +7,8 @@ use std::path::Path;
 use opweave_backend::{Exit, Facts, Failure, Outcome, ReplicaState};
 use opweave_job::Reason;
 
-use crate::folder::{Cause, Notes, Task};
+use crate::folder::{Cause, Notes};
+use crate::history::History;
 use crate::record::{BY_SLURM, Ending, Record, Stage};
 
 const KILLED: i32 = 137;
@@ -24,7 +25,8 @@ const LOGGED_ENDINGS: [(&str, Ending); 4] = [
 ];
 
 /// For a job that has not ended.
-pub(crate) fn of_live(record: &Record, notes: &Notes) -> Facts {
+pub(crate) fn of_live(record: &Record, history: &History) -> Facts {
+    let notes = &history.notes;
     if let Some(failure) = lost_dependency(record) {
         let mut facts = Facts::new([ReplicaState::Stuck(failure)]);
         facts.lingers = true;
@@ -38,16 +40,29 @@ pub(crate) fn of_live(record: &Record, notes: &Notes) -> Facts {
         _ => ReplicaState::Running,
     }]);
     match &notes.cause {
-        Some(Cause::Timeout) => facts.stopped = Some(timed_out()),
+        // The script stops the gang by itself, and may then start it again.
+        _ if history.restarts_left().total() > 0 || record.state != "RUNNING" => {}
+        Some(Cause::Timeout) => facts.stopped = Some(Outcome::Failed(history.failure("timeout"))),
         // Whether SIGKILL was for memory shows only at the end, which the script brings about.
         Some(Cause::Task(task)) if task.status != KILLED && is_own_fault => {
             facts
                 .replicas
-                .push(ReplicaState::ended(Some(failure_of(task)), None));
+                .push(ReplicaState::ended(Some(task.failure()), None));
         }
         _ => {}
     }
     facts
+}
+
+/// The script's word for an attempt that Slurm has requeued with no time for the script to say why.
+pub(crate) fn why_requeued<'a>(notes: &'a Notes, log: &str) -> &'a str {
+    match notes.reason.as_deref() {
+        Some(reason @ ("preempted" | "lost" | "limit" | "cut")) => reason,
+        _ if notes.preempted == Some(true) || log.contains("DUE TO PREEMPTION") => "preempted",
+        _ if log.contains("DUE TO NODE FAILURE") => "lost",
+        _ if notes.end.is_some() || log.contains("DUE TO JOB REQUEUE") => "requeued",
+        reason => reason.unwrap_or("lost"),
+    }
 }
 
 fn lost_dependency(record: &Record) -> Option<Failure> {
@@ -87,20 +102,27 @@ fn why_waiting(record: &Record) -> String {
 pub(crate) fn is_settled(notes: &Notes) -> bool {
     match notes.cause {
         _ if notes.preempted == Some(true) => true,
-        Some(Cause::Task(_) | Cause::Timeout | Cause::Stop) => true,
         Some(Cause::Term(_)) => false,
+        Some(_) => true,
         None => notes.end == Some(0),
     }
 }
 
 /// For a job that has ended. There is no `record` if Slurm has forgotten it.
-pub(crate) fn of_ended(
-    record: Option<&Record>,
-    notes: &Notes,
-    log: &str,
-    dir: &Path,
-    first_rank: impl Fn(u32) -> u32,
-) -> Facts {
+pub(crate) fn of_ended(record: Option<&Record>, history: &History, log: &str, dir: &Path) -> Facts {
+    let (notes, label) = (&history.notes, history.label.as_ref());
+    let first_rank = |task| label.map_or(task, |label| label.first_rank(task));
+    // Slurm's state may be that of the script's own `scancel`, which kept the job from coming back.
+    if let Some(reason) = notes
+        .reason
+        .as_deref()
+        .filter(|it| !["exit", "memory"].contains(it))
+    {
+        return Facts::new([ReplicaState::ended(Some(history.failure(reason)), None)]);
+    }
+    // Until an attempt starts, the log is that of the one before.
+    let is_stale = notes.started.is_none() && !history.restarted.is_empty();
+    let log = if is_stale { "" } else { log };
     let unstarted = record.filter(|_| notes.started.is_none());
     if let Some(failure) = unstarted.and_then(lost_dependency) {
         return Facts::new([ReplicaState::Stuck(failure)]);
@@ -115,6 +137,8 @@ pub(crate) fn of_ended(
         Some(Stage::Ended(ending)) => Some(ending),
         _ => logged(),
     };
+    // Slurm's state also goes by what an earlier attempt did.
+    let ending = ending.filter(|it| *it != Ending::OutOfMemory || history.restarted.is_empty());
     // Before 24.05, a job that ends within its GraceTime is recorded as if nothing had happened.
     let ending = match ending {
         Some(Ending::Cancelled) => ending,
@@ -128,27 +152,24 @@ pub(crate) fn of_ended(
     let completed = ending.map_or(notes.end == Some(0), |it| it == Ending::Completed);
     let blamed = match &notes.cause {
         None if completed => return Facts::new([ReplicaState::Succeeded]),
-        Some(Cause::Task(task)) if lacked_memory && ending != Some(Ending::Preempted) => {
-            let failure = Failure::of_rank(task.rank, Reason::OutOfMemory, "ran out of memory");
-            return Facts::new([ReplicaState::ended(
-                Some(failure.exit_code(task.status)),
-                None,
-            )]);
+        Some(Cause::Task(_)) if lacked_memory && ending != Some(Ending::Preempted) => {
+            return Facts::new([ReplicaState::ended(Some(history.failure("memory")), None)]);
         }
-        Some(Cause::Task(task)) => Some(failure_of(task)),
+        Some(Cause::Task(task)) => Some(task.failure()),
         // srun sends the other tasks SIGTERM when one is killed.
-        Some(Cause::Term(Some(task))) => killed.or(Some(failure_of(task))),
+        Some(Cause::Term(Some(task))) => killed.or(Some(task.failure())),
         _ => killed,
     };
     let mut facts = Facts::new(blamed.map(|it| ReplicaState::ended(Some(it), None)));
-    let failed = |reason, message: &str| Some(Outcome::Failed(Failure::new(reason, message)));
+    let failed = |reason| Some(Outcome::Failed(history.failure(reason)));
     facts.stopped = match (&notes.cause, ending) {
-        (Some(Cause::Timeout), _) => Some(timed_out()),
+        (Some(Cause::Timeout), _) => failed("timeout"),
+        (Some(Cause::Stall(_)), _) => failed("stall"),
         (Some(Cause::Stop), _) => Some(Outcome::Cancelled),
-        (_, Some(Ending::Preempted)) => failed(Reason::Preempted, "Slurm preempted the job"),
-        (_, Some(Ending::NodeFailed)) => failed(Reason::Lost, "one of the job's nodes failed"),
-        (_, Some(Ending::TimedOut)) => failed(Reason::TimedOut, "ran past its time limit on Slurm"),
-        _ if lacked_memory => failed(Reason::OutOfMemory, "the job ran out of memory"),
+        (_, Some(Ending::Preempted)) => failed("preempted"),
+        (_, Some(Ending::NodeFailed)) => failed("lost"),
+        (Some(Cause::Limit), _) | (_, Some(Ending::TimedOut)) => failed("limit"),
+        _ if lacked_memory => failed("memory"),
         (_, Some(Ending::Cancelled)) => Some(Outcome::Cancelled),
         _ => None,
     };
@@ -215,26 +236,22 @@ fn unexplained(record: Option<&Record>, notes: &Notes, log: &str, dir: &Path) ->
     Failure::new(reason, format_args!("{what}{quoted}")).exit_code(code)
 }
 
-fn timed_out() -> Outcome {
-    Outcome::Failed(Failure::new(Reason::TimedOut, "ran past its timeout"))
-}
-
-fn failure_of(task: &Task) -> Failure {
-    let (rank, exit) = (task.rank, Exit::from_status(task.status));
-    // The script has stopped the others for it, whatever the result file says by now.
-    Failure::of_replica(rank, exit, &task.result)
-        .or_else(|| Failure::of_replica(rank, exit, b""))
-        .unwrap_or_else(|| Failure::of_rank(rank, Reason::Exited, "reported a failure"))
-}
-
 #[cfg(test)]
 mod tests {
     use opweave_backend::Progress;
 
     use super::*;
+    use crate::folder::Task;
+
+    fn history(notes: &Notes) -> History {
+        History {
+            notes: notes.clone(),
+            ..History::default()
+        }
+    }
 
     fn progress(record: &Record, notes: &Notes) -> Progress {
-        of_live(record, notes).verdict()
+        of_live(record, &history(notes)).verdict()
     }
 
     fn record(state: &str) -> Record {
@@ -263,7 +280,7 @@ mod tests {
 
     fn ended(state: Option<&str>, notes: &Notes, log: &str) -> String {
         let record = state.map(record);
-        match of_ended(record.as_ref(), notes, log, Path::new("/job"), |task| task).verdict() {
+        match of_ended(record.as_ref(), &history(notes), log, Path::new("/job")).verdict() {
             Progress::Ended(Outcome::Failed(failure)) => failure.reason.to_string(),
             Progress::Ended(other) => format!("{other:?}"),
             other => panic!("{other:?}"),

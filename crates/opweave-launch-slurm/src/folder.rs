@@ -1,5 +1,6 @@
 //! An attempt's folder on the shared disk: the script, the output, and the notes that `job.sh`
-//! leaves. Later releases have to read what the scripts of this one write.
+//! leaves. Each restart has a folder in it, with notes and output of its own. Later releases have to
+//! read what the scripts of this one write.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -7,8 +8,8 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use opweave_backend::{Attempt, Error, Result, Stream};
-use opweave_job::JobId;
+use opweave_backend::{Activity, Attempt, Error, Exit, Failure, Restarts, Result, Stream};
+use opweave_job::{JobId, MAX_REPLICAS, Reason};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
@@ -20,8 +21,8 @@ pub(crate) const SLURM_LOG: &str = "slurm.log";
 const LABEL: &str = "job.json";
 /// Holds Slurm's number for the job, and `URG` if the script is asked to stop with that signal.
 const STARTED: &str = "started";
-/// `timeout`, `stop` or `term`; from a task, `exit`, `stop` or `term`, then its rank, its exit
-/// status and the code that counts.
+/// `timeout`, `limit`, `stop`, `term`, or `stall` and a worker's note; from a task, `exit`, `stop` or
+/// `term`, then its rank, its exit status and the code that counts.
 const CAUSE: &str = "cause";
 /// Holds the exit status of `srun`.
 const END: &str = "end";
@@ -33,7 +34,21 @@ const ENVIRONMENT: &str = "environment";
 const MASTER: &str = "master";
 /// A line for each signal that the batch script has passed on.
 const SIGNALS: &str = "signals";
-const OWN_FILES: [&str; 10] = [
+/// The script's word for an end that may lead to a restart.
+const REASON: &str = "reason";
+/// Exists once the attempt is followed by another.
+const RESTARTED: &str = "restarted";
+/// Exists once opweave has cancelled the job, which must then not be restarted.
+const CANCELLED: &str = "cancelled";
+const PROGRESS: &str = "progress";
+const RESTART_PREFIX: &str = "restart-";
+const OWN_FILES: [&str; 16] = [
+    REASON,
+    RESTARTED,
+    CANCELLED,
+    PROGRESS,
+    "progress.stall",
+    "earlier.log",
     SCRIPT,
     SLURM_LOG,
     LABEL,
@@ -55,7 +70,7 @@ const MAX_BYTES: u64 = 64 << 10;
 pub(crate) struct Folder(PathBuf);
 
 /// Says whose folder it is, to a machine that has no record of the job.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Label {
     pub(crate) id: JobId,
     pub(crate) name: String,
@@ -66,6 +81,14 @@ pub(crate) struct Label {
     /// Each role's replicas, and the workers of each. Empty if every replica has one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) roles: Vec<(u32, u32)>,
+    /// Those that the script may make.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) restarts: Option<Restarts>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) stall_timeout: Option<Duration>,
+    /// The workers' copy of the code.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) copy: Option<PathBuf>,
 }
 
 impl Label {
@@ -90,6 +113,8 @@ pub(crate) struct Notes {
     pub(crate) cause: Option<Cause>,
     pub(crate) preempted: Option<bool>,
     pub(crate) end: Option<i32>,
+    pub(crate) reason: Option<String>,
+    pub(crate) is_restarted: bool,
 }
 
 /// The first reason for the job to stop.
@@ -97,6 +122,10 @@ pub(crate) struct Notes {
 pub(crate) enum Cause {
     Task(Task),
     Timeout,
+    /// The allocation's time is nearly up.
+    Limit,
+    /// With what a worker noted of it.
+    Stall(String),
     /// opweave cancelled it.
     Stop,
     /// SIGTERM came, most likely from Slurm. A task may have been the first to notice.
@@ -110,6 +139,16 @@ pub(crate) struct Task {
     pub(crate) status: i32,
     /// What its result file holds.
     pub(crate) result: Vec<u8>,
+}
+
+impl Task {
+    pub(crate) fn failure(&self) -> Failure {
+        let (rank, exit) = (self.rank, Exit::from_status(self.status));
+        // The script has stopped the others for it, whatever the result file says by now.
+        Failure::of_replica(rank, exit, &self.result)
+            .or_else(|| Failure::of_replica(rank, exit, b""))
+            .unwrap_or_else(|| Failure::of_rank(rank, Reason::Exited, "reported a failure"))
+    }
 }
 
 impl Folder {
@@ -129,6 +168,30 @@ impl Folder {
 
     pub(crate) fn path(&self) -> &Path {
         &self.0
+    }
+
+    /// The folder of the attempt that follows so many restarts.
+    pub(crate) fn after(&self, restarts: usize) -> Self {
+        match restarts {
+            0 => self.clone(),
+            _ => Self(self.0.join(format!("{RESTART_PREFIX}{restarts}"))),
+        }
+    }
+
+    pub(crate) fn activity(&self, ranks: u32) -> Activity {
+        self.refresh();
+        let streams = |rank| [Stream::Stdout, Stream::Stderr].map(|it| self.output(rank, it));
+        let files = (0..ranks.min(MAX_REPLICAS)).flat_map(streams);
+        Activity::of_files(files.chain([self.0.join(STARTED)]), &self.0.join(PROGRESS))
+    }
+
+    pub(crate) fn note_cancel(&self) -> io::Result<()> {
+        File::create(self.0.join(CANCELLED)).map(drop)
+    }
+
+    /// For an attempt whose script is gone.
+    pub(crate) fn note_reason(&self, reason: &str) -> io::Result<()> {
+        fs::write(self.0.join(REASON), format!("{reason}\n"))
     }
 
     pub(crate) fn output(&self, rank: u32, stream: Stream) -> PathBuf {
@@ -199,7 +262,9 @@ impl Folder {
     pub(crate) fn notes(&self) -> io::Result<Notes> {
         self.refresh();
         // In the reverse of the order in which they are written, so that none is missed.
+        let is_restarted = self.line(RESTARTED)?.is_some();
         let end = self.line(END)?.and_then(|line| line.parse().ok());
+        let reason = self.line(REASON)?;
         let preempted = self.line(PREEMPTED)?.map(|line| line == "yes");
         let cause = self.cause()?;
         let started = self.line(STARTED)?.unwrap_or_default();
@@ -209,6 +274,8 @@ impl Folder {
             cause,
             preempted,
             end,
+            reason,
+            is_restarted,
         })
     }
 
@@ -229,6 +296,8 @@ impl Folder {
         Ok(match kind {
             Some("exit") => task.map(Cause::Task),
             Some("timeout") => Some(Cause::Timeout),
+            Some("limit") => Some(Cause::Limit),
+            Some("stall") => Some(Cause::Stall(line["stall".len()..].to_owned())),
             Some("stop") => Some(Cause::Stop),
             Some("term") => Some(Cause::Term(task)),
             _ => None,
@@ -250,7 +319,9 @@ impl Folder {
         for entry in unless_missing(fs::read_dir(&self.0))?.into_iter().flatten() {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
-            if name.starts_with(RANK_PREFIX) || OWN_FILES.contains(&name.as_str()) {
+            if name.starts_with(RESTART_PREFIX) && entry.file_type()?.is_dir() {
+                Self(entry.path()).remove()?;
+            } else if name.starts_with(RANK_PREFIX) || OWN_FILES.contains(&name.as_str()) {
                 unless_missing(fs::remove_file(entry.path()))?;
             }
         }
@@ -316,6 +387,7 @@ mod tests {
             cause: Some(Cause::Task(task)),
             preempted: None,
             end: Some(0),
+            ..Notes::default()
         };
         assert_eq!(folder.notes().unwrap(), notes);
     }

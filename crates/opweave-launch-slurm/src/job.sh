@@ -15,30 +15,21 @@ case $SLURM_SCRIPT_CONTEXT in
   epilog_task) ow_clear_up; exit ;;
 esac
 
-# ow_alarm SECONDS SIGNAL
-ow_alarm() {
-  (sleep "$1" && kill -s "$2" $$) &>/dev/null &
-}
-
-# ow_time_of FIELD: prints that time of the job's from ow_record, or 0 if it has none.
-ow_time_of() {
-  [[ $ow_record =~ [[:space:]]$1=([0-9]+) ]] && echo "${BASH_REMATCH[1]}" || echo 0
-}
-ow_ask() { ow_record=$(trap '' TERM USR1 USR2; SLURM_TIME_FORMAT=%s scontrol show job "$ow_job"); }
-
 # With GraceTime, Slurm only signals the tasks, which may then end well. A job that was suspended
 # to make room has lost nothing.
 ow_note_preemption() {
   ow_ask || return
-  (($(ow_time_of PreemptTime) > $(ow_time_of SuspendTime))) && ow_preempted=yes
-  echo $ow_preempted >"$ow_dir/preempted"
+  local at
+  at=$(ow_time_of PreemptTime)
+  ((at > $(ow_time_of SuspendTime) && at >= $(ow_time_of StartTime))) && ow_preempted=yes
+  echo "$ow_preempted" >"$ow_now/preempted"
 }
 
 # ow_stop_tasks [GRACE]
 ow_stop_tasks() {
-  [[ $ow_stopping ]] && return
+  [[ $ow_stopping || ! $ow_srun ]] && return
   ow_stopping=1
-  [[ $1 ]] && ow_alarm "$1" HUP
+  [[ $1 ]] && ow_clock ow_alarm "$1" HUP
   ow_signal_tasks URG
   ow_note_preemption
 }
@@ -46,7 +37,7 @@ ow_signal_tasks() { (trap '' USR1 USR2; scancel --quiet --signal="$1" "$ow_job")
 
 # Without cgroups, Slurm would also signal the workers' children, which would die of it. So the tasks
 # get a harmless signal, and read which one is meant.
-ow_signal_workers() { echo "$1" >>"$ow_dir/signals" && ow_signal_tasks CONT || ow_signal_tasks "$1"; }
+ow_signal_workers() { echo "$1" >>"$ow_now/signals" && ow_signal_tasks CONT || ow_signal_tasks "$1"; }
 
 # NCCL crashes where Slurm locks a task out of its neighbours' GPUs. So each task gets all that the
 # job has on its node, and takes its own. Before 23.11 Slurm may then not name them, and their numbers
@@ -59,40 +50,78 @@ ow_unbind() {
   echo --gpu-bind=none
 }
 
-ow_stopping='' ow_srun='' ow_preempted=no
-export ow_job=$SLURM_JOB_ID
-# A task has failed, or opweave cancels the job and will say when the grace period is over.
-trap 'if ow_blame stop; then ow_stop_tasks; else ow_stop_tasks "$ow_grace"; fi' URG
-trap 'ow_blame timeout; ow_stop_tasks "$ow_grace"' ALRM # the time is up
-trap 'ow_blame stop; kill $ow_srun 2>/dev/null' HUP     # the grace period is over: srun kills the tasks
-trap 'ow_blame term' TERM                               # Slurm ends the job
+# opweave has cancelled the job, and will say when the grace period is over. Or else it has failed.
+ow_on_urg() {
+  : <"$ow_dir" <"$ow_now"
+  if [[ -e $ow_dir/cancelled ]] && ow_blame stop; then ow_stop_tasks
+  elif [[ -e $ow_now/cause ]]; then ow_stop_tasks "$ow_grace"
+  fi
+}
+
+# Slurm ends the job, and may kill this script before the workers have saved.
+ow_on_term() {
+  ow_is_ending=1
+  [[ $ow_srun && ! $ow_has_left ]] || return
+  ow_blame term
+  ow_note_preemption
+  ow_note_reason "$(ow_judge)" && ow_leave
+}
+
+ow_try() {
+  ow_stopping='' ow_preempted=no ow_status=143 ow_clocks=()
+  if [[ $ow_now != "$ow_dir" ]]; then
+    mkdir -p "$ow_now"
+    [[ $ow_is_ending ]] || { cat "$ow_dir/slurm.log" >>"$ow_dir/earlier.log" && : >"$ow_dir/slurm.log"; }
+  fi
+  : >"$ow_now/signals" && echo "$ow_job URG" >"$ow_now/started" || kill -9 $$
+  [[ -e $ow_dir/cancelled ]] && ow_blame stop
+  [[ $ow_is_ending || -e $ow_now/cause ]] || ow_run_tasks
+  # If Slurm does not say why it sent SIGTERM, the workers may not have finished.
+  ow_note_preemption || ! ow_logged '\*\*\* STEP .* CANCELLED' || ow_blame term
+  [[ $ow_has_left ]] || ow_note_reason "$(ow_judge)"
+  echo "$ow_status" >"$ow_now/end"
+}
+
+ow_run_tasks() {
+  trap '' USR1 USR2
+  ow_clock ow_mind_limit
+  [[ $ow_timeout ]] && ow_clock ow_mind_timeout
+  [[ $ow_stall ]] && ow_clock ow_mind_stall
+  # In a process group of its own, so that `scancel --full` does not reach the tasks a second time.
+  set -m
+  ow_tasks /bin/bash "$ow_dir/job.sh" --task &
+  set +m
+  ow_srun=$!
+  trap 'ow_signal_workers USR1' USR1
+  trap 'ow_signal_workers USR2' USR2
+  [[ -e $ow_now/cause ]] && ow_on_urg
+  ow_wait "$ow_srun"
+  ow_status=$ow_waited ow_srun=''
+  kill "${ow_clocks[@]}" 2>/dev/null
+}
+
+ow_srun='' ow_record='' ow_is_ending='' ow_is_later='' ow_has_left=''
+export ow_job=$SLURM_JOB_ID ow_now=$ow_dir ow_attempt=$ow_first
+trap ow_on_urg URG
+trap ow_on_term TERM
+trap 'ow_blame stop; kill $ow_srun 2>/dev/null' HUP # the grace period is over: srun kills the tasks
 # Since 23.02 Slurm makes the folder on a node that lacks it. An exit code would pass for a worker's.
-[[ -e $ow_dir/job.sh ]] && : >"$ow_dir/signals" && echo "$ow_job URG" >"$ow_dir/started" || kill -9 $$
+[[ -e $ow_dir/job.sh ]] || kill -9 $$
 
-if [[ $ow_timeout ]]; then
-  ow_alarm "$ow_timeout" ALRM
-  # Slurm may not have given it the time for both `timeout` and `grace`.
-  ow_ask
-  ow_left=$(($(ow_time_of EndTime) - $(date +%s) - ${ow_grace%.*}))
-  ((ow_left > 0)) && ow_alarm $ow_left ALRM
-fi
-
-# In a process group of its own, so that `scancel --full` does not reach the tasks a second time.
-set -m
-ow_tasks /bin/bash "$ow_dir/job.sh" --task &
-set +m
-ow_srun=$!
-trap 'ow_signal_workers USR1' USR1
-trap 'ow_signal_workers USR2' USR2
-ow_wait "$ow_srun"
-ow_status=$ow_waited
-# If Slurm does not say why it sent SIGTERM, the workers may not have finished.
-ow_note_preemption || ! grep -qs '\*\*\* STEP .* CANCELLED' "$ow_dir/slurm.log" || ow_blame term
-echo "$ow_status" >"$ow_dir/end"
+ow_resume || exit 1
+while ow_try; [[ $ow_payer && ! $ow_has_left ]] && ow_is_whole; do
+  ow_book
+  ow_go_on
+  ow_is_later=1
+  # Signals that were meant for the last attempt may still be on their way.
+  sleep 1
+done
+[[ $ow_has_left || ! $ow_reason ]] || ow_leave
 
 # What Slurm records is then true too.
-[[ $ow_preempted == yes ]] && ow_status=143
-read -r ow_kind _ _ ow_code 2>/dev/null <"$ow_dir/cause" || exit "$ow_status"
+[[ $ow_preempted == yes || $ow_reason == requeued ]] && ow_status=143
+read -r ow_kind _ _ ow_code 2>/dev/null <"$ow_now/cause" || exit "$ow_status"
 [[ $ow_kind == stop ]] && scancel --quiet "$ow_job"
-[[ $ow_kind == timeout ]] && exit 124
+[[ $ow_kind == timeout || $ow_kind == limit ]] && exit 124
+[[ $ow_kind == stall ]] && exit 1
 exit $((ow_code > 0 && ow_code < 256 ? ow_code : 1))

@@ -1,7 +1,7 @@
 //! The Slurm backend.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use opweave_backend::{
@@ -78,7 +78,24 @@ impl Launcher for SlurmLauncher {
     }
 
     fn detached(&self, _job: &JobSpec) -> Detached {
-        Detached::default().gang_stop(true).timeout(true)
+        Detached::default()
+            .gang_stop(true)
+            .timeout(true)
+            .retries(true)
+            .stall_timeout(true)
+    }
+
+    fn ships_code(&self) -> bool {
+        true
+    }
+
+    fn work_dir(&self, job: &JobSpec, state_dir: &Path) -> Option<PathBuf> {
+        let job_dir = Options::of(&job.settings).ok()?.job_dir;
+        Some(job_dir.as_deref().unwrap_or(state_dir).join("work"))
+    }
+
+    fn sees_activity(&self) -> bool {
+        true
     }
 
     async fn queues(&self, query: &QueueQuery) -> Result<Listing> {

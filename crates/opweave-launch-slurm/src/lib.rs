@@ -1,8 +1,8 @@
 //! Runs opweave jobs on Slurm: one allocation per job, and one task per replica.
 //!
 //! It uses Slurm's own commands, and a folder on a disk that the compute nodes share with this
-//! machine. The batch script stops the gang, keeps the time limit and writes down how the job
-//! ended, so none of that needs a client or Slurm's accounting.
+//! machine. The batch script stops the gang, keeps the time limits, restarts the job and writes down
+//! how it ended, so none of that needs a client or Slurm's accounting.
 //!
 //! ```
 //! use opweave_job::{JobSpec, Role};
@@ -24,6 +24,7 @@ mod facts;
 mod folder;
 #[cfg(fuzzing)]
 mod fuzzing;
+mod history;
 mod launcher;
 mod logs;
 mod nesting;

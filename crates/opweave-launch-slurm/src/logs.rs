@@ -44,15 +44,24 @@ impl Files {
 
 #[async_trait]
 impl LogSource for Files {
-    /// The offset in each of a rank's two files.
-    type Cursor = [u64; 2];
+    /// After how many restarts the two files were written, and the offset in each.
+    type Cursor = (usize, [u64; 2]);
 
     async fn look(&self) -> Result<Logs> {
         let mut logs = Logs::default();
         logs.ended = self.has_looked.swap(true, Ordering::Relaxed)
             && matches!(self.run.poll().await?, Progress::Ended(_));
         let ranks = self.run.place.ranks.min(opweave_job::MAX_REPLICAS);
-        (0..ranks).for_each(|rank| logs.add(rank, "", true));
+        let history = self.run.history().await?;
+        let (last, first) = (history.restarted.len(), history.label.map(|it| it.attempt));
+        // The workers of a requeued job may still be saving.
+        let open = last.saturating_sub(history.notes.started.is_none().into());
+        for (restarts, number) in (0..=last).zip(0..) {
+            if let Some(first) = first {
+                logs.of_attempt(first.saturating_add(number));
+            }
+            (0..ranks).for_each(|rank| logs.add(rank, restarts.to_string(), restarts >= open));
+        }
         Ok(logs)
     }
 
@@ -64,8 +73,13 @@ impl LogSource for Files {
         self.least_pause..=self.least_pause.max(Duration::from_millis(500))
     }
 
-    async fn read(&self, _: &str, offsets: &mut [u64; 2], sink: &mut LogSink) -> Result<()> {
-        let (folder, rank) = (&self.run.place.folder, sink.rank());
+    async fn read(&self, name: &str, cursor: &mut Self::Cursor, sink: &mut LogSink) -> Result<()> {
+        let restarts = name.parse().map_err(Error::other)?;
+        if cursor.0 != restarts {
+            *cursor = (restarts, [0; 2]);
+        }
+        let (folder, rank) = (self.run.place.folder.after(restarts), sink.rank());
+        let offsets = &mut cursor.1;
         // Only what has been written by now. Otherwise a busy job might never be caught up with.
         let mut ends = [None; 2];
         loop {

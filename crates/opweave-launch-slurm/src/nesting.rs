@@ -36,7 +36,7 @@ pub(crate) fn check_scripts(attempt: &Attempt) -> Result<()> {
         let Some(script) = words.find(|word| !word.starts_with('-')) else {
             continue;
         };
-        let mut path = attempt.origin().to_owned();
+        let mut path = attempt.base().to_owned();
         path.extend(role.workdir.iter().chain([script]));
         if has_directives(&path) {
             let error = Error::invalid(format_args!(

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use opweave_backend::{
-    Error, Locator, LogQuery, LogStream, Progress, Result, Run, UserSignal, async_trait, follow,
+    Activity, Error, Failure, Locator, LogQuery, LogStream, Progress, Result, Run, UserSignal,
+    async_trait, follow,
 };
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
@@ -19,8 +20,9 @@ use crate::cluster::{Cluster, MIN_INTERVAL};
 use crate::environment::Environment;
 use crate::facts;
 use crate::folder::{Folder, Label, Notes};
+use crate::history::History;
 use crate::logs::Files;
-use crate::record::Record;
+use crate::record::{Record, Stage};
 
 /// The longest pause between two questions about a job. It is `MIN_INTERVAL` doubled.
 const MAX_INTERVAL: Duration = Duration::from_secs(32);
@@ -61,7 +63,8 @@ pub(crate) struct SlurmRun {
 
 #[derive(Debug)]
 struct Memory {
-    notes: Notes,
+    /// As of the last poll.
+    history: History,
     /// Slurm's word for the state.
     state: String,
     changed: Instant,
@@ -72,7 +75,7 @@ struct Memory {
 impl SlurmRun {
     pub(crate) fn new(cluster: Arc<Cluster>, place: Place) -> Self {
         let memory = Mutex::new(Memory {
-            notes: Notes::default(),
+            history: History::default(),
             state: String::new(),
             changed: Instant::now(),
             has_killed: false,
@@ -95,8 +98,30 @@ impl SlurmRun {
         self.cluster.current(self.place.id, &self.place.name).await
     }
 
-    async fn notes(&self) -> Result<Notes> {
-        self.place.folder.with(Folder::notes).await
+    pub(crate) async fn history(&self) -> Result<History> {
+        let known = self.memory().history.clone();
+        self.place.folder.with(|folder| known.updated(folder)).await
+    }
+
+    /// Slurm requeues a job whose node has failed, whether or not it has a restart left. This is the
+    /// failure of one that has none.
+    async fn requeued_in_vain(&self, history: &History) -> Result<Option<Failure>> {
+        // The first answer may be from just before the start.
+        let is_waiting = |record: Record| record.stage() == Stage::Waiting;
+        if !self.record().await?.is_some_and(is_waiting) || self.history().await? != *history {
+            return Ok(None);
+        }
+        let folder = &self.place.folder;
+        let log = folder.with(Folder::slurm_log).await?;
+        let reason = facts::why_requeued(&history.notes, &log).to_owned();
+        let (failure, left) = (history.failure(&reason), history.restarts_left());
+        if failure.is_free || left.after(failure.reason, None).is_some() {
+            return Ok(None);
+        }
+        // For other clients, which will see only that it was cancelled.
+        let attempt = folder.after(history.restarted.len());
+        attempt.with(move |it| it.note_reason(&reason)).await?;
+        Ok(Some(failure))
     }
 
     /// What the accounting has of a job that the controller does not know.
@@ -160,15 +185,14 @@ impl SlurmRun {
 /// Where the job in `folder` stands. There is no `record` if Slurm has forgotten it.
 pub(crate) async fn progress(
     record: Option<&Record>,
-    notes: &Notes,
+    history: &History,
     folder: &Folder,
 ) -> Result<Progress> {
     if let Some(record) = record.filter(|record| !record.has_ended()) {
-        return Ok(facts::of_live(record, notes).verdict());
+        return Ok(facts::of_live(record, history).verdict());
     }
-    let (log, label) = folder.with(|it| Ok((it.slurm_log()?, it.label()))).await?;
-    let first_rank = |task| label.as_ref().map_or(task, |label| label.first_rank(task));
-    Ok(facts::of_ended(record, notes, &log, folder.path(), first_rank).verdict())
+    let log = folder.with(Folder::slurm_log).await?;
+    Ok(facts::of_ended(record, history, &log, folder.path()).verdict())
 }
 
 #[async_trait]
@@ -180,20 +204,23 @@ impl Run for SlurmRun {
     async fn poll(&self) -> Result<Progress> {
         // The record comes first: once it says that the job has ended, the notes are complete.
         let mut record = self.record().await?;
-        let notes = self.notes().await?;
+        let (history, mut failure) = (self.history().await?, None);
         if let Some(record) = &record {
             let _ = self.shorten_if_barred(record).await;
+            if record.stage() == Stage::Waiting && history.notes.started.is_some() {
+                failure = self.requeued_in_vain(&history).await?;
+            }
         } else {
             // The accounting may have missed the end, but the controller forgets no live job.
-            record = self.recall(&notes).await?.filter(Record::has_ended);
+            record = self.recall(&history.notes).await?.filter(Record::has_ended);
         }
-        let progress = progress(record.as_ref(), &notes, &self.place.folder).await?;
+        let progress = progress(record.as_ref(), &history, &self.place.folder).await?;
         let state = record.map(|record| record.state).unwrap_or_default();
         let mut memory = self.memory();
-        if (&memory.notes, &memory.state) != (&notes, &state) {
-            (memory.notes, memory.state, memory.changed) = (notes, state, Instant::now());
+        if (&memory.history, &memory.state) != (&history, &state) {
+            (memory.history, memory.state, memory.changed) = (history, state, Instant::now());
         }
-        Ok(progress)
+        Ok(failure.map_or(progress, Progress::Failing))
     }
 
     async fn changed(&self) {
@@ -201,12 +228,12 @@ impl Run for SlurmRun {
         let _ = self.recover_environment().await;
         let (known, quiet) = {
             let memory = self.memory();
-            (memory.notes.clone(), memory.changed.elapsed())
+            (memory.history.clone(), memory.changed.elapsed())
         };
         let [least, most] = FOLDER_INTERVALS;
         let pause = pause_after(quiet);
         let watch_folder = async {
-            while !self.notes().await.is_ok_and(|notes| notes != known) {
+            while !self.history().await.is_ok_and(|it| it != known) {
                 sleep((pause / 8).clamp(least, most)).await;
             }
         };
@@ -221,7 +248,7 @@ impl Run for SlurmRun {
         match self.record().await? {
             Some(record) if record.state == "RUNNING" => {
                 let signal = format!("--signal={signal}");
-                match self.notes().await?.is_first_release {
+                match self.history().await?.notes.is_first_release {
                     true => self.scancel(&[&signal]).await,
                     false => self.scancel(&["--batch", &signal]).await,
                 }
@@ -234,9 +261,13 @@ impl Run for SlurmRun {
         let Some(record) = self.record().await?.filter(|record| !record.has_ended()) else {
             return Ok(());
         };
-        let notes = self.notes().await?;
-        let script_listens =
-            record.state == "RUNNING" && notes.started.is_some() && !self.memory().has_killed;
+        // Without the note, the script would not take the signal for a cancel.
+        let is_noted = self.place.folder.with(Folder::note_cancel).await.is_ok();
+        let notes = self.history().await?.notes;
+        let script_listens = is_noted
+            && record.state == "RUNNING"
+            && notes.started.is_some()
+            && !self.memory().has_killed;
         let stop = if notes.is_first_release {
             "--signal=USR2"
         } else {
@@ -259,6 +290,12 @@ impl Run for SlurmRun {
         Ok(follow(Files::new(watched, query), query))
     }
 
+    async fn activity(&self) -> Result<Activity> {
+        let (restarts, ranks) = (self.history().await?.restarted.len(), self.place.ranks);
+        let folder = self.place.folder.after(restarts);
+        folder.with(move |folder| Ok(folder.activity(ranks))).await
+    }
+
     async fn finish(&self) -> Result<()> {
         let _ = self.recover_environment().await;
         self.place.folder.with(Folder::forget_environment).await
@@ -279,8 +316,17 @@ impl Run for SlurmRun {
         Some(self.found.as_ref()?.grace)
     }
 
+    fn job_folder(&self) -> Option<PathBuf> {
+        self.found.as_ref()?.copy.clone()
+    }
+
+    fn restarted(&self) -> Vec<Failure> {
+        self.memory().history.restarted.clone()
+    }
+
     fn attempt(&self) -> Option<u32> {
-        Some(self.found.as_ref()?.attempt)
+        let first = self.found.as_ref().map(|label| label.attempt);
+        self.memory().history.attempt().or(first)
     }
 }
 

@@ -1,10 +1,10 @@
-//! The batch script: this job's options and commands, then the start-up program, `task.sh` and `job.sh`.
+//! The batch script: this job's options and commands, then the start-up program and this crate's scripts.
 
 use std::fmt::Write;
 use std::path::Path;
 
-use opweave_backend::shell::{REPLICA, role_vars};
-use opweave_backend::{Attempt, Error, Result};
+use opweave_backend::shell::{REPLICA, role_vars, stall_period};
+use opweave_backend::{Attempt, Error, Restarts, Result, workdir_in};
 use opweave_job::{Mount, Role};
 
 use crate::allocation::{self, Component};
@@ -27,6 +27,13 @@ const SRUN: [&str; 5] = [
 const FIRST_PARTS: &str =
     "  unset SLURM_{CPUS,GPUS,TRES}_PER_TASK SLURM_{GPU,TRES}_BIND SLURM_NTASKS_PER_NODE\n";
 
+const OWN: &str = concat!(
+    include_str!("task.sh"),
+    include_str!("limits.sh"),
+    include_str!("restart.sh"),
+    include_str!("job.sh"),
+);
+
 pub(crate) fn render(attempt: &Attempt) -> Result<String> {
     let job = attempt.job();
     let options = Options::of(&job.settings)?;
@@ -37,7 +44,8 @@ pub(crate) fn render(attempt: &Attempt) -> Result<String> {
         format!("--chdir={dir}"),
         format!("--output={}/{}", dir.replace('%', "%%"), folder::SLURM_LOG),
         "--export=ALL".to_owned(),
-        "--no-requeue".to_owned(),
+        "--requeue".to_owned(),
+        "--open-mode=append".to_owned(),
     ];
     let partition = attempt.queue().map(|queue| queue.name.as_str());
     let fit = attempt.details().unwrap_or_default();
@@ -61,22 +69,27 @@ pub(crate) fn render(attempt: &Attempt) -> Result<String> {
         roles += &role_lines(attempt, &options, index, role, dir)?;
     }
     let timeout = job.timeout.map(|limit| limit.as_secs_f64().to_string());
+    let stall = (job.stall_timeout).map(|limit| limit.as_secs_f64().ceil().to_string());
+    let Restarts { retries, requeue } = attempt.restarts();
     let bin_dir = options.bin_dir.as_deref().map(text).transpose()?;
     Ok(format!(
         "{header}\n\
          ow_dir={dir}\n\
          ow_bin={bin_dir}\n\
          ow_grace={grace}\n\
-         ow_timeout={timeout}\n\n\
+         ow_timeout={timeout}\n\
+         ow_stall={stall} ow_period={period}\n\
+         ow_first={first} ow_retries={retries} ow_requeue={requeue}\n\n\
          ow_tasks() {{\n{unset}  exec srun {steps}\n}}\n\n\
          ow_role() {{\n{roles}}}\n\n\
-         {REPLICA}\n{task}\n{batch}",
+         {REPLICA}\n{OWN}",
         dir = word(dir)?,
         bin_dir = word(bin_dir.unwrap_or_default())?,
         grace = job.grace_or_default().as_secs_f64(),
         timeout = timeout.unwrap_or_default(),
-        task = include_str!("task.sh"),
-        batch = include_str!("job.sh"),
+        stall = stall.unwrap_or_default(),
+        period = stall_period(job).unwrap_or_default(),
+        first = attempt.number(),
     ))
 }
 
@@ -98,7 +111,7 @@ fn role_lines(
             prefix = "APPTAINERENV_";
         }
         None => {
-            workdir.extend(&role.workdir);
+            workdir = workdir_in(attempt.base(), role);
             // `env` would take such a program for one more variable.
             if role
                 .command
@@ -117,6 +130,14 @@ fn role_lines(
         env.remove(name);
         let _ = write!(variables, " {prefix}{name}=${name}");
     }
+    let counts = [
+        ("OPWEAVE_ATTEMPT", "$ow_attempt"),
+        ("TORCHELASTIC_RESTART_COUNT", "$((ow_attempt - 1))"),
+    ];
+    for (name, count) in counts.into_iter().filter(|it| !role.env.contains_key(it.0)) {
+        env.remove(name);
+        let _ = write!(variables, " {prefix}{name}={count}");
+    }
     for (name, value) in env {
         let pair = word(&format!("{prefix}{name}={value}"))?;
         let _ = write!(variables, " \\\n        {pair}");
@@ -126,7 +147,7 @@ fn role_lines(
         "  if ((PET_NODE_RANK < {end})); then
     {vars} ow_gpus={gpus}
     ow_worker() {{
-      cd {workdir} || exit
+      cd {workdir} || exit 126
       exec env --{variables} \\
         {command}
     }}
@@ -143,9 +164,19 @@ fn apptainer(attempt: &Attempt, role: &Role, image: &str, dir: &str) -> Result<V
     // Without --no-eval, Apptainer lets a shell expand the variables' values.
     let mut command: Vec<String> = ["apptainer", "exec", "--no-eval"].map(str::to_owned).into();
     command.extend((role.resources.gpus > 0).then(|| "--nv".to_owned()));
-    command.extend(role.workdir.iter().map(|folder| format!("--pwd={folder}")));
     // The job's folder holds the result file.
-    for mount in [&Mount::new(dir, dir)].into_iter().chain(&role.mounts) {
+    let mut own = vec![Mount::new(dir, dir)];
+    if attempt.code().is_some() {
+        let copy = text(attempt.base())?;
+        own.push(Mount::new(copy, copy));
+        command.push(format!(
+            "--pwd={}",
+            text(&workdir_in(attempt.base(), role))?
+        ));
+    } else {
+        command.extend(role.workdir.iter().map(|folder| format!("--pwd={folder}")));
+    }
+    for mount in own.iter().chain(&role.mounts) {
         let source = attempt.origin().join(&mount.source);
         let field = |key: &str, path: &str| format!("\"{key}={}\"", path.replace('"', "\"\""));
         let (source, target) = (field("src", text(&source)?), field("dst", &mount.target));

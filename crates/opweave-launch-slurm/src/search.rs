@@ -10,6 +10,7 @@ use opweave_job::{JobId, Status};
 
 use crate::cluster::Cluster;
 use crate::folder::{Folder, Label};
+use crate::history::History;
 use crate::options::Options;
 use crate::record::Record;
 use crate::run::{self, Place, SlurmRun};
@@ -96,11 +97,12 @@ pub(crate) async fn statuses(cluster: &Cluster) -> Result<(Vec<Status>, Option<S
             ..
         } = found;
         let folder = Folder::at(&record.dir);
-        let notes = folder.with(Folder::notes).await?;
+        let history = folder.with(|it| History::default().updated(it)).await?;
         let trusted = Some(&record).filter(|record| is_current || record.has_ended());
-        let progress = run::progress(trusted, &notes, &folder).await?;
+        let progress = run::progress(trusted, &history, &folder).await?;
         let mut status = progress.status(label.id, label.name);
-        (status.queue, status.attempt) = (Some(record.partition), label.attempt);
+        status.attempt = history.attempt().unwrap_or(label.attempt);
+        (status.queue, status.folder) = (Some(record.partition), label.copy);
         statuses.push(status);
     }
     Ok((statuses, warning))

@@ -45,6 +45,9 @@ pub(crate) async fn submit(
         roles: roles
             .filter(|_| job.world_size() > job.replica_count())
             .collect(),
+        restarts: Some(attempt.restarts()).filter(|it| it.total() > 0),
+        stall_timeout: job.stall_timeout,
+        copy: attempt.code().and_then(|code| code.folder.clone()),
     };
     let submitted = async {
         folder

@@ -1,14 +1,14 @@
 # shellcheck shell=bash disable=SC2154,SC2034 # it shares variables with the rest of the script
-# What runs in each task, which is one replica. It leaves notes in $ow_dir, as the batch script does.
+# What runs in each task, which is one replica. It leaves notes in $ow_now, as the batch script does.
 
 # Only the first cause is kept: what follows is its fallout.
-ow_blame() { (set -C; echo "$*" >"$ow_dir/cause") 2>/dev/null; }
+ow_blame() { (set -C; echo "$*" >"$ow_now/cause") 2>/dev/null; }
 
 # The batch script gives the others their grace period. If it cannot be told, srun kills them.
 ow_failed() {
   if ow_blame "$ow_kind $ow_rank $ow_status $ow_code"; then
     (trap '' TERM USR1 USR2; scancel --batch --signal=URG "$ow_job") || ow_exit=1
-  elif [[ ! -s $ow_dir/cause ]]; then
+  elif [[ ! -s $ow_now/cause ]]; then
     ow_exit=1
   fi
 }
@@ -19,16 +19,16 @@ ow_meet() {
   local try port used host
   if ((SLURM_PROCID == 0)); then
     for ((try = 0; try < 100; try++)); do
-      port=$((20000 + (ow_job + try * 997) % 6000 * 2))
+      port=$((20000 + (ow_job + ow_attempt - 1 + try * 997) % 6000 * 2))
       used=$(printf '%04X|%04X' $port $((port + 1)))
       grep -qsE "^ *[0-9]+: [0-9A-F]+:($used) " /proc/net/tcp /proc/net/tcp6 || break
     done
     [[ $(scontrol show node "$SLURMD_NODENAME") =~ NodeAddr=([^ ]+) ]] && host=${BASH_REMATCH[1]}
-    echo "${host:-$HOSTNAME} $port" >"$ow_dir/master" || exit
+    echo "${host:-$HOSTNAME} $port" >"$ow_now/master" || exit
   fi
   # Opening the folder makes an NFS client forget that a file was not there a moment ago.
-  until : <"$ow_dir" && read -r host port <"$ow_dir/master"; do
-    [[ -e $ow_dir/cause ]] && exit 0
+  until : <"$ow_dir" && : <"$ow_now" && read -r host port <"$ow_now/master"; do
+    [[ -e $ow_now/cause ]] && exit 0
     [[ -d $ow_dir ]] || exit
     sleep 0.1
   done 2>/dev/null
@@ -48,17 +48,18 @@ ow_take_gpus() {
 }
 
 ow_start() {
-  local files=$ow_dir/rank-$RANK
+  local files=$ow_now/rank-$RANK
   export OPWEAVE_RESULT_FILE=$files.result
+  [[ $ow_stall ]] && export OPWEAVE_PROGRESS_FILE=$ow_now/progress
   # The job may have begun to stop before this task could hear of it.
-  [[ -e $ow_dir/cause ]] && ow_stop stop
+  [[ -e $ow_now/cause ]] && ow_stop stop
   ow_mind >>"$files.out" 2>>"$files.err" &
 }
 
 # Sends the workers those of the batch script's signals that they have not had yet.
 ow_pass_on() {
   local names name
-  mapfile -t -s "$ow_passed" names <"$ow_dir/signals"
+  mapfile -t -s "$ow_passed" names <"$ow_now/signals"
   ow_passed=$((ow_passed + ${#names[@]}))
   # shellcheck disable=SC2046 # a list of process ids
   for name in "${names[@]}"; do kill -s "$name" $(ow_pids); done

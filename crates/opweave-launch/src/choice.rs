@@ -38,6 +38,16 @@ pub(crate) fn launcher(context: &Context, job: &mut JobSpec) -> Result<Arc<dyn L
         let message = format!("`{backend}` cannot run several `workers` in a replica");
         return Err(Error::invalid(message));
     }
+    let lacking = [
+        ("code", job.code.is_some() && !launcher.ships_code()),
+        (
+            "stall_timeout",
+            job.stall_timeout.is_some() && !launcher.sees_activity(),
+        ),
+    ];
+    if let Some((key, _)) = lacking.into_iter().find(|(_, is_lacking)| *is_lacking) {
+        return Err(Error::invalid(format!("`{backend}` cannot honour `{key}`")));
+    }
     if job.queue.is_some() && !launcher.has_queues() {
         let message = format!("`{backend}` has no queues to choose from");
         return Err(needs_queues(&context.launchers, &message));
@@ -108,23 +118,29 @@ impl Placed {
     }
 
     /// The next launch of `job`, whose record is `record`.
-    pub(crate) fn attempt(
-        self,
-        store: &Store,
-        record: &Record,
-        job: JobSpec,
-        number: u32,
-    ) -> Attempt {
+    pub(crate) fn attempt(self, store: &Store, record: &Record, job: JobSpec) -> Attempt {
         let here = || env::current_dir().unwrap_or_default();
         let origin = record.origin.as_ref().map_or_else(here, Into::into);
         let first = Attempt::first(record.status.id.clone(), job, self.queue, self.placement);
-        first.recorded(store, origin, number, record.launches.len())
+        first.recorded(store, record, origin)
     }
 
     /// The record of `job` under a new id.
-    pub(crate) fn new_record(&self, backend: &str, job: &JobSpec) -> Result<Record> {
+    pub(crate) fn new_record(
+        &self,
+        launcher: &dyn Launcher,
+        job: &JobSpec,
+        store: &Store,
+    ) -> Result<Record> {
         let (scope, name) = (self.placement.scope.as_deref(), job.name_or_default());
-        let status = Status::new(JobId::generate(backend, scope, name)?, name, State::Queued);
+        let id = JobId::generate(launcher.backend(), scope, name)?;
+        let mut status = Status::new(id, name, State::Queued);
+        let work_dir = job.code.as_ref().and(launcher.work_dir(job, store.dir()));
+        status.folder = work_dir.map(|it| it.join(status.id.slug()));
+        if let Some(folder) = status.folder.as_ref().filter(|it| it.to_str().is_none()) {
+            let message = format!("the code cannot go in {folder:?}, which is not UTF-8");
+            return Err(Error::invalid(message));
+        }
         Ok(Record::new(status, Some(job.clone())))
     }
 }

@@ -29,6 +29,7 @@
 
 mod advice;
 mod choice;
+mod code;
 mod context;
 mod handle;
 mod hook;

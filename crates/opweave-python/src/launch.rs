@@ -40,6 +40,8 @@ pub(crate) fn parse_job(json: String) -> PyResult<JobSpec> {
 pub(crate) struct Launchers {
     launchers: launch::Launchers,
     warnings: Arc<Mutex<Vec<String>>>,
+    /// What the last dry run would ship.
+    files: Arc<Mutex<String>>,
 }
 
 #[pymethods]
@@ -47,18 +49,20 @@ impl Launchers {
     #[new]
     fn new(keeper: Vec<OsString>) -> PyResult<Self> {
         let warnings = Arc::<Mutex<Vec<_>>>::default();
-        let heard = Arc::clone(&warnings);
+        let files = Arc::<Mutex<String>>::default();
+        let (heard, listed) = (Arc::clone(&warnings), Arc::clone(&files));
         let launchers = launch::launchers()
             .config(Config::load().map_err(usage)?)
             .keeper(keeper)
-            .on_notice(move |notice| {
-                if let Notice::Warning(text) | Notice::Advice(text) = notice {
-                    heard.lock().push(text);
-                }
+            .on_notice(move |notice| match notice {
+                Notice::Warning(text) | Notice::Advice(text) => heard.lock().push(text),
+                Notice::Code(text) => *listed.lock() = text + "\n\n",
+                _ => {}
             });
         Ok(Self {
             launchers,
             warnings,
+            files,
         })
     }
 
@@ -67,33 +71,17 @@ impl Launchers {
     }
 
     fn launch(&self, py: Python<'_>, job: String, detach: bool) -> PyResult<Handle> {
-        let job = parse_job(job)?;
-        let (cancel, cancelled) = oneshot::channel::<()>();
-        let mut launch = pin!(async {
-            if !detach {
-                return self.launchers.launch_until(job, cancelled.map(drop)).await;
-            }
-            let id = self
-                .launchers
-                .detach_until(job, cancelled.map(drop))
-                .await?;
-            self.launchers.attach(&id).await
-        });
-        match poll_until(py, launch.as_mut(), None) {
-            Ok(handle) => handle.map(Handle).map_err(of_launch),
-            Err(interrupt) => {
-                // Leave nothing behind, unless the user insists with a second Ctrl-C.
-                drop(cancel);
-                if let Ok(too_late) = poll_until(py, launch, None)? {
-                    block_on(py, too_late.terminate(None), None)?;
-                }
-                Err(interrupt)
-            }
-        }
+        launch_with(py, &self.launchers, parse_job(job)?, detach)
+    }
+
+    fn rerun(&self, py: Python<'_>, job: &Handle, detach: bool) -> PyResult<Handle> {
+        let launchers = self.launchers.clone().like(job.0.id());
+        launch_with(py, &launchers, job.0.recorded().map_err(of_launch)?, detach)
     }
 
     fn dry_run(&self, py: Python<'_>, job: String) -> PyResult<String> {
-        block_on(py, self.launchers.dry_run(parse_job(job)?), None)
+        let request = block_on(py, self.launchers.dry_run(parse_job(job)?), None)?;
+        Ok(mem::take(&mut *self.files.lock()) + &request)
     }
 
     fn find(&self, py: Python<'_>, job: &str) -> PyResult<Handle> {
@@ -117,6 +105,33 @@ impl Launchers {
         let listing = block_on(py, self.launchers.queues(backend, query), None)?;
         self.warnings.lock().extend(listing.warnings);
         Ok(Selection::of(listing.queues))
+    }
+}
+
+fn launch_with(
+    py: Python<'_>,
+    launchers: &launch::Launchers,
+    job: JobSpec,
+    detach: bool,
+) -> PyResult<Handle> {
+    let (cancel, cancelled) = oneshot::channel::<()>();
+    let mut launch = pin!(async {
+        if !detach {
+            return launchers.launch_until(job, cancelled.map(drop)).await;
+        }
+        let id = launchers.detach_until(job, cancelled.map(drop)).await?;
+        launchers.attach(&id).await
+    });
+    match poll_until(py, launch.as_mut(), None) {
+        Ok(handle) => handle.map(Handle).map_err(of_launch),
+        Err(interrupt) => {
+            // Leave nothing behind, unless the user insists with a second Ctrl-C.
+            drop(cancel);
+            if let Ok(too_late) = poll_until(py, launch, None)? {
+                block_on(py, too_late.terminate(None), None)?;
+            }
+            Err(interrupt)
+        }
     }
 }
 
@@ -151,8 +166,15 @@ impl Handle {
         block_on(py, self.0.signal(name.parse().map_err(of_launch)?), None)
     }
 
-    fn remove(&self, py: Python<'_>) -> PyResult<()> {
-        block_on(py, self.0.clone().remove(), None)
+    fn silence(&self, py: Python<'_>) -> PyResult<Option<f64>> {
+        Ok(block_on(py, self.0.silence(), None)?.map(|it| it.as_secs_f64()))
+    }
+
+    fn remove(&self, py: Python<'_>, folder: bool) -> PyResult<()> {
+        match folder {
+            true => block_on(py, self.0.clone().remove_with_folder(), None),
+            false => block_on(py, self.0.clone().remove(), None),
+        }
     }
 
     fn changes(&self) -> PyResult<Stream> {
@@ -161,10 +183,10 @@ impl Handle {
         Ok(Stream(Closable::new(changes.boxed())))
     }
 
-    fn logs(&self, rank: Option<u32>, follow: bool) -> PyResult<Stream> {
+    fn logs(&self, rank: Option<u32>, attempt: Option<u32>, follow: bool) -> PyResult<Stream> {
         let _within = runtime()?.enter();
         let mut query = LogQuery::default();
-        (query.rank, query.follow) = (rank, follow);
+        (query.rank, query.attempt, query.follow) = (rank, attempt, follow);
         let chunks = self
             .0
             .logs(query)

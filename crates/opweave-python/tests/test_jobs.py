@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from datetime import timedelta
 import opweave
 import pytest
 from opweave import Environment, InstanceType, JobQueue, JobSpec, Queues, Role
-from ranks import OPWEAVE
+from ranks import OPWEAVE, PRELUDE
 
 
 def shell(text, **keys):
@@ -133,6 +134,50 @@ def test_a_job_is_the_same_in_python_and_in_a_file(tmp_path):
     assert (read.timeout, read.retries, read.settings) == ("12h", 1, job.settings)
     as_text = {"command": list(map(str, role.command)), "memory": read.roles[0].memory}
     assert read.roles == [dataclasses.replace(role, **as_text)]
+
+
+def test_a_job_brings_its_code_and_a_rerun_has_the_same(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/run.sh").write_text("echo $OPWEAVE_ATTEMPT; [ $OPWEAVE_ATTEMPT = 2 ]")
+    job = JobSpec(Role(["sh", "run.sh"]), code=tmp_path / "project", retries=1, requeue=1)
+    assert "run.sh\n\n" in opweave.dry_run(job)
+    first = opweave.launch(job)
+    (tmp_path / "project/run.sh").unlink()
+    second = first.rerun()
+    for handle, keep in [(first, True), (second, False)]:
+        status = handle.wait()
+        assert status.succeeded and handle.silence() is None
+        assert [chunk.data for chunk in handle.logs(attempt=2)] == [b"2\n"]
+        handle.remove(folder=not keep)
+        assert os.path.exists(status.folder) == keep
+
+
+@pytest.mark.parametrize(
+    ("fault", "doing"),
+    [
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "does not respond"),
+        ("while True: pass", "is in execution 3, computing `b`"),
+    ],
+)
+def test_a_rank_that_holds_the_others_up_is_named_and_the_job_restarts(fault, doing):
+    script = f"""{PRELUDE}
+import signal
+def middle(step):
+    if step == 3 and os.environ["OPWEAVE_ATTEMPT"] == "1":
+        {fault}
+    return step
+graph.task("a", "A", lambda step: step, takes_input=True)
+graph.task("b", "B", middle, inputs=["a"])
+graph.task("c", "C", lambda step: step, inputs=["b"])
+graph.task("d", "A", lambda step: step, inputs=["c"])
+with opweave.join() as job, job.in_step(graph.plan()) as run:
+    for step in range(6):
+        run.step(step)
+"""
+    role = Role([sys.executable, "-c", script], replicas=3)
+    with pytest.warns(UserWarning, match=f"rank 2 waits for rank 1, which {doing}"):
+        status = opweave.run(JobSpec(role, stall_timeout=6, grace=0.5, retries=1))
+    assert (status.state, status.attempt) == ("succeeded", 2)
 
 
 def test_a_dry_run_creates_nothing():

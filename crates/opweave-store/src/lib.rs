@@ -8,6 +8,7 @@
 //! | `lease` | a lock held by the one process that may write the record |
 //! | `stop-MILLISECONDS` | a request from any process to cancel the job with that grace period |
 //! | `spare` | room for the outcome, until there is one |
+//! | `code.tar.gz` | its code: a hard link to `code/DIGEST.tar.gz`, which goes with its last link |
 //! | a folder per launch | whatever the backend keeps, such as logs |
 //!
 //! The kernel drops a lease when its holder dies, so a crash leaves nothing to clear up.
@@ -26,6 +27,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod code;
 mod record;
 mod store;
 
@@ -34,7 +36,7 @@ use std::{fmt, io};
 
 use opweave_job::JobId;
 
-pub use record::{Launched, Locator, Record, Stopping};
+pub use record::{Launched, Locator, Record, Restarted, Stopping};
 pub use store::{Lease, Store, default_dir};
 
 /// Why a record cannot be read or written.

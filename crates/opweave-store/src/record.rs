@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use opweave_code::Archive;
 use opweave_job::{JobSpec, Status};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,22 @@ pub struct Record {
     /// Why some of its output could not be kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lost_output: Option<String>,
+    /// Its `code`, once that is packed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<Archive>,
+    /// The attempts before the current one, as far as they are known, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub attempts: Vec<Restarted>,
+}
+
+/// An attempt that another has followed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Restarted {
+    /// How it ended.
+    pub status: Status,
+    /// Whether the restart used up neither `retries` nor `requeue`.
+    pub is_free: bool,
 }
 
 /// One attempt in one queue.
@@ -86,6 +103,8 @@ impl Record {
             launches: Vec::new(),
             stopping: None,
             lost_output: None,
+            code: None,
+            attempts: Vec::new(),
         }
     }
 }
@@ -103,6 +122,13 @@ impl Launched {
             running: None,
             removed: false,
         }
+    }
+}
+
+impl Restarted {
+    /// An attempt that ended as `status` says.
+    pub fn new(status: Status, is_free: bool) -> Self {
+        Self { status, is_free }
     }
 }
 

@@ -251,7 +251,7 @@ fn read_record(folder: &Path) -> Result<Option<Record>, Error> {
     serde_json::from_slice(&bytes).map_err(damaged)
 }
 
-fn private_folder() -> DirBuilder {
+pub(crate) fn private_folder() -> DirBuilder {
     let mut builder = DirBuilder::new();
     builder.mode(0o700);
     builder
@@ -273,7 +273,7 @@ fn ignore_missing(outcome: io::Result<()>) -> io::Result<()> {
     }
 }
 
-fn io_error(path: &Path) -> impl Fn(io::Error) -> Error {
+pub(crate) fn io_error(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| Error::Io {
         path: path.to_owned(),
         cause,

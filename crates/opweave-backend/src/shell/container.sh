@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2154,SC2034 # it shares variables with the start-up program
 # The start-up program in a container, where the workers share one log and one result file.
 # The script that uses this defines `ow_worker` and `ow_failed`, calls `ow_contain ARG...`, and exits
-# with `ow_exit`.
+# with `ow_exit`. `watch.sh` may follow this file.
 
 # ow_tag RANK: copies lines as `[RANK] LINE`. A part of a line, which has no line break after it, is
 # `[RANK]+PART`. A pipe keeps only a write of up to 4,096 bytes whole.
@@ -22,11 +22,11 @@ ow_tag() {
 ow_start() {
   ow_file=$ow_tmp/$RANK
   [ -z "$ow_report" ] || export OPWEAVE_RESULT_FILE="$ow_file.result"
-  [ "$ow_workers" != 1 ] || { ow_detach "$@"; return; }
+  [ "$ow_workers$ow_copy" != 1 ] || { ow_detach "$@"; return; }
   mkfifo "$ow_file.out" "$ow_file.err"
-  ow_tag "$RANK" <"$ow_file.out" &
+  ${ow_copy:-ow_tag} "$RANK" <"$ow_file.out" &
   ow_taggers="$ow_taggers $!"
-  ow_tag "$RANK" <"$ow_file.err" >&2 &
+  ${ow_copy:-ow_tag} "$RANK" <"$ow_file.err" >&2 &
   ow_taggers="$ow_taggers $!"
   ow_detach "$@"
 }
@@ -37,7 +37,7 @@ ow_detach() {
   (
     (
       exec 2>&8 </dev/null
-      [ "$ow_workers" = 1 ] || exec >"$ow_file.out" 2>"$ow_file.err"
+      [ "$ow_workers$ow_copy" = 1 ] || exec >"$ow_file.out" 2>"$ow_file.err"
       read -r _ _ _ ow_parent _ </proc/self/stat
       kill -9 "$ow_parent"
       ow_mind "$@"
@@ -60,12 +60,13 @@ ow_contain() {
 '
   # With a dot, since scripts clear /dev/shm with a star.
   ow_tmp=$({ command -v mkfifo >&2 && { mktemp -d /dev/shm/.opweave-XXXXXX || mktemp -d; }; } 2>/dev/null) || {
-    [ "$ow_workers" != 1 ] || { ow_place 0 && ow_worker "$@"; }
-    echo 'opweave: several workers need mktemp and mkfifo in the image, and a /dev/shm to write in' >&2
+    [ "$ow_workers$ow_copy" != 1 ] || { ow_place 0 && ow_worker "$@"; }
+    echo 'opweave: this job needs mktemp and mkfifo in the image, and a /dev/shm to write in' >&2
     exit 127
   }
   # A worker may become another user before it writes its result.
   chmod 1777 "$ow_tmp" 2>/dev/null
+  ${ow_copy:+ow_watch}
   ow_run "$@"
   # A process that could not be found may hold a worker's output open for ever.
   if [ -n "$ow_taggers" ]; then

@@ -5,7 +5,7 @@
 
 mod report;
 
-use opweave_job::Role;
+use opweave_job::{JobSpec, Role};
 
 pub use self::report::Report;
 use crate::{Attempt, Env, Error, Result};
@@ -35,6 +35,32 @@ pub fn compact(script: &str) -> String {
     let lines = script.lines().map(str::trim_start);
     let code = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
     code.collect::<Vec<_>>().join("\n")
+}
+
+/// A Python `program` without its comments and empty lines.
+pub fn compact_python(program: &str) -> String {
+    let code = program
+        .lines()
+        .filter(|line| !line.is_empty() && !line.trim_start().starts_with('#'));
+    code.collect::<Vec<_>>().join("\n")
+}
+
+/// The seconds between two looks for the progress of a job that has a `stall_timeout`.
+pub fn stall_period(job: &JobSpec) -> Option<u64> {
+    Some((job.stall_timeout?.as_secs() / 4).clamp(1, 60))
+}
+
+/// [`REPLICA`] and [`CONTAINER`] made [compact], with what else `job` needs in a container.
+pub fn container_program(job: &JobSpec) -> String {
+    let watch = |period| format!("ow_period={period}\n{}", include_str!("watch.sh"));
+    let watch = stall_period(job).map(watch).unwrap_or_default();
+    compact(&[REPLICA, CONTAINER, &watch].join("\n"))
+}
+
+/// The key of `job` or `role` that cannot do without the start-up program, and so without a shell.
+pub fn needed_for(job: &JobSpec, role: &Role) -> Option<&'static str> {
+    let workers = (role.worker_count() > 1).then_some("several `workers` need");
+    workers.or(job.stall_timeout.and(Some("`stall_timeout` needs")))
 }
 
 /// Whether every shell hands a variable of this name on as it came.
@@ -91,12 +117,11 @@ pub fn container_command(attempt: &Attempt, role_index: usize, env: &mut Env) ->
         None => "",
     };
     let script = format!(
-        "ow_path=$PATH PATH=/usr/bin:/bin:$PATH\n{}\n{}\n{}\n\
+        "ow_path=$PATH PATH=/usr/bin:/bin:$PATH\n{}\n{}\n\
          ow_worker() {{ {find_env}PATH=$ow_path; exec \"$@\"; }}\n\
          ow_failed() {{ ow_note; }}\now_contain \"$@\"\nexit $ow_exit",
         role_vars(attempt, role_index),
-        compact(REPLICA),
-        compact(CONTAINER),
+        container_program(attempt.job()),
     );
     let mut words = vec!["/bin/sh".into(), "-c".into(), script, "opweave".into()];
     words.extend(carried);

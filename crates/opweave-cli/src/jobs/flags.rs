@@ -27,7 +27,10 @@ pub(super) struct JobFlags {
     /// The job's name [default: the program's]
     #[arg(long)]
     name: Option<String>,
-    /// The container image that holds the code
+    /// Ship this folder as it is now; the workers start in their copy
+    #[arg(long, value_name = "DIR")]
+    code: Option<PathBuf>,
+    /// The container image to run in
     #[arg(long)]
     image: Option<String>,
     /// CPUs for each replica
@@ -54,12 +57,18 @@ pub(super) struct JobFlags {
     /// Whole-job restarts after the first attempt [default: 0]
     #[arg(long, value_name = "N")]
     retries: Option<u32>,
+    /// Restarts after a preemption, a lost host or a time limit, beside --retries [default: 0]
+    #[arg(long, value_name = "N")]
+    requeue: Option<u32>,
     /// How long an attempt may run, such as 12h
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     timeout: Option<Duration>,
     /// How long an attempt may wait in one queue
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pending_timeout: Option<Duration>,
+    /// How long an attempt may go without any output or any step of an opweave worker
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    stall_timeout: Option<Duration>,
     /// The time from SIGTERM to SIGKILL [default: 10s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     grace: Option<Duration>,
@@ -105,6 +114,9 @@ impl JobFlags {
         job.on = self.on.or(job.on);
         job.queue = self.queue.or(job.queue);
         job.retries = self.retries.or(job.retries);
+        job.requeue = self.requeue.or(job.requeue);
+        job.code = self.code.or(job.code);
+        job.stall_timeout = self.stall_timeout.or(job.stall_timeout);
         job.timeout = self.timeout.or(job.timeout);
         job.pending_timeout = self.pending_timeout.or(job.pending_timeout);
         job.grace = self.grace.or(job.grace);

@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use humantime::format_duration;
 use opweave::job::{State, Status};
 use opweave::launch::{ErrorKind, JobHandle, Launchers, LogQuery, UserSignals};
 
@@ -12,8 +13,19 @@ use crate::output::{self, progress};
 
 pub(super) async fn status(job: &JobHandle, json: bool) -> Result {
     let status = job.poll().await?;
+    let silence = job.silence().await.unwrap_or_else(|error| {
+        output::warn(format_args!(
+            "cannot tell how long it has been silent: {error}"
+        ));
+        None
+    });
+    let silence = silence.map(|it| Duration::from_secs(it.as_secs()));
     if json {
-        return output::json(&status);
+        let mut fields = serde_json::json!(status);
+        if let Some(silence) = silence {
+            fields["silent_seconds"] = silence.as_secs().into();
+        }
+        return output::json(&fields);
     }
     let rows = [
         ("id", Some(status.id.to_string())),
@@ -27,6 +39,11 @@ pub(super) async fn status(job: &JobHandle, json: bool) -> Result {
             "failed rank",
             status.failed_rank.map(|rank| rank.to_string()),
         ),
+        (
+            "silent for",
+            silence.map(|it| format_duration(it).to_string()),
+        ),
+        ("folder", status.folder.map(|it| it.display().to_string())),
         ("message", status.message),
     ];
     // A message's further lines are indented, so that none reads as a row.
@@ -55,9 +72,7 @@ pub(super) async fn list(launchers: &Launchers, backend: Option<&str>, json: boo
     output::line(output::table(rows).trim_fmt())
 }
 
-pub(super) async fn logs(job: &JobHandle, follow: bool, rank: Option<u32>) -> Result {
-    let mut query = LogQuery::default();
-    (query.follow, query.rank) = (follow, rank);
+pub(super) async fn logs(job: &JobHandle, query: LogQuery) -> Result {
     let mut signals = UserSignals::new()?;
     let written = tokio::select! {
         written = job.write_logs(query, io::stdout(), io::stderr()) => written,
@@ -88,6 +103,21 @@ pub(super) async fn cancel(job: &JobHandle, grace: Option<Duration>) -> Result {
     match status.state {
         State::Cancelled => output::note(status),
         _ => output::note(format_args!("the job had already ended: {status}")),
+    }
+    Ok(())
+}
+
+pub(super) async fn remove(job: JobHandle, with_folder: bool) -> Result {
+    if with_folder {
+        return Ok(job.remove_with_folder().await?);
+    }
+    let folder = job.poll().await?.folder;
+    job.remove().await?;
+    if let Some(folder) = folder.filter(|it| it.exists()) {
+        output::note(format_args!(
+            "the workers' folder stays: {}",
+            folder.display()
+        ));
     }
     Ok(())
 }

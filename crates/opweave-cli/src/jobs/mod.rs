@@ -10,7 +10,7 @@ mod run;
 use std::time::Duration;
 
 use opweave::job::{Config, parse_duration};
-use opweave::launch::{self, ErrorKind, Launchers, UserSignal};
+use opweave::launch::{self, ErrorKind, Launchers, LogQuery, UserSignal};
 
 use self::interrupt::Interrupts;
 use crate::failure::{Failure, Result};
@@ -20,6 +20,13 @@ use crate::output::{self, progress};
 pub(crate) enum Command {
     /// Launch a job and follow it
     Run(Box<run::Run>),
+    /// Launch a job again, with the same code, and follow it
+    Rerun {
+        /// The job's id, or its name
+        job: String,
+        #[command(flatten)]
+        how: run::How,
+    },
     /// Show where a job stands
     Status {
         /// The job's id, or its name
@@ -47,6 +54,9 @@ pub(crate) enum Command {
         /// Only this worker's output, byte for byte
         #[arg(long, value_name = "N")]
         rank: Option<u32>,
+        /// Only this attempt's output, counted from 1
+        #[arg(long, value_name = "N")]
+        attempt: Option<u32>,
     },
     /// Wait for a job to end, and exit as it did
     Wait {
@@ -72,6 +82,9 @@ pub(crate) enum Command {
     Remove {
         /// The job's id, or its name
         job: String,
+        /// Also delete the workers' copy of its code, with all that they wrote there
+        #[arg(long)]
+        folder: bool,
     },
     /// Supervise the job that `run` sends
     #[command(hide = true)]
@@ -83,15 +96,26 @@ impl Command {
         let find = async |job: &str| Ok::<_, Failure>(launchers().find(job).await?);
         match self {
             Self::Run(run) => run.run(verbose).await,
+            Self::Rerun { job, how } => {
+                let job = find(&job).await?;
+                (how.launch(launchers().like(job.id()), job.recorded()?, verbose)).await
+            }
             Self::Status { job, json } => manage::status(&find(&job).await?, json).await,
             Self::List { on, json } => manage::list(&launchers(), on.as_deref(), json).await,
-            Self::Logs { job, follow, rank } => {
-                manage::logs(&find(&job).await?, follow, rank).await
+            Self::Logs {
+                job,
+                follow,
+                rank,
+                attempt,
+            } => {
+                let mut query = LogQuery::default();
+                (query.follow, query.rank, query.attempt) = (follow, rank, attempt);
+                manage::logs(&find(&job).await?, query).await
             }
             Self::Wait { job } => manage::wait(&find(&job).await?).await,
             Self::Cancel { job, grace } => manage::cancel(&find(&job).await?, grace).await,
             Self::Signal { job, signal } => Ok(find(&job).await?.signal(signal).await?),
-            Self::Remove { job } => Ok(find(&job).await?.remove().await?),
+            Self::Remove { job, folder } => manage::remove(find(&job).await?, folder).await,
             Self::Keeper => Ok(launch::launchers().keep(Interrupts::new()?.next()).await?),
         }
     }

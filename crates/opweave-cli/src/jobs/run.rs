@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use opweave::job::{Config, Status};
-use opweave::launch::{self, ErrorKind, JobHandle, UserSignals};
+use opweave::job::{Config, JobSpec, Status};
+use opweave::launch::{self, ErrorKind, JobHandle, Launchers, UserSignals};
 use rustix::process::getpgrp;
 use rustix::termios::tcgetpgrp;
 
@@ -27,34 +27,49 @@ const OUTPUT_CLOSED: u8 = 141;
 pub(crate) struct Run {
     #[command(flatten)]
     job: JobFlags,
+    #[command(flatten)]
+    how: How,
+    /// As each replica of an outer job: start local workers that join that job
+    #[arg(long, conflicts_with_all = ["detach", "on", "queue", "image", "gpus", "retries", "requeue", "code"])]
+    join: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct How {
     /// Print the job's id and leave it running
     #[arg(long)]
     detach: bool,
     /// Print what would be sent to the backend, and create nothing
     #[arg(long)]
     dry_run: bool,
-    /// As each replica of an outer job: start local workers that join that job
-    #[arg(long, conflicts_with_all = ["detach", "on", "queue", "image", "gpus", "retries"])]
-    join: bool,
 }
 
 impl Run {
     pub(super) async fn run(self, verbose: bool) -> Result {
         let mut launchers = launch::launchers().on_notice(progress::on_notice);
-        if let Some(input) = input().filter(|_| !self.detach) {
-            launchers = launchers.input(input);
-        }
         let job = self.job.into_job(|backend| {
             launchers
                 .get(backend)
                 .is_ok_and(|launcher| launcher.has_queues())
         })?;
         if self.join {
-            return join::run(launchers, job, self.dry_run).await;
+            if let Some(input) = input() {
+                launchers = launchers.input(input);
+            }
+            return join::run(launchers, job, self.how.dry_run).await;
         }
-        let launchers = launchers
+        self.how.launch(launchers, job, verbose).await
+    }
+}
+
+impl How {
+    pub(super) async fn launch(&self, launchers: Launchers, job: JobSpec, verbose: bool) -> Result {
+        let mut launchers = launchers
             .config(Config::load()?)
             .keeper(keeper_command(verbose));
+        if let Some(input) = input().filter(|_| !self.detach) {
+            launchers = launchers.input(input);
+        }
         if self.dry_run {
             return output::exact(format!("{}\n", launchers.dry_run(job).await?.trim_end()));
         }
@@ -161,7 +176,8 @@ fn warn_of_outer_job(job: &JobHandle) {
 
 /// Starts this command again as it was started, which may be through an interpreter.
 fn keeper_command(verbose: bool) -> Vec<OsString> {
-    let mut command: Vec<OsString> = env::args_os().take_while(|arg| arg != "run").collect();
+    let before = env::args_os().take_while(|arg| arg != "run" && arg != "rerun");
+    let mut command: Vec<OsString> = before.collect();
     command.pop_if(|last| last == "-v" || last == "--verbose");
     if let (..=1, Ok(binary)) = (command.len(), env::current_exe()) {
         command = vec![binary.into()];

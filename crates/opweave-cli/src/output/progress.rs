@@ -35,6 +35,7 @@ pub(crate) fn on_notice(notice: Notice) {
     match notice {
         Notice::Progress(text) => comment(&text),
         Notice::Warning(text) | Notice::Advice(text) => super::warn(text),
+        Notice::Code(files) => super::note(files),
         _ => {}
     }
 }

@@ -4,6 +4,7 @@ use std::io::Read;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use opweave::launch::conformance::Suite;
 use opweave_testing::{IDLE, Ran, Signal, User, signal, started, text, tool, until, variable};
 
 /// `left` gives what the backend still has of a job.
@@ -199,4 +200,50 @@ pub(crate) fn assert_log_hides(log: &str, secrets: &[&str]) {
             assert!(!log.contains(form), "{form} is in:\n{log}");
         }
     }
+}
+
+/// The process ids of the user's keepers.
+pub(crate) fn keepers(user: &User) -> Vec<u32> {
+    let own = format!("HOME={}\0", user.home().display());
+    let holds = |process: u32, file: &str, text: &str| {
+        let bytes = std::fs::read(format!("/proc/{process}/{file}")).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).contains(text)
+    };
+    let processes = std::fs::read_dir("/proc").unwrap();
+    let processes = processes.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    processes
+        .filter(|&process| {
+            holds(process, "cmdline", "\0keeper\0") && holds(process, "environ", &own)
+        })
+        .collect()
+}
+
+/// `train` is the training example, as a worker finds it.
+pub(crate) fn a_stopped_rank_is_named_and_the_job_restarts(user: &User, train: &str) {
+    user.write(
+        "project/text",
+        "the quick brown fox jumps over the lazy dog. ".repeat(9),
+    );
+    // Until the stop, which is past the limit, only its steps show that it gets on.
+    let script = format!(
+        "[ $OPWEAVE_ATTEMPT = 2 ] && exit
+        [ $RANK = 0 ] || (sleep 10; kill -STOP $$) &
+        exec {train} text --steps 1000000 >/dev/null"
+    );
+    let options = "-n 2 --code project --stall-timeout 6s --grace 1s --retries 1";
+    let ran = user.run(options, &script);
+    ran.fails(
+        0,
+        "stall_timeout of 6s: rank 0 waits for rank 1, which does not respond",
+    );
+}
+
+/// The conformance suite's cases of detached jobs, for a backend that leaves them to a keeper.
+pub(crate) async fn conforms_with_a_keeper(suite: Suite) {
+    let suite = suite.keeper([crate::OPWEAVE, "keeper"]);
+    let report = suite.only("a_detached_gang").run().await;
+    assert!(
+        report.passed() && !report.to_string().contains("skipped"),
+        "{report}"
+    );
 }

@@ -11,15 +11,13 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{io, mem};
 
 use opweave_meet::Meeting;
 use opweave_tensor::Error;
 
-use super::Registry;
+use super::{Registry, Watcher};
 use crate::control::{Awaited, Blocked, Message, What};
 
 /// How often the waits are looked at.
@@ -30,34 +28,21 @@ const LONGEST_PAUSE: u32 = 32;
 /// Leaving the job waits for the thread, so a slow response is left to the next time.
 const RESPONSE_TIMEOUT: Duration = Duration::from_millis(250);
 
-/// The thread that looks.
-pub(crate) struct Detector(mpsc::Sender<()>, JoinHandle<()>);
-
-impl Detector {
-    pub(crate) fn start(meeting: Arc<Meeting>, registry: Arc<Registry>) -> io::Result<Self> {
-        let (stop, stopped) = mpsc::channel();
-        let mut ages = HashMap::<Blocked, u32>::new();
-        let look = move || {
-            while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout)
-                && meeting.check().is_ok()
-            {
-                let aged = |wait| (wait, ages.get(&wait).map_or(0, |age| age + 1));
-                ages = registry.waits().into_iter().map(aged).collect();
-                for (&wait, &age) in &ages {
-                    if age >= FIRST_AGE && (age.is_power_of_two() || age % LONGEST_PAUSE == 0) {
-                        abort_if_endless(&meeting, wait);
-                    }
-                }
+pub(crate) fn detect(meeting: Arc<Meeting>, registry: Arc<Registry>) -> io::Result<Watcher> {
+    let mut ages = HashMap::<Blocked, u32>::new();
+    Watcher::start("opweave-waits", TICK, move || {
+        if meeting.check().is_err() {
+            return false;
+        }
+        let aged = |wait| (wait, ages.get(&wait).map_or(0, |age| age + 1));
+        ages = registry.waits().into_iter().map(aged).collect();
+        for (&wait, &age) in &ages {
+            if age >= FIRST_AGE && (age.is_power_of_two() || age % LONGEST_PAUSE == 0) {
+                abort_if_endless(&meeting, wait);
             }
-        };
-        let thread = thread::Builder::new().name("opweave-waits".into());
-        Ok(Self(stop, thread.spawn(look)?))
-    }
-
-    pub(crate) fn stop(self) {
-        drop(self.0);
-        let _ = self.1.join();
-    }
+        }
+        true
+    })
 }
 
 fn abort_if_endless(meeting: &Meeting, wait: Blocked) {

@@ -1,22 +1,27 @@
-//! Observes this rank's runs from other threads, for timeouts' reports and to find deadlocks.
+//! Observes this rank's runs from other threads, for timeouts' reports, deadlocks and stalls.
 //!
 //! The engine stores the number of its execution and of its step, and knows nothing more of this.
 //! All else is read off its program.
 
 mod clock;
 mod deadlock;
+mod stall;
 mod status;
+mod watcher;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub(crate) use clock::Clock;
-pub(crate) use deadlock::Detector;
+pub(crate) use deadlock::detect as detect_deadlocks;
 use opweave_meet::Meeting;
 use parking_lot::Mutex;
+pub(crate) use stall::ProgressFile;
 pub(crate) use status::{ActorStatus, IDLE, RunStatus};
+pub(crate) use watcher::Watcher;
 
 use crate::control::{Awaited, Blocked, Message, What};
 use crate::program::Program;
@@ -103,6 +108,7 @@ impl Registry {
         match request {
             Message::GetTime => Some(Message::Time(self.clock.now())),
             Message::GetReport(run) => Some(Message::Report(state.describe(self.rank, run))),
+            Message::GetDoing => Some(Message::Doing(state.needed_ranks(self.rank).err())),
             Message::GetBlocker(awaited) => {
                 let thread = state.thread_to_send(awaited)?;
                 let mut runs = state
@@ -120,6 +126,20 @@ impl Registry {
             }
             _ => None,
         }
+    }
+
+    /// A number that changes with every step of this rank's.
+    fn position(&self) -> u64 {
+        let (state, mut hasher) = (self.state.lock(), DefaultHasher::new());
+        (state.started, state.set_up).hash(&mut hasher);
+        for actor in state.actors.iter().filter_map(Weak::upgrade) {
+            actor.position().hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+
+    fn needed_ranks(&self) -> Result<Vec<usize>, String> {
+        self.state.lock().needed_ranks(self.rank)
     }
 
     /// This rank's waits that have no timeout.
@@ -143,6 +163,33 @@ impl State {
             false => (*run.untimed_gather.lock())?,
         };
         Some(Blocked { rank, awaited })
+    }
+
+    /// The ranks without which `rank` cannot go on, or else what it is busy with.
+    fn needed_ranks(&self, rank: usize) -> Result<Vec<usize>, String> {
+        let gathers = self
+            .runs
+            .values()
+            .filter_map(|it| *it.untimed_gather.lock());
+        let mut needed = BTreeSet::from_iter(gathers.map(|awaited| awaited.from));
+        let mut executions = 0;
+        for actor in self.actors.iter().filter_map(Weak::upgrade) {
+            let ((execution, step), program) = (actor.position(), &actor.program);
+            executions = executions.max(execution);
+            match (program.describe(step), program.parties_at(step)) {
+                (Some(doing), parties) if parties.is_empty() => {
+                    return Err(format!("is in execution {execution}, {doing}"));
+                }
+                (_, parties) => needed.extend(parties.map(|it| program.config.ranks[it])),
+            }
+        }
+        needed.remove(&rank);
+        match needed.is_empty() {
+            true => Err(format!(
+                "is in the program's own code, after {executions} executions"
+            )),
+            false => Ok(needed.into_iter().collect()),
+        }
     }
 
     /// The thread that has yet to send `awaited`. `None` if it has been sent.

@@ -12,6 +12,7 @@ use opweave_transport::host::Transport;
 use opweave_transport::threads::Threads;
 
 use super::Job;
+use crate::diagnostics::ProgressFile;
 use crate::rank::{JobOptions, Rank};
 
 /// The transports and settings of a job that has not been joined yet.
@@ -107,6 +108,12 @@ impl JobBuilder {
 
     fn completed_by(self, variables: &impl Fn(&str) -> Option<String>) -> Result<JobOptions> {
         let mut options = self.0;
+        let seconds = word(variables, "OPWEAVE_STALL_TIMEOUT").and_then(|it| it.parse().ok());
+        let limit = seconds.and_then(|it| Duration::try_from_secs_f64(it).ok());
+        let path = variables("OPWEAVE_PROGRESS_FILE").map(Into::into);
+        options.progress = path
+            .zip(limit)
+            .map(|(path, limit)| ProgressFile { path, limit });
         if let (None, Some(mode)) = (options.emulate_nccl, word(variables, "OPWEAVE_NCCL")) {
             if mode != "emulate" {
                 return Err(Error::usage(format_args!(

@@ -9,6 +9,7 @@ mod step;
 mod traffic;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use config::{RunConfig, uses_nccl};
@@ -37,6 +38,21 @@ impl Program {
             Action::Pace(reader) => Some((reader, earlier?, Tag::NEXT)),
             _ => None,
         }
+    }
+
+    /// The parties that may hold `step` up. A collective's are not told apart.
+    pub(crate) fn parties_at(&self, step: usize) -> Range<usize> {
+        let Some(Step { action, op, .. }) = self.steps.get(step) else {
+            return 0..0;
+        };
+        let op = op.map(|op| self.config.plan.ops(ActorId::from_index(self.actor))[op]);
+        let party = match (action, op) {
+            (&Action::Await(Transfer { party, .. }) | &Action::Pace(party), _) => party,
+            (Action::Compute(_), _) | (_, None) => return 0..0,
+            (_, Some(Op::Write { to: party, .. } | Op::Read { from: party, .. })) => party.index(),
+            (_, Some(_)) => return 0..self.config.actors(),
+        };
+        party..party + 1
     }
 
     /// Whether a step before `step` sends the message with `tag` to the actor `reader`.

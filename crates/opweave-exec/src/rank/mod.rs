@@ -15,7 +15,7 @@ use opweave_transport::host::Transport;
 use parking_lot::Mutex;
 pub(crate) use wait::{Limits, Wait, is_pause};
 
-use crate::diagnostics::{Detector, Registry};
+use crate::diagnostics::{ProgressFile, Registry, Watcher, detect_deadlocks};
 
 const HEAD_START: Duration = Duration::from_millis(200);
 
@@ -24,8 +24,7 @@ pub(crate) struct Rank {
     pub(crate) options: JobOptions,
     pub(crate) registry: Arc<Registry>,
     pub(crate) meeting: Arc<Meeting>,
-    /// A rank that is alone waits for no other, and has none.
-    detector: Option<Detector>,
+    watchers: Vec<Watcher>,
     /// That of the run which was started last. It also holds for leaving.
     pub(crate) timeout: Mutex<Option<Duration>>,
     process: OwnerProcess,
@@ -39,6 +38,7 @@ pub(crate) struct JobOptions {
     pub(crate) pool_limit: Option<usize>,
     pub(crate) join_timeout: Option<Duration>,
     pub(crate) link_timeout: Option<Duration>,
+    pub(crate) progress: Option<ProgressFile>,
     pub(crate) interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
 }
 
@@ -54,14 +54,16 @@ impl Rank {
             options,
             registry,
             meeting: Arc::new(meeting),
-            detector: None,
+            watchers: Vec::new(),
             timeout: Mutex::default(),
             process: OwnerProcess::current(),
         };
-        if rank.meeting.size() > 1 {
-            let detector = Detector::start(Arc::clone(&rank.meeting), Arc::clone(&rank.registry));
-            rank.detector = Some(detector.map_err(|cause| rank.no_thread(cause))?);
-        }
+        let (meeting, registry) = (|| Arc::clone(&rank.meeting), || Arc::clone(&rank.registry));
+        // A rank that is alone waits for no other.
+        let detector = (rank.meeting.size() > 1).then(|| detect_deadlocks(meeting(), registry()));
+        let progress = (rank.options.progress.clone()).map(|it| it.keep(meeting(), registry()));
+        let watchers: io::Result<_> = detector.into_iter().chain(progress).collect();
+        rank.watchers = watchers.map_err(|cause| rank.no_thread(cause))?;
         Ok(Arc::new(rank))
     }
 
@@ -120,13 +122,13 @@ impl JobOptions {
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        let detector = self.detector.take();
+        let watchers = mem::take(&mut self.watchers);
         if self.is_forked() {
-            return mem::forget((mem::take(&mut self.options), detector));
+            return mem::forget((mem::take(&mut self.options), watchers));
         }
         // The other ranks have been told why.
         let _ = self.flush();
-        detector.into_iter().for_each(Detector::stop);
+        watchers.into_iter().for_each(Watcher::stop);
     }
 }
 

@@ -1,9 +1,9 @@
 # shellcheck shell=sh disable=SC2154 # it shares variables with the start-up program
-# The only node of a job, which Batch retries itself.
-ow_restarts=$((${AWS_BATCH_JOB_ATTEMPT:-1} - 1))
-export OPWEAVE_ATTEMPT=$((OPWEAVE_ATTEMPT + ow_restarts))
-[ "$ow_restarts" = 0 ] || export TORCHELASTIC_RESTART_COUNT=$((OPWEAVE_ATTEMPT - 1))
+# The only node of a job.
+ow_after "$ow_run_timeout" kill -s PROF $$
 ow_contain
+[ -z "$ow_cause" ] || exit "$ow_cause"
 # Workers that saved and left have not finished, and Batch must not take that for success.
 [ "$ow_kind$ow_exit" != term0 ] || exit 143
+[ "$ow_exit" = 0 ] || [ -z "$ow_tries" ] || ow_fail
 exit "$ow_exit"

@@ -10,18 +10,21 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use opweave_backend::shell::{compact, quote};
+use opweave_backend::shell::{compact, compact_python, quote};
 use opweave_backend::{Env, Error, Result};
 use serde_json::{Value, json};
 
 /// The rest is for the token, and for what Batch adds.
 const MAX_BYTES: usize = 8192 - 1024;
+/// If this is set, the script is not in the command, but beside the job's code.
+pub(super) const FETCH_VAR: &str = "OPWEAVE_FETCH";
 
 /// How the containers of one role start.
 pub(crate) struct Start {
     pub(crate) command: Value,
     /// Without the token.
     pub(crate) env: Env,
+    pub(crate) script: String,
 }
 
 impl Start {
@@ -29,9 +32,17 @@ impl Start {
     /// script, where they are compressed, until all fits or none is left.
     pub(super) fn new(mut script: String, fixed: &Env, mut movable: Env) -> Result<Self> {
         loop {
-            let (command, mut env) = (command(&script)?, fixed.clone());
+            let command = match fixed.contains_key(FETCH_VAR) {
+                true => fetching_command(),
+                false => command(&script)?,
+            };
+            let mut env = fixed.clone();
             env.extend(movable.clone());
-            let start = Self { command, env };
+            let start = Self {
+                command,
+                env,
+                script: script.clone(),
+            };
             if start.excess() == 0 || movable.is_empty() {
                 return Ok(start);
             }
@@ -87,6 +98,14 @@ pub(super) fn shortened(script: &str) -> String {
         }
     }
     short
+}
+
+fn fetching_command() -> Value {
+    let (shell, python) = (
+        compact(include_str!("fetch.sh")),
+        compact_python(include_str!("fetch.py")),
+    );
+    json!(["/bin/sh", "-c", shell, "opweave", python])
 }
 
 fn command(script: &str) -> Result<Value> {

@@ -1,6 +1,6 @@
 # shellcheck shell=sh disable=SC2154,SC2034,SC2317 # it shares names with the start-up program
 # One node of a multi-node job. The lines before it set ow_perl and ow_python to the link's two
-# programs, ow_stopped and ow_timed_out to exit codes, and the ow_*_timeout variables to seconds.
+# programs, and the ow_*_timeout variables to seconds.
 #
 # Batch starts the main node first, stops all nodes when that one exits, and does nothing when another
 # one dies. So each other node keeps a connection to the main one, the link. Workers start once all
@@ -20,9 +20,9 @@ else
   echo "opweave: this job needs ${ow_perl:+perl or }python3 in the image"
   exit 127
 fi
-ow_cause=''
 trap 'ow_cause=${ow_cause:-$ow_stopped}; kill $$' ALRM
-trap 'ow_cause=${ow_cause:-$ow_timed_out}; kill $$' PROF
+trap 'ow_is_blamed=1 ow_cause=${ow_cause:-$ow_stopped}; kill $$' XCPU
+trap 'ow_cause=${ow_cause:-127}; kill $$' XFSZ
 ow_link=$(
   exec 2>/dev/null
   trap '' HUP TERM USR1 USR2
@@ -38,20 +38,19 @@ export MASTER_ADDR="${ow_link#* }" PET_MASTER_ADDR="${ow_link#* }"
 ow_link=${ow_link% *}
 unset OPWEAVE_NODE_PORT
 
-# ow_after SECONDS COMMAND...: runs it that much later, on the main node.
-ow_after() {
-  [ "$PET_NODE_RANK" != 0 ] || [ -z "$1" ] || { { sleep "$1" && shift && "$@"; } >/dev/null 2>&1 & }
+# At once, so that the workers of all nodes can save together. The main node is told of a failure.
+ow_stopping() {
+  case $PET_NODE_RANK$ow_kind$ow_rank:$ow_code in
+    *exit:*) ;;
+    [!0]*exit*:12[67]) kill -s XFSZ "$ow_link" ;;
+    [!0]*exit*) kill -s XCPU "$ow_link" ;;
+    *) kill -9 "$ow_link" ;;
+  esac 2>/dev/null
 }
-# At once, so that the workers of all nodes can save together.
-ow_stopping() { [ "$ow_kind$ow_rank" = exit ] || kill -9 "$ow_link" 2>/dev/null; }
 ow_after "$ow_run_timeout" kill -s PROF $$
 ow_contain
 [ "$ow_kind" = exit ] || exit "${ow_cause:-$ow_stopped}"
-if [ "$ow_exit" != 0 ]; then
-  # The start-up program reports only on several workers. The time tells a cause from its fallout.
-  [ "$ow_workers" != 1 ] || printf '\n%s\n' "$ow_noted"
-  case $ow_exit in "$ow_stopped" | "$ow_timed_out") exit 1 ;; *) exit "$ow_exit" ;; esac
-fi
+[ "$ow_exit" = 0 ] || ow_fail
 
 if [ "$PET_NODE_RANK" = 0 ]; then
   trap 'exit "${ow_cause:-$ow_stopped}"' TERM

@@ -3,7 +3,8 @@
 #
 # Once all nodes are linked, it prints a process id and the main node's address, and exits. That
 # process sends the shell SIGALRM if a link breaks. On the main node it ends when all others have
-# succeeded. On another, SIGALRM has it say that its node has.
+# succeeded. On another, SIGALRM has it say that its node has, and SIGXCPU or SIGXFSZ has it leave
+# with a last word, for which the main node's shell gets that signal.
 use IO::Select;
 use IO::Socket::INET;
 
@@ -16,13 +17,15 @@ sub detach {
     close STDOUT;
 }
 
-sub broken { kill ALRM => $shell; exit }
+sub broken { kill $_[0] ? 20 + $_[0] : 14, $shell; exit }
 
 if ($main) {
     select undef, undef, undef, 0.2 until $link = IO::Socket::INET->new(PeerAddr => $main, PeerPort => $port, Timeout => 5);
     print $link $token;
     sysread $link, $_, 1 or exit 1;
     $SIG{ALRM} = sub { print $link 0; sysread $link, $_, 1; exit };
+    $SIG{XCPU} = sub { print $link 4; exit };
+    $SIG{XFSZ} = sub { print $link 5; exit };
     detach $main;
     sysread $link, $_, 1;
     broken;
@@ -46,6 +49,7 @@ detach $link->sockhost;
 while ($links->count) {
     for $link ($links->can_read) {
         sysread $link, $_, 1 or broken;
+        broken $_ if $_;
         $links->remove($link);
         close $link;
     }

@@ -12,9 +12,10 @@ main, token = sys.argv[5], os.environ["OPWEAVE_JOB_TOKEN"].encode()
 links: "list[socket.socket]" = []
 
 
-def succeed(*_: object) -> None:
-    link.send(b"0")
-    link.recv(1)
+def leave(number: int, _: object) -> None:
+    link.send(b"%d" % max(number - 20, 0))
+    if number < 20:
+        link.recv(1)
     sys.exit()
 
 
@@ -29,7 +30,8 @@ if main:
     link.send(token)
     if not link.recv(1):
         sys.exit(1)
-    signal.signal(signal.SIGALRM, succeed)
+    for number in (14, 24, 25):
+        signal.signal(number, leave)
 else:
     signal.alarm(seconds)
     server = socket.socket()
@@ -55,9 +57,11 @@ os.close(1)
 try:
     while links:
         for link in select.select(links, [], [])[0]:
-            if not link.recv(1):
-                raise OSError
+            word = int(link.recv(1))
+            if word:
+                os.kill(shell, 20 + word)
+                sys.exit()
             links.remove(link)
             link.close()
-except OSError:
-    os.kill(shell, signal.SIGALRM)
+except (OSError, ValueError):
+    os.kill(shell, 14)

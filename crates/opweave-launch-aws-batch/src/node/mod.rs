@@ -7,18 +7,21 @@ mod fit;
 
 use std::time::Duration;
 
-use opweave_backend::shell::{CONTAINER, REPLICA, carry_variables, compact, quote, role_vars};
+use opweave_backend::shell::{
+    carry_variables, compact, compact_python, container_program, quote, role_vars,
+};
 use opweave_backend::{Attempt, Env, Error, MASTER_PORT, OPWEAVE_PORT, Result, meeting_env};
 use opweave_job::Role;
 
+use self::fit::{FETCH_VAR, exports, shortened};
 pub(crate) use self::fit::{Start, variables};
-use self::fit::{exports, shortened};
 use crate::accept::GRACE;
 use crate::options::Options;
+use crate::restarts;
 
 /// The exit code of a gang's node that was told to stop, and so is not the cause of anything.
 pub(crate) const STOPPED: i32 = 213;
-/// The exit code of a gang's main node at the job's `timeout`.
+/// The exit code of a main node that keeps the job's `timeout` itself.
 pub(crate) const TIMED_OUT: i32 = 214;
 
 const COMMAND_VAR: &str = "OPWEAVE_COMMAND";
@@ -32,12 +35,13 @@ const PER_RUN: [&str; 4] = [
     "TORCHELASTIC_RESTART_COUNT",
 ];
 
-/// How the containers of `role`, which is at `index`, start.
+/// How the containers of `role`, which is at `index`, start. `fetch` is for fetch.py.
 pub(crate) fn start(
     attempt: &Attempt,
     index: usize,
     role: &Role,
     options: &Options,
+    fetch: Option<String>,
 ) -> Result<Start> {
     let job = attempt.job();
     let mut env = attempt.role_env(index);
@@ -49,15 +53,21 @@ pub(crate) fn start(
     let mut own: Env = env.extract_if(.., |name, _| is_own(name)).collect();
     fixed.extend(meeting_env("127.0.0.1", MASTER_PORT, OPWEAVE_PORT));
     own.extend(fixed.extract_if(.., |name, _| name.ends_with("_ADDR")));
-    pack(role, &mut env)?;
+    pack(role, attempt.code().is_some(), &mut env)?;
+    fixed.extend(fetch.map(|from| (FETCH_VAR.to_owned(), from)));
 
+    let timeout = job.timeout.filter(|_| restarts::has_own_codes(job));
     let with_ending = |ending: String| {
         let parts = [
             role_vars(attempt, index),
-            format!("ow_grace={}", job.grace.unwrap_or(GRACE).as_secs_f64()),
-            compact(REPLICA),
-            compact(CONTAINER),
+            format!(
+                "ow_grace={} ow_stopped={STOPPED} ow_timed_out={TIMED_OUT} ow_run_timeout={}",
+                seconds(job.grace.or(Some(GRACE))),
+                seconds(timeout),
+            ),
+            container_program(job),
             compact(include_str!("node.sh")),
+            restarts::script(attempt).unwrap_or_default(),
             ending,
         ];
         let script = exports(&own)? + &shortened(&parts.join("\n"));
@@ -65,9 +75,9 @@ pub(crate) fn start(
     };
     let start = match job.replica_count() {
         1 => with_ending(compact(include_str!("alone.sh")))?,
-        _ => match with_ending(gang(job.timeout, options, include_str!("link.pl"))?)? {
+        _ => match with_ending(gang(options, include_str!("link.pl"))?)? {
             // Most images have Python too, so this is worth more than a refusal.
-            start if start.excess() > 0 => with_ending(gang(job.timeout, options, "")?)?,
+            start if start.excess() > 0 => with_ending(gang(options, "")?)?,
             start => start,
         },
     };
@@ -77,38 +87,40 @@ pub(crate) fn start(
             let error = Error::invalid(format_args!(
                 "`command` and `env` are {excess} bytes too long for AWS Batch, even compressed"
             ));
-            Err(error.with_hint("put long text in the image or on a mount"))
+            Err(error.with_hint("put long text in the image or on a mount, or ship it with `code`"))
         }
     }
 }
 
 /// Whether the scripts use this variable themselves.
 pub(crate) fn is_own(name: &str) -> bool {
-    name == COMMAND_VAR || name == PORT_VAR
+    [COMMAND_VAR, PORT_VAR, FETCH_VAR].contains(&name)
 }
 
-fn gang(timeout: Option<Duration>, options: &Options, perl: &str) -> Result<String> {
-    let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64().to_string());
-    let python = include_str!("link.py").lines();
-    let python: Vec<_> = python.filter(|line| !line.starts_with('#')).collect();
+fn seconds(time: Option<Duration>) -> String {
+    time.map_or_else(String::new, |time| time.as_secs_f64().to_string())
+}
+
+fn gang(options: &Options, perl: &str) -> Result<String> {
     Ok(format!(
-        "ow_stopped={STOPPED} ow_timed_out={TIMED_OUT} ow_start_timeout={} ow_run_timeout={} \
-         ow_straggler_timeout={}\now_perl={}\now_python={}\n{}",
+        "ow_start_timeout={} ow_straggler_timeout={}\now_perl={}\now_python={}\n{}",
         options.start_timeout().as_secs().max(1),
-        seconds(timeout).unwrap_or_default(),
-        seconds(options.straggler_timeout()).unwrap_or_default(),
+        seconds(options.straggler_timeout()),
         quote(&compact(perl))?,
-        quote(&python.join("\n"))?,
+        quote(&compact_python(include_str!("link.py")))?,
         compact(include_str!("gang.sh")),
     ))
 }
 
 /// Adds the role's command to `env`, and moves into it the variables that must bypass the container:
 /// Batch drops those that are empty, and the script needs the image's `PATH`.
-fn pack(role: &Role, env: &mut Env) -> Result<()> {
+fn pack(role: &Role, has_code: bool, env: &mut Env) -> Result<()> {
     let mut text = String::new();
+    if has_code {
+        text += "cd \"$OPWEAVE_CODE\" || exit; ";
+    }
     if let Some(folder) = &role.workdir {
-        text += &format!("CDPATH= cd -- {} || exit; ", quote(folder)?);
+        text += &format!("CDPATH= cd -- {} || exit 126; ", quote(folder)?);
     }
     let before = carry_variables(role, env);
     for (name, value) in env.extract_if(.., |name, value| value.is_empty() || name == "PATH") {

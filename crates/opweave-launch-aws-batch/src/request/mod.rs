@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use opweave_backend::support::{pruned, role_fault};
 use opweave_backend::{Attempt, Error, Result, TOKEN_VAR};
+use opweave_bucket::Claim;
 use opweave_job::JobSpec;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -24,7 +25,7 @@ use crate::accept::GRACE;
 use crate::node::{self, Start, variables};
 use crate::options::Options;
 use crate::place::Site;
-use crate::ranks;
+use crate::{ranks, restarts};
 
 pub(crate) const DEFINITION_PREFIX: &str = "opweave-";
 pub(crate) const SHORTEST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -34,8 +35,9 @@ pub(crate) const NAME_TAG: &str = "opweave/name";
 pub(crate) const ATTEMPT_TAG: &str = "opweave/attempt";
 pub(crate) const USER_TAG: &str = "opweave/user";
 pub(crate) const REMOVED_TAG: &str = "opweave/removed";
+/// Holds the job's [`Claim`], so that any machine can give that up.
+pub(crate) const CLAIM_PARAMETER: &str = "opweaveCode";
 
-const MAX_ATTEMPTS: u32 = 10;
 const MAX_TAG_CHARS: usize = 256;
 const MAX_DEFINITION_BYTES: usize = 24 * 1024;
 const MAX_SUBMISSION_BYTES: usize = 30 * 1024;
@@ -44,13 +46,13 @@ pub(crate) struct Request {
     pub(crate) definition_name: String,
     pub(crate) definition: Value,
     pub(crate) submission: Value,
+    /// By name, each role's script, where that goes beside the job's code.
+    pub(crate) scripts: Vec<(String, String)>,
 }
 
-/// The attempts of a job that Batch restarts itself. A multi-node job is not one: stopping its
-/// gang means terminating it, and Batch does not restart that.
-pub(crate) fn native_attempts(job: &JobSpec) -> Option<u32> {
-    let attempts = job.retries.unwrap_or(0).saturating_add(1);
-    (job.replica_count() == 1 && attempts <= MAX_ATTEMPTS).then_some(attempts)
+/// The job's claim on its archive, if it brings its code.
+pub(crate) fn claim(attempt: &Attempt, options: &Options) -> Option<Claim> {
+    Claim::of(options.bucket.as_ref()?, attempt)
 }
 
 /// Whom jobs are tagged with and listed for.
@@ -60,18 +62,39 @@ pub(crate) fn user(options: &Options) -> Option<String> {
 }
 
 impl Request {
-    /// A dry run has no `token`.
-    pub(crate) fn new(attempt: &Attempt, token: Option<&str>) -> Result<Self> {
+    /// A dry run has no `token`, and has not looked up the URL and the region of the `archive`.
+    pub(crate) fn new(
+        attempt: &Attempt,
+        token: Option<&str>,
+        archive: Option<(String, String)>,
+    ) -> Result<Self> {
         let job = attempt.job();
         let options = Options::read(&job.settings)?;
         let mut site: Site = attempt.details().unwrap_or_default();
         site.fargate = site.fargate.or(options.fargate);
 
-        let (mut ranges, mut overrides) = (Vec::new(), Vec::new());
+        let (mut ranges, mut overrides, mut scripts) = (Vec::new(), Vec::new(), Vec::new());
+        let claim = claim(attempt, &options);
         for (index, role) in job.roles.iter().enumerate() {
             let mut container = container(job, role, &options, &site)?;
-            let start = node::start(attempt, index, role, &options);
-            let Start { command, mut env } = start.map_err(|error| role_fault(role, error))?;
+            let name = format!("{}.{index}.sh", attempt.name());
+            let fetch = claim.as_ref().map(|claim| {
+                let shown = || {
+                    (
+                        format!("{}{}/", claim.bucket, claim.digest),
+                        "REGION".into(),
+                    )
+                };
+                let (url, region) = archive.clone().unwrap_or_else(shown);
+                format!("{url} {region} {}", claim.own(&name))
+            });
+            let start = node::start(attempt, index, role, &options, fetch);
+            let Start {
+                command,
+                mut env,
+                script,
+            } = start.map_err(|error| role_fault(role, error))?;
+            scripts.extend(claim.as_ref().map(|_| (name, script)));
             container["command"] = command;
             env.extend(token.map(|token| (TOKEN_VAR.to_owned(), token.to_owned())));
             let nodes = format!(
@@ -90,6 +113,7 @@ impl Request {
             definition_name,
             definition,
             submission,
+            scripts,
         })
     }
 
@@ -155,11 +179,11 @@ fn submission(
         .filter(|_| site.fair_share != Some(false));
     let single = overrides.first().filter(|_| job.replica_count() == 1);
     let seconds = |limit: Duration| limit.max(SHORTEST_TIMEOUT).as_secs_f64().ceil() as i32;
-    // Batch's clock runs while a gang's nodes start. So there the script keeps the time, and this
-    // is a last resort.
-    let timeout = job.timeout.map(|limit| match single {
-        Some(_) => limit,
-        None => limit + options.start_timeout() + GRACE,
+    // Batch's clock runs while a gang's nodes start, and it restarts no job that has timed out. So
+    // there the script keeps the time, and this is a last resort.
+    let timeout = job.timeout.map(|limit| match restarts::has_own_codes(job) {
+        false => limit,
+        true => limit + options.start_timeout() + GRACE,
     });
     let mut tags: BTreeMap<_, _> = options.tags.clone();
     tags.insert(ID_TAG.to_owned(), attempt.id().to_string());
@@ -174,9 +198,12 @@ fn submission(
         "shareIdentifier": share,
         "nodeOverrides": { "nodePropertyOverrides": single.is_none().then_some(overrides) },
         "containerOverrides": single.map(|range| &range["containerOverrides"]),
-        "retryStrategy": { "attempts": native_attempts(job).unwrap_or(1) },
+        "retryStrategy": restarts::strategy(attempt),
         "timeout": { "attemptDurationSeconds": timeout.map(seconds) },
-        "parameters": { ranks::PARAMETER: ranks::describe(job) },
+        "parameters": {
+            ranks::PARAMETER: ranks::describe(job),
+            CLAIM_PARAMETER: claim(attempt, options).map(|claim| json!(claim).to_string()),
+        },
         "tags": tags,
         // The user's own tags are for billing, which goes by the ECS task.
         "propagateTags": !options.tags.is_empty(),

@@ -213,7 +213,7 @@ async fn another_machine_finds_and_lists_a_users_jobs() {
         (found.name.as_str(), found.failed_rank),
         ("my job", Some(1))
     );
-    assert_eq!(output(&handle).await[&1], "1\n");
+    assert_eq!(output(&handle).await[&1], "1\n1\n");
     let error = world.elsewhere().attach(removed.id()).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::NotFound);
 }

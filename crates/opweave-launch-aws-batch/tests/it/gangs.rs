@@ -175,5 +175,5 @@ async fn a_gang_is_retried_whole() {
         .await;
     assert_eq!((status.state, status.attempt), (State::Succeeded, 2));
     let aws = world.aws.state();
-    assert_eq!((aws.submitted().len(), aws.overlaps), (2, 0));
+    assert_eq!((aws.submitted().len(), aws.overlaps), (1, 0));
 }

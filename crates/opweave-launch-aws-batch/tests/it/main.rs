@@ -9,6 +9,7 @@ mod gangs;
 mod images;
 mod overlay;
 mod requests;
+mod restarts;
 mod scenarios;
 mod stand_in;
 mod workers;

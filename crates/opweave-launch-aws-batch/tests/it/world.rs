@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::TryStreamExt;
+use opweave_conformance::{Feature, Suite};
 use opweave_job::{Config, JobSpec, Role, Status};
 use opweave_launch::{JobHandle, Launchers, LogQuery, Notice};
 use opweave_launch_aws_batch::AwsBatchLauncher;
@@ -31,6 +32,7 @@ pub(crate) struct World {
     pub(crate) aws: StandIn,
     pub(crate) launchers: Launchers,
     warnings: Arc<Mutex<Vec<String>>>,
+    progress: Arc<Mutex<Vec<String>>>,
     pub(crate) dir: TempDir,
 }
 
@@ -69,20 +71,22 @@ impl World {
         let (aws, dir) = (StandIn::start(), TempDir::new().unwrap());
         aws.state().add_queue("main", "EC2", &["c5.4xlarge"], 4096);
         let warnings = Arc::<Mutex<Vec<String>>>::default();
-        let heard = Arc::clone(&warnings);
+        let progress = Arc::<Mutex<Vec<String>>>::default();
+        let (heard, shown) = (Arc::clone(&warnings), Arc::clone(&progress));
         let launchers = Launchers::new()
             .register(AwsBatchLauncher::with_config(aws.config()))
             .config(config())
             .state_dir(dir.path().join("here"))
-            .on_notice(move |notice| {
-                if let Notice::Warning(warning) | Notice::Advice(warning) = notice {
-                    heard.lock().unwrap().push(warning);
-                }
+            .on_notice(move |notice| match notice {
+                Notice::Warning(text) | Notice::Advice(text) => heard.lock().unwrap().push(text),
+                Notice::Progress(text) => shown.lock().unwrap().push(text),
+                _ => {}
             });
         Self {
             aws,
             launchers,
             warnings,
+            progress,
             dir,
         }
     }
@@ -95,6 +99,11 @@ impl World {
 
     pub(crate) fn warnings(&self) -> String {
         self.warnings.lock().unwrap().join("\n")
+    }
+
+    #[allow(dead_code, reason = "only the `moto` suite uploads")]
+    pub(crate) fn progress(&self) -> String {
+        self.progress.lock().unwrap().join("\n")
     }
 
     pub(crate) async fn launch(&self, job: JobSpec) -> JobHandle {
@@ -151,4 +160,26 @@ pub(crate) async fn output(handle: &JobHandle) -> BTreeMap<u32, String> {
 #[track_caller]
 pub(crate) fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "`{part}` is not in:\n{text}");
+}
+
+/// The conformance suite, for jobs with these `keys` in their `[aws-batch]` table.
+pub(crate) fn suite(world: &Arc<World>, keys: serde_json::Value) -> Suite {
+    let launcher = AwsBatchLauncher::with_config(world.aws.config());
+    let seen = Arc::clone(world);
+    Suite::new(launcher, world.dir.path())
+        .config(config())
+        .adapt(move |job| {
+            *job = with(job.clone(), keys.clone()).queue("ma*");
+            for role in &mut job.roles {
+                role.image = Some("trainer".into());
+            }
+        })
+        .leftovers(move |id| std::future::ready(seen.aws.state().unfinished(&id.to_string())))
+        .without(Feature::ResultFile)
+        .without(Feature::SecretEnv)
+        .without(Feature::SeparateStreams)
+        .without(Feature::BinaryLogs)
+        .without(Feature::ChosenGrace)
+        .without(Feature::UserSignals)
+        .at_once(8)
 }

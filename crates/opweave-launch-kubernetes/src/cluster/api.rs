@@ -169,6 +169,26 @@ impl Api {
         )
     }
 
+    /// Says whether there is such an object.
+    pub(crate) async fn add_owner<K: Kind>(&self, name: &str, owner: &Value) -> Result<bool> {
+        // Owners are merged by their ids, and only the object's metadata comes back.
+        let patch =
+            Patch::Strategic(serde_json::json!({ "metadata": { "ownerReferences": [owner] } }));
+        let send = || async {
+            let request = Request::new(self.path::<K>()).patch_metadata(
+                name,
+                &PatchParams::default(),
+                &patch,
+            );
+            let request = request.map_err(kube::Error::BuildRequest)?;
+            self.login.client().request::<Value>(request).await
+        };
+        match self.change(&about::<K>("change", name), send).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            answer => answer.map(|_| true),
+        }
+    }
+
     pub(crate) async fn delete<K: Kind>(&self, name: &str, params: &DeleteParams) -> Result<()> {
         let (api, doing) = (self.of::<K>(), about::<K>("delete", name));
         unless_gone(self.change(&doing, || api.delete(name, params)).await)

@@ -1,5 +1,6 @@
 //! The replicas' output. Kubernetes merges stdout and stderr.
 
+mod activity;
 mod cursor;
 mod gaps;
 mod saved;
@@ -20,13 +21,14 @@ use opweave_backend::{
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
+pub(crate) use self::activity::activity;
 use self::cursor::{Cursor, Start};
 use self::gaps::Gap;
 pub(crate) use self::gaps::Gaps;
 pub(crate) use self::saved::Saved;
 use crate::marks;
 use crate::run::Followed;
-use crate::state::{job, pod};
+use crate::state::{job, pod, restarts};
 
 const CHUNK_BYTES: usize = 32 * 1024;
 
@@ -70,24 +72,35 @@ impl LogSource for PodLogs {
         let progress = &reading.verdict.progress;
         *self.last.lock() = (reading.version, *progress != Progress::Running);
         logs.ended = matches!(progress, Progress::Ended(_));
-        let (pods, jobs) = (reading.objects.pods_by_rank(), reading.objects.jobs.iter());
+        let (objects, mut pods) = (&reading.objects, HashMap::<_, Vec<_>>::new());
+        for pod in &objects.pods {
+            pods.entry(pod::rank(pod)).or_default().push(pod);
+        }
+        let jobs = objects.jobs.iter();
         let jobs = jobs.flat_map(|it| job::ranks(it).map(move |rank| (rank, it)));
         let (jobs, mut replicas) = (HashMap::<_, _>::from_iter(jobs), self.replicas.lock());
         for ranks in self.followed.replicas() {
-            let rank = ranks.start;
-            let (pod, job) = (pods.get(&rank).copied(), jobs.get(&rank).copied());
+            let (rank, job) = (ranks.start, jobs.get(&ranks.start).copied());
+            let mut pods = pods.remove(&Some(rank)).unwrap_or_default();
+            pods.sort_by_key(|pod| pod.creation_timestamp());
+            let lacks_one =
+                (pods.last()).is_some_and(|it| restarts::before(it).0 as usize >= pods.len());
             let replica = replicas.entry(rank).or_insert_with(|| Replica {
                 ranks: ranks.clone(),
-                was_requeued: job.is_some_and(job::was_requeued),
+                was_requeued: lacks_one || job.is_some_and(job::was_requeued),
                 ..Replica::default()
             });
-            replica.is_gone = pod.is_none() && job.is_none_or(|it| may_have_run(it, rank));
-            if let Some(pod) = pod.filter(|it| pod::has_started(it)) {
+            replica.is_gone = pods.is_empty() && job.is_none_or(|it| may_have_run(it, rank));
+            for pod in pods.into_iter().filter(|it| pod::has_started(it)) {
                 replica.marked_at = pod::started_at(pod).filter(|_| pod::has_start_up_program(pod));
+                if let Some(first) = objects.first_number() {
+                    logs.of_attempt(first.saturating_add(restarts::before(pod).0));
+                }
                 let is_growing = pod::is_active(pod, Timestamp::now());
                 logs.add_replica(ranks.clone(), pod.name_any(), is_growing);
             }
             if logs.ended || !self.follow {
+                objects.number().map(|number| logs.of_attempt(number));
                 logs.add_replica(ranks, SAVED, false);
             }
         }

@@ -14,14 +14,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use opweave_backend::support::{pruned, role_fault};
-use opweave_backend::{Attempt, Error, Launch, Result, TOKEN_VAR};
+use opweave_backend::{Attempt, Error, Launch, Restarts, Result, TOKEN_VAR};
+use opweave_bucket::Claim;
 use opweave_job::{JobSpec, Replica, Role};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub(crate) use self::start::signal_command;
-use crate::marks;
+pub(crate) use self::start::{can_restart, signal_command};
 use crate::settings::Table;
+use crate::{code, marks};
 
 /// Each replica after the first role is a Job of its own.
 const MAX_LATER_REPLICAS: u32 = 1_000;
@@ -44,14 +45,18 @@ pub(crate) fn check(job: &JobSpec) -> Result<()> {
             let error = fault(Error::invalid("it has no `image`, which Kubernetes needs"));
             return Err(error.with_hint("pass --image, or set `image` in the role"));
         }
-        if let Some(folder) = role.workdir.as_ref().filter(|path| !path.starts_with('/')) {
+        if let Some(folder) = role
+            .workdir
+            .as_ref()
+            .filter(|path| !path.starts_with('/') && job.code.is_none())
+        {
             return Err(fault(Error::invalid(format!(
                 "`workdir` is `{folder}`, but must be an absolute path in the image"
             ))));
         }
         resources::limits(role, &table).map_err(fault)?;
         volumes::of_role(role, &table).map_err(fault)?;
-        start::check(role, &table).map_err(fault)?;
+        start::check(job, role, &table).map_err(fault)?;
     }
     Ok(())
 }
@@ -62,6 +67,8 @@ pub(crate) struct Manifests<'a> {
     table: Table,
     user: &'a str,
     is_detached: bool,
+    /// The link to an archive that is in a bucket.
+    code_url: Option<String>,
 }
 
 /// What a dry run on the API server has shown.
@@ -83,6 +90,7 @@ impl<'a> Manifests<'a> {
             attempt,
             user,
             is_detached: false,
+            code_url: None,
         })
     }
 
@@ -92,13 +100,31 @@ impl<'a> Manifests<'a> {
         self
     }
 
+    /// The same for an attempt whose code is fetched from `url`.
+    pub(crate) fn fetching(mut self, url: Option<String>) -> Self {
+        self.code_url = url;
+        self
+    }
+
+    /// The job's claim on its archive, if that is too large for the cluster.
+    pub(crate) fn claim(&self) -> Option<Claim> {
+        let is_large = self
+            .attempt
+            .code()
+            .is_some_and(|it| it.archive.bytes > code::MAX_BYTES);
+        Claim::of(
+            self.table.bucket.as_ref().filter(|_| is_large)?,
+            self.attempt,
+        )
+    }
+
     /// The same as with `shell = false`.
     pub(crate) fn without_shell(mut self) -> Self {
         self.table.shell = Some(false);
         self
     }
 
-    /// All but the Secret, as a list that kubectl reads.
+    /// All but the Secret and the code, as a list that kubectl reads.
     pub(crate) fn list(&self) -> Result<Value> {
         let items: Vec<_> = self.jobs()?.into_iter().chain(self.service()).collect();
         Ok(json!({ "apiVersion": "v1", "kind": "List", "items": items }))
@@ -134,12 +160,17 @@ impl<'a> Manifests<'a> {
         self.has_peers().then(|| pruned(service))
     }
 
-    /// The job token and every role's `secret_env`.
+    /// The job token, every role's `secret_env`, and the link to the code.
     pub(crate) fn secret(&self, launch: &Launch) -> Option<Value> {
         let roles = 0..self.attempt.job().roles.len();
         let values = roles.flat_map(|role_index| launch.secret_env(role_index));
         let data: BTreeMap<_, _> = values
             .filter(|(name, _)| name != TOKEN_VAR || !self.makes_token())
+            .chain(
+                self.code_url
+                    .clone()
+                    .map(|url| (code::URL_VAR.to_owned(), url)),
+            )
             .map(|(name, value)| (secret_key(&name), value))
             .collect();
         let secret = json!({
@@ -179,6 +210,9 @@ impl<'a> Manifests<'a> {
                 "suspend": queue.map(|_| true),
             },
         });
+        if let Some(restarts) = self.restarts() {
+            overlay::merge(&mut manifest["spec"], &restart_policy(restarts));
+        }
         let own = json!({
             "labels": { marks::QUEUE: queue },
             "annotations": {
@@ -187,6 +221,8 @@ impl<'a> Manifests<'a> {
                 marks::ATTEMPT: attempt.number().to_string(),
                 marks::WORLD_SIZE: job.world_size().to_string(),
                 marks::REPLICAS: group.replicas.to_string(),
+                marks::RESTARTS: self.restarts().map(|it| json!(it).to_string()),
+                marks::CODE: self.claim().map(|it| json!(it).to_string()),
                 marks::ERROR_TIMEOUT: seconds(self.table.error_timeout).to_string(),
             },
         });
@@ -232,6 +268,27 @@ impl Group<'_> {
             marks::WORKERS: (workers > 1).then(|| workers.to_string()),
         }))
     }
+}
+
+/// Has a Job replace the pods that `pod/again.sh` ends with 220 or 222, and those that are evicted
+/// or killed. Any other end fails it.
+fn restart_policy(restarts: Restarts) -> Value {
+    let on_codes = |action: &str, operator: &str, codes: &[i32]| {
+        let codes =
+            json!({ "containerName": marks::CONTAINER, "operator": operator, "values": codes });
+        json!({ "action": action, "onExitCodes": codes })
+    };
+    let eviction = json!([{ "type": "DisruptionTarget", "status": "True" }]);
+    json!({
+        "backoffLimit": i32::MAX,
+        "backoffLimitPerIndex": restarts.retries.min(i32::MAX.unsigned_abs()),
+        "maxFailedIndexes": 0,
+        "podFailurePolicy": { "rules": [
+            { "action": "Ignore", "onPodConditions": eviction },
+            on_codes("Ignore", "In", &[222]),
+            on_codes("FailJob", "NotIn", &[137, 220]),
+        ] },
+    })
 }
 
 /// Kubernetes counts in whole seconds, and rounding down would cut a limit short.

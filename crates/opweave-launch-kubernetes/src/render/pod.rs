@@ -1,13 +1,15 @@
 //! The pod template of one Job.
 
 use opweave_backend::{
-    Env, MASTER_PORT, OPWEAVE_PORT, RESULT_FILE_VAR, Result, TOKEN_VAR, meeting_env,
+    CODE_VAR, CONTAINER_CODE, Env, MASTER_PORT, OPWEAVE_PORT, RESULT_FILE_VAR, Result, TOKEN_VAR,
+    meeting_env,
 };
 use serde_json::{Value, json};
 
 use super::{
     Details, Group, Manifests, overlay, pruned, resources, seconds, secret_key, start, volumes,
 };
+use crate::code;
 use crate::marks::{self, INSTANCE_TYPE};
 use crate::settings::Toleration;
 
@@ -18,7 +20,11 @@ impl Manifests<'_> {
     pub(super) fn template(&self, group: &Group<'_>) -> Result<Value> {
         let (job, table, role) = (self.attempt.job(), &self.table, group.first.role);
         let limits = resources::limits(role, table)?;
-        let (volumes, mounts) = volumes::of_role(role, table)?;
+        let (mut volumes, mut mounts) = volumes::of_role(role, table)?;
+        for (volume, mount) in self.attempt.code().into_iter().flat_map(code::volumes) {
+            volumes.push(volume);
+            mounts.push(mount);
+        }
 
         let mut annotations = json!(table.annotations);
         overlay::merge(&mut annotations, &group.numbering());
@@ -46,8 +52,9 @@ impl Manifests<'_> {
                 "subdomain": self.has_peers().then(|| self.attempt.name()),
                 // On the host's network, a pod would not know its peers' names.
                 "dnsPolicy": on_host("hostNetwork").then_some("ClusterFirstWithHostNet"),
-                // The Job's own deadline would also count the wait for a node.
-                "activeDeadlineSeconds": job.timeout.map(seconds),
+                // The Job's own deadline would also count the wait for a node. Pods that restart
+                // wait for each other, and so keep the time themselves.
+                "activeDeadlineSeconds": job.timeout.map(seconds).filter(|_| self.restarts().is_none()),
                 "terminationGracePeriodSeconds": seconds(job.grace_or_default()),
                 // As process 1, the worker would ignore SIGTERM unless it had a handler.
                 "shareProcessNamespace": !on_host("hostPID"),
@@ -64,7 +71,7 @@ impl Manifests<'_> {
                     "image": role.image,
                     "imagePullPolicy": table.pull_policy,
                     "command": command,
-                    "workingDir": role.workdir,
+                    "workingDir": role.workdir.as_ref().filter(|_| job.code.is_none()),
                     "env": self.env(group, &plain),
                     "securityContext": { "capabilities": { "add": capability } },
                     "resources": { "limits": limits, "requests": limits },
@@ -95,6 +102,9 @@ impl Manifests<'_> {
         let mut plain = self.attempt.role_env(group.first.role_index);
         plain.extend(meeting_env(&master, MASTER_PORT, OPWEAVE_PORT));
         plain.insert(RESULT_FILE_VAR.to_owned(), RESULT_FILE.to_owned());
+        plain.extend(
+            (self.attempt.code()).map(|_| (CODE_VAR.to_owned(), CONTAINER_CODE.to_owned())),
+        );
         plain
     }
 
@@ -104,7 +114,16 @@ impl Manifests<'_> {
             .iter()
             .map(|(name, value)| json!({ "name": name, "value": literal(value) }));
 
-        let index = format!("metadata.annotations['{}']", marks::INDEX);
+        let annotation = |name: &str, key: &str| {
+            let path = format!("metadata.annotations['{key}']");
+            json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": path } } })
+        };
+        let counts = [
+            ("OPWEAVE_FAILURES", marks::FAILURES),
+            ("OPWEAVE_INTERRUPTIONS", marks::INTERRUPTIONS),
+        ];
+        let counts = counts.into_iter().filter(|_| self.restarts().is_some());
+        let counts = counts.map(|(name, key)| annotation(name, key));
         let indexes = self.attempt.index_vars(first.role_index).into_iter();
         let mut numbers: Vec<_> = indexes.map(|name| (name, first.index)).collect();
         // Those of several workers are the start-up program's to work out.
@@ -113,16 +132,19 @@ impl Manifests<'_> {
         }
         let numbers = numbers.iter().map(|(name, first)| match group.replicas {
             1 => json!({ "name": name, "value": first.to_string() }),
-            _ => json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": index } } }),
+            _ => annotation(name, marks::INDEX),
         });
 
         let token = (!self.makes_token()).then_some(TOKEN_VAR);
         let secrets = first.role.secret_env.iter().map(String::as_str);
-        let secrets = secrets.chain(token).map(|variable| {
+        let secrets = secrets
+            .chain(token)
+            .chain(self.claim().map(|_| code::URL_VAR));
+        let secrets = secrets.map(|variable| {
             let source = json!({ "secretKeyRef": { "name": name, "key": secret_key(variable) } });
             json!({ "name": variable, "valueFrom": source })
         });
-        plain.chain(numbers).chain(secrets).collect()
+        plain.chain(numbers).chain(counts).chain(secrets).collect()
     }
 }
 

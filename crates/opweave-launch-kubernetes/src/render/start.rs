@@ -3,16 +3,21 @@
 //! The start-up program needs a shell, which an image of one worker need not have. Without it, the
 //! command is the container's own process, and a hook that may fail gives it time to save.
 
-use opweave_backend::shell::{self, CONTAINER, FAMILY, REPLICA, compact};
-use opweave_backend::{Env, Error, Result, TOKEN_VAR, UserSignal};
-use opweave_job::Role;
+use opweave_backend::shell::{self, FAMILY, compact, compact_python};
+use opweave_backend::{
+    CONTAINER_CODE, Env, Error, Restarts, Result, TOKEN_VAR, UserSignal, workdir_in,
+};
+use opweave_job::{JobSpec, Role};
 
 use super::{Group, Manifests};
 use crate::marks;
 use crate::settings::Table;
 
-const POD: &str = include_str!("../pod.sh");
-const EXEC: &str = include_str!("../exec.sh");
+const START: &str = include_str!("../pod/start.sh");
+const ONCE: &str = include_str!("../pod/once.sh");
+const AGAIN: &str = include_str!("../pod/again.sh");
+const LINK: &str = include_str!("../pod/link.py");
+const EXEC: &str = include_str!("../pod/exec.sh");
 
 const SHELL: &str = "/bin/sh";
 
@@ -21,17 +26,29 @@ const SHELL: &str = "/bin/sh";
 /// that it takes along, and gives the workers beside the failed one time to stop.
 const LINGER: &str = "5";
 
-/// Refuses a role of several workers that cannot have the start-up program.
-pub(super) fn check(role: &Role, table: &Table) -> Result<()> {
-    match (role.worker_count(), table.shell, odd_secret(role)) {
-        (2.., Some(false), _) => Err(Error::invalid(format_args!(
-            "several `workers` need {SHELL} in the image, but `shell` is false"
+/// Which key cannot do without the start-up program.
+fn needs_shell(job: &JobSpec, role: &Role) -> Option<&'static str> {
+    shell::needed_for(job, role).or(job.code.as_ref().and(Some("`code` needs")))
+}
+
+/// Refuses a role that needs the start-up program, and cannot have it.
+pub(super) fn check(job: &JobSpec, role: &Role, table: &Table) -> Result<()> {
+    match (needs_shell(job, role), table.shell, odd_secret(role)) {
+        (Some(key), Some(false), _) => Err(Error::invalid(format_args!(
+            "{key} {SHELL} in the image, but `shell` is false"
         ))),
-        (2.., _, Some(name)) => Err(Error::invalid(format_args!(
-            "a shell starts the `workers`, and would not pass `{name}` of `secret_env` on"
+        (Some(key), _, Some(name)) => Err(Error::invalid(format_args!(
+            "{key} a shell, which would not pass `{name}` of `secret_env` on"
         ))),
         _ => Ok(()),
     }
+}
+
+/// Whether a detached job's pods can restart it. They all need the same tools for that.
+pub(crate) fn can_restart(job: &JobSpec, table: &Table) -> bool {
+    let image = job.roles.first().map(|role| &role.image);
+    let can = |role: &Role| Some(&role.image) == image && odd_secret(role).is_none();
+    table.shell != Some(false) && job.roles.iter().all(can)
 }
 
 /// The command that sends `signal` to a container's own process.
@@ -52,13 +69,20 @@ impl Manifests<'_> {
     pub(super) fn has_start_up_program(&self, role: &Role) -> bool {
         let by_default = self.is_detached || own_shell(role).is_some();
         let is_wanted = self.table.shell.unwrap_or(by_default) && odd_secret(role).is_none();
-        is_wanted || role.worker_count() > 1
+        is_wanted || needs_shell(self.attempt.job(), role).is_some()
+    }
+
+    /// The restarts that the cluster is to make itself, if any.
+    pub(super) fn restarts(&self) -> Option<Restarts> {
+        let is_alone = self.is_detached && can_restart(self.attempt.job(), &self.table);
+        Some(self.attempt.restarts()).filter(|it| is_alone && it.total() > 0)
     }
 
     /// Whether a role was given the start-up program only in the hope that its image has a shell.
     pub(crate) fn presumes_shell(&self) -> bool {
         self.attempt.job().roles.iter().any(|role| {
-            let is_sure = role.worker_count() > 1 || own_shell(role).is_some();
+            let is_sure =
+                needs_shell(self.attempt.job(), role).is_some() || own_shell(role).is_some();
             self.has_start_up_program(role) && self.table.shell.is_none() && !is_sure
         })
     }
@@ -75,12 +99,16 @@ impl Manifests<'_> {
         if !self.has_start_up_program(role) {
             return Ok(role.command.clone());
         }
-        let lingers = self.is_detached && self.has_peers();
+        let job = self.attempt.job();
+        let workdir = job
+            .code
+            .as_ref()
+            .map(|_| workdir_in(CONTAINER_CODE.as_ref(), role));
         let mut variables = format!(
-            "{} ow_first_line='{}' ow_linger={} ow_program={}",
+            "{} ow_first_line='{}' ow_workdir={} ow_program={}",
             shell::role_vars(self.attempt, group.first.role_index),
             marks::FIRST_LINE,
-            if lingers { LINGER } else { "" },
+            shell::quote(&workdir.unwrap_or_default().to_string_lossy())?,
             shell::quote(role.command.first().map_or("", String::as_str))?,
         );
         if self.makes_token() {
@@ -88,12 +116,43 @@ impl Manifests<'_> {
                 "\nread -r {TOKEN_VAR} </proc/sys/kernel/random/uuid || exit\nexport {TOKEN_VAR}"
             );
         }
-        let script = variables + "\n" + &compact(&[REPLICA, CONTAINER, POD].join("\n"));
+        let script = [
+            variables,
+            shell::container_program(job),
+            compact(START),
+            self.ending()?,
+        ]
+        .join("\n");
         let mut words = own_shell(role).unwrap_or_else(|| vec![SHELL.to_owned()]);
         words.extend(["-c".into(), script, marks::START_UP_PROGRAM.into()]);
         words.extend(shell::carry_variables(role, env));
         words.extend(role.command.iter().cloned());
         Ok(words)
+    }
+
+    /// The part of the script that runs the workers.
+    fn ending(&self) -> Result<String> {
+        let Some(Restarts { retries, requeue }) = self.restarts() else {
+            let lingers = self.is_detached && self.has_peers();
+            let linger = if lingers { LINGER } else { "" };
+            return Ok(format!("ow_linger={linger}\n{}", compact(ONCE)));
+        };
+        let (job, name) = (self.attempt.job(), self.attempt.name());
+        let timeout = job.timeout.map(|it| it.as_secs_f64().to_string());
+        let later = job.replicas().filter(|it| it.role_index > 0);
+        let later: String = later
+            .map(|it| format!(" {name}-r{}-0.{name}", it.rank))
+            .collect();
+        Ok(format!(
+            "ow_retries={retries} ow_requeue={requeue} ow_timeout={} ow_leader={name}-0.{name}\n\
+             ow_others='{later}' ow_next={}\n\
+             while [ $((ow_next -= 1)) != 0 ]; do ow_others=\"$ow_others {name}-$ow_next.{name}\"; done\n\
+             ow_python={}\n{}",
+            timeout.unwrap_or_default(),
+            job.first_replica(1),
+            shell::quote(&compact_python(LINK))?,
+            compact(AGAIN),
+        ))
     }
 }
 

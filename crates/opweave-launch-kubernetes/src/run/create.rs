@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{CALLS_AT_ONCE, call_all, remove};
 use crate::cluster::{Api, Cluster};
 use crate::render::Manifests;
-use crate::{kueue, marks};
+use crate::{code, kueue, marks};
 
 pub(crate) async fn create(
     cluster: &Cluster,
@@ -71,13 +71,16 @@ async fn create_all(
     let owner = owner.ok_or_else(|| Error::other(format_args!("the name {name} is taken")))?;
     // Kueue's webhook may have put it in a queue that the job does not name.
     kueue::check_job(&owner)?;
-    let uid = owner.uid();
+    let owner =
+        json!({ "apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": owner.uid() });
     let owned = |mut manifest: Value| {
-        let owner = json!({ "apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid });
         manifest["metadata"]["ownerReferences"] = json!([owner]);
         manifest
     };
 
+    if let Some(code) = launch.attempt().code() {
+        code::upload(api, code, &owner, launch).await?;
+    }
     if let Some(service) = manifests.service() {
         api.create::<Service>(&owned(service)).await?;
     }

@@ -18,17 +18,18 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::DeleteParams;
 use opweave_backend::{
-    Error, Failure, Locator, LogQuery, LogStream, Notifier, Outcome, Progress, Result, Run,
-    UserSignal, async_trait, calls, follow,
+    Activity, Error, Failure, Locator, LogQuery, LogStream, Notifier, Outcome, Progress, Result,
+    Run, UserSignal, async_trait, calls, follow,
 };
+use opweave_bucket::Claim;
 use opweave_job::MAX_REPLICAS;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::create::{create, undo};
 use crate::cluster::{Cluster, Subscription, Target};
-use crate::logs::{Gaps, PodLogs, Saved};
-use crate::state::{Objects, Verdict, job, judge, pod};
+use crate::logs::{self, Gaps, PodLogs, Saved};
+use crate::state::{Objects, Verdict, job, judge, pod, restarts};
 use crate::{marks, render};
 
 /// Where an attempt is. It is stored in the job's record.
@@ -46,6 +47,9 @@ pub(crate) struct Site {
     /// The earlier attempts of a job from another machine, of which the record knows nothing.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) older: Vec<String>,
+    /// If its code is in a bucket.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) claim: Option<Claim>,
 }
 
 impl Site {
@@ -69,6 +73,7 @@ impl Site {
             world_size,
             shape,
             older: Vec::new(),
+            claim: None,
         }
     }
 }
@@ -101,11 +106,12 @@ pub(crate) struct KubernetesRun {
     has_released_secret: AtomicBool,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct LastPoll {
     version: u64,
     running: bool,
     number: Option<u32>,
+    restarted: Vec<Failure>,
 }
 
 impl Followed {
@@ -174,7 +180,10 @@ impl KubernetesRun {
     /// Deletes the Secret of an attempt that runs, unless its pods may be started anew. So none is
     /// left if the client then goes. If this fails, the attempt's end has another go.
     async fn release_secret(&self, objects: &Objects) {
-        let is_needed = objects.jobs.iter().any(job::is_queued);
+        let is_needed = objects
+            .jobs
+            .iter()
+            .any(|it| job::is_queued(it) || job::restarts(it).is_some());
         if !is_needed && !self.has_released_secret.swap(true, Ordering::Relaxed) {
             let (api, name) = (&self.followed.cluster.api, &self.followed.site.name);
             let _ = api.delete::<Secret>(name, &DeleteParams::default()).await;
@@ -214,12 +223,13 @@ impl Run for KubernetesRun {
             version: reading.version,
             running: progress == Progress::Running,
             number: reading.objects.number(),
+            restarted: restarts::ended(&reading.objects),
         };
         Ok(progress)
     }
 
     async fn changed(&self) {
-        let last = *self.last.lock();
+        let last = self.last.lock().clone();
         let subscription = &self.followed.subscription;
         subscription.changed(last.version, !last.running).await;
     }
@@ -246,6 +256,10 @@ impl Run for KubernetesRun {
         Ok(follow(source, query))
     }
 
+    async fn activity(&self) -> Result<Activity> {
+        logs::activity(&self.followed).await
+    }
+
     async fn finish(&self) -> Result<()> {
         let followed = &*self.followed;
         followed.saved.wait().await;
@@ -258,7 +272,10 @@ impl Run for KubernetesRun {
         for name in site.older.iter().chain([&site.name]) {
             remove::remove(&self.followed.cluster, name).await?;
         }
-        Ok(())
+        match &site.claim {
+            Some(claim) => claim.open(None).await?.release().await,
+            None => Ok(()),
+        }
     }
 
     fn job_name(&self) -> Option<String> {
@@ -271,14 +288,17 @@ impl Run for KubernetesRun {
         Some(Duration::from_secs(seconds))
     }
 
+    fn restarted(&self) -> Vec<Failure> {
+        self.last.lock().restarted.clone()
+    }
+
     fn attempt(&self) -> Option<u32> {
-        // News only to a record that was made for a job from another machine.
         self.last.lock().number
     }
 }
 
 /// How many objects of one attempt are created, changed or deleted at once.
-const CALLS_AT_ONCE: usize = 16;
+pub(crate) const CALLS_AT_ONCE: usize = 16;
 
 async fn call_all(calls: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
     calls::call_all(CALLS_AT_ONCE, calls).await

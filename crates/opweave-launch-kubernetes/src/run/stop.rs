@@ -62,8 +62,9 @@ pub(super) async fn stop(
                 && !job::has_completed(job, rank)
                 && !job::has_failed(job, rank)
         };
-        let is_emptied =
-            !job::is_over(job) && (job::is_suspended(job) || job::ranks(job).any(is_due));
+        let may_make_pods =
+            job::is_suspended(job) || job::restarts(job).is_some() || job::ranks(job).any(is_due);
+        let is_emptied = !job::is_over(job) && may_make_pods;
         let spec = if job::is_over(job) {
             json!({})
         } else if is_emptied {

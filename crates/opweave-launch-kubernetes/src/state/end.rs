@@ -13,8 +13,12 @@ use super::pod;
 use super::start::{missing_shell, never_started};
 use crate::marks;
 
-/// What `pod.sh` leaves in place of a report.
+/// What the start-up program leaves in place of a report.
 const STOPPED: &str = "opweave: stopped";
+const FOLLOWED: &str = "opweave: followed";
+const INTERRUPTED: &str = "opweave: interrupted";
+const TIMED_OUT: &str = "opweave: timed out";
+const NO_CODE: &str = "opweave: no code";
 const NO_PROGRAM: &str = "opweave: no program ";
 
 /// A report's time may be up to a second early, and must not come before the eviction that it
@@ -29,7 +33,7 @@ pub(super) enum End {
     Failed(Fault),
     /// Deleted before it ended, by a person or by its Job.
     Deleted(Fault),
-    /// Stopped by a client while its workers were sound.
+    /// Stopped by a client, or for a peer, while its workers were sound.
     Stopped,
 }
 
@@ -46,6 +50,14 @@ pub(super) fn of_pod(rank: u32, pod: &Pod, deleted_at: Option<Timestamp>) -> Opt
             .at
             .and_then(|at| Timestamp::UNIX_EPOCH.checked_add(at + CLOCK_ERROR).ok());
         return Some(End::Failed(fault(failure, at.or(ended_at))));
+    }
+    match message {
+        Some(FOLLOWED) => return Some(End::Stopped),
+        Some(TIMED_OUT) => {
+            let failure = Failure::new(Reason::TimedOut, "ran past its timeout");
+            return Some(End::Failed(fault(failure, None)));
+        }
+        _ => {}
     }
     // Whether something that began at `time` came too late to have stopped the worker.
     let ended_before = |time: Option<Timestamp>| ended_at.zip(time).is_some_and(|(a, b)| a < b);
@@ -69,6 +81,13 @@ pub(super) fn of_pod(rank: u32, pod: &Pod, deleted_at: Option<Timestamp>) -> Opt
         return Some(End::Stopped);
     }
     let failure = match exit {
+        _ if message == Some(INTERRUPTED) => interrupted(),
+        // Another launch has a new link.
+        _ if message == Some(NO_CODE) => Failure::of_rank(
+            rank,
+            Reason::Lost,
+            "could not fetch or unpack the job's code",
+        ),
         _ if failed_init(pod).is_some() => never_started(rank, &failed_init(pod)?),
         Some(exit) => match of_exit(rank, pod, exit) {
             Some(failure) => failure,
@@ -99,6 +118,13 @@ fn fault(failure: Failure, at: Option<Timestamp>) -> Fault {
 pub(crate) fn preempted(rank: u32, why: &str) -> Failure {
     let why = quote("", why.trim_start_matches("Evicted: "));
     Failure::of_rank(rank, Reason::Preempted, format_args!("was evicted: {why}"))
+}
+
+pub(super) fn interrupted() -> Failure {
+    Failure::new(
+        Reason::Preempted,
+        "one of the job's pods was evicted, deleted or lost",
+    )
 }
 
 pub(crate) fn timed_out(pod: &Pod) -> Failure {

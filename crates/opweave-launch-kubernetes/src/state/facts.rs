@@ -12,7 +12,7 @@ use opweave_job::Reason;
 use super::end::{self, End};
 use super::notes::quote;
 use super::start::Unstarted;
-use super::{Deletions, Objects, job, pod};
+use super::{Deletions, Objects, job, pod, restarts};
 use crate::marks;
 
 /// How long a launch in another process may take to create all of an attempt's Jobs.
@@ -58,10 +58,17 @@ pub(crate) fn judge(
                 notes: &objects.notes,
                 now,
             };
-            let state = match pod.filter(|(_, deleted_at)| !was_suspended(job, *deleted_at)) {
+            let mut state = match pod.filter(|(_, deleted_at)| !was_suspended(job, *deleted_at)) {
                 Some((pod, _)) => of_pod(&replica, pod, deletions, &mut facts, &mut excused),
                 None => of_missing(&replica, &mut facts),
             };
+            // Until it fails, the Job replaces every pod that has.
+            let goes_on = job::restarts(job).is_some()
+                && !job::is_over(job)
+                && job::stopped_as(job).is_none();
+            if goes_on && matches!(state, ReplicaState::Failed(_) | ReplicaState::Stopped) {
+                state = ReplicaState::Queued("waiting for the cluster to replace its pods".into());
+            }
             if let (ReplicaState::Stopped, Some(condition)) = (&state, job::failure(job)) {
                 let reason = condition.reason.as_deref().unwrap_or_default();
                 let why = quote(reason, condition.message.as_deref().unwrap_or_default());
@@ -79,7 +86,8 @@ pub(crate) fn judge(
     }
 
     let stopped = objects.jobs.iter().find_map(job::stopped_as);
-    facts.stopped = stopped.or_else(|| broken_up(objects, &pods).map(Outcome::Failed));
+    let failure = || restarts::spent(objects).or_else(|| broken_up(objects, &pods));
+    facts.stopped = stopped.or_else(|| failure().map(Outcome::Failed));
     let is_whole = objects.world_size() == Some(workers);
     if facts.stopped.is_none() && !is_whole {
         let mut created = objects.jobs.iter().filter_map(Job::creation_timestamp);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::batch::v1::{Job, JobCondition};
 use k8s_openapi::jiff::Timestamp;
-use opweave_backend::Outcome;
+use opweave_backend::{Outcome, Restarts};
 use opweave_job::MAX_REPLICAS;
 
 use crate::marks;
@@ -52,6 +52,11 @@ pub(super) fn failure(job: &Job) -> Option<&JobCondition> {
 pub(crate) fn is_suspended(job: &Job) -> bool {
     let asked = job.spec.as_ref().and_then(|spec| spec.suspend) == Some(true);
     (asked || holds(job, "Suspended").is_some()) && !is_over(job)
+}
+
+/// Those that its pods may make themselves, if any.
+pub(crate) fn restarts(job: &Job) -> Option<Restarts> {
+    marks::json_annotation(job, marks::RESTARTS)
 }
 
 /// Whether Kueue may start its pods anew.

@@ -5,6 +5,7 @@ mod facts;
 pub(crate) mod job;
 mod notes;
 pub(crate) mod pod;
+pub(crate) mod restarts;
 mod start;
 #[cfg(test)]
 mod tests;
@@ -61,12 +62,17 @@ impl Objects {
         Some(size.min(opweave_job::MAX_REPLICAS))
     }
 
-    /// The attempt's number.
-    pub(crate) fn number(&self) -> Option<u32> {
+    /// The number of the attempt that it was launched as.
+    pub(crate) fn first_number(&self) -> Option<u32> {
         marks::annotation(self.jobs.first()?, marks::ATTEMPT)
     }
 
-    /// Each rank's newest pod. A rank has several only if its Job was suspended and resumed.
+    /// The current attempt's number.
+    pub(crate) fn number(&self) -> Option<u32> {
+        self.first_number()?.checked_add(restarts::count(self))
+    }
+
+    /// Each rank's newest pod. A rank has several if its Job was resumed, or restarts the gang.
     pub(crate) fn pods_by_rank(&self) -> HashMap<u32, &Pod> {
         newest_by_rank(self.pods.iter())
     }

@@ -2,13 +2,13 @@
 
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use opweave_backend::{Failure, ReplicaState};
 use opweave_job::Reason;
 
 use super::notes::{FAILED_PULL, quote};
 use super::{Note, Notes, job, pod};
-use crate::marks;
+use crate::{code, marks};
 
 /// What registries say when asking again will not help.
 const PULL_REFUSALS: [&str; 6] = [
@@ -19,6 +19,8 @@ const PULL_REFUSALS: [&str; 6] = [
     "403 forbidden",
     "no match for platform",
 ];
+
+const UPLOAD_TIME: SignedDuration = SignedDuration::from_mins(15);
 
 /// How the reason begins for a pod that lacks the start-up program's shell.
 pub(crate) const NO_SHELL: &str = "its image has no /bin/sh";
@@ -139,6 +141,12 @@ impl Unstarted<'_> {
         let why = quote(&note.reason, &note.message);
         // A volume that is slow to attach also fails to mount, for minutes on end.
         let is_missing = why.contains("not found") || why.contains("type check failed");
+        // The code is sent once there is a Job to own it.
+        let is_on_its_way = why.contains(code::NAME_PREFIX)
+            && note
+                .since
+                .is_none_or(|it| self.now.duration_since(it) < UPLOAD_TIME);
+        let is_missing = is_missing && !is_on_its_way;
         match note.reason == "FailedMount" && is_missing {
             true => self.unless_lasting(starting(&why), note.since, &why),
             false => starting(&why),
@@ -179,7 +187,7 @@ pub(super) fn missing_shell(pod: &Pod, message: &str) -> Option<String> {
     let is_missing = message.contains("/bin/sh")
         && (message.contains("no such file") || message.contains("not found"));
     let remedy = match marks::workers(pod) {
-        1 => "set `shell = false` in [kubernetes]",
+        1 => "set `shell = false` in [kubernetes], without `code` and `stall_timeout`",
         _ => "several `workers` need one",
     };
     (is_missing && pod::has_start_up_program(pod)).then(|| format!("{NO_SHELL}; {remedy}"))

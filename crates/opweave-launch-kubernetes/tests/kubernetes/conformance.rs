@@ -5,13 +5,14 @@ use opweave_job::Config;
 use opweave_launch_kubernetes::KubernetesLauncher;
 use serde_json::Value;
 
-use crate::world::{World, documented_role, objects, variable};
+use crate::world::{World, documented_role, objects, until, variable};
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Kubernetes"]
 async fn conforms_under_the_smallest_role() {
     let world = World::new().await;
     world.apply(&world.granting(1)).await;
+    world.apply(&world.granting(2)).await;
     let table = format!("[kubernetes]\nkubeconfig = {:?}", world.kubeconfig());
     let settings = opweave_text::Source::from_bytes("opweave.toml", table).unwrap();
 
@@ -34,7 +35,7 @@ async fn conforms_under_the_smallest_role() {
         .await;
     println!("{report}");
     assert!(report.passed());
-    assert_eq!(world.objects().await, [""; 0]);
+    until(async || world.objects().await, Vec::is_empty).await;
 
     let calls = world.calls();
     let used = calls.iter().map(|call| {
@@ -44,7 +45,7 @@ async fn conforms_under_the_smallest_role() {
         format!("{} {}", call["verb"].as_str().unwrap(), resource.join("/"))
     });
     let mut granted = BTreeSet::new();
-    let roles = [0, 1].map(|index| documented_role(index).1);
+    let roles = [0, 1, 2].map(|index| documented_role(index).1);
     for rule in roles.iter().flat_map(|it| it["rules"].as_array().unwrap()) {
         let words = |key: &str| rule[key].as_array().unwrap().iter().flat_map(Value::as_str);
         for verb in words("verbs") {

@@ -15,7 +15,7 @@ async fn running(world: &World, id: &JobId, pods: usize) {
 }
 
 /// Attaches only once the Job has ended, and its deleted pods are gone.
-async fn come_back(world: &World, id: &JobId) -> JobHandle {
+pub(crate) async fn come_back(world: &World, id: &JobId) -> JobHandle {
     let all = format!("jobs,pods -l opweave/job={}", id.slug());
     let is_settled = |item: &Value| {
         let mut conditions = item["status"]["conditions"]

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 mod alone;
+mod code;
 mod conformance;
 mod connection;
 mod detached;
@@ -10,5 +11,6 @@ mod faults;
 mod kueue;
 mod pods;
 mod relay;
+mod restarts;
 mod stopping;
 mod world;

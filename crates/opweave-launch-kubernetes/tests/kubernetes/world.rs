@@ -201,7 +201,10 @@ impl World {
 
     /// What there is of any job.
     pub(crate) async fn objects(&self) -> Vec<String> {
-        objects(&self.namespace, "").await
+        let code = "get configmaps -o name -l app.kubernetes.io/managed-by=opweave";
+        let mut all = objects(&self.namespace, "").await;
+        all.extend(self.kubectl(code).await.lines().map(str::to_owned));
+        all
     }
 
     /// The user's calls so far, from the API server's own log.

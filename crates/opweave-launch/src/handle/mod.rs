@@ -9,12 +9,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream;
-use opweave_job::{JobId, JobSpec, Status};
+use opweave_backend::calls::retry;
+use opweave_job::{JobId, JobSpec, State, Status};
 use tokio::sync::watch;
 
 pub use self::signals::UserSignals;
 use crate::job::{Job, View};
-use crate::{Error, ErrorKind, Feed, Result};
+use crate::{Error, ErrorKind, Feed, Result, code};
 
 /// A job's status each time that it changes. The last item is the outcome, or an error.
 pub type StatusStream = Feed<Status>;
@@ -43,6 +44,30 @@ impl JobHandle {
     /// The job with its settings filled in, unless it was launched from another machine.
     pub fn spec(&self) -> Option<&JobSpec> {
         self.job.spec.as_deref()
+    }
+
+    /// The job as it was launched, to launch it again.
+    pub fn recorded(&self) -> Result<JobSpec> {
+        self.spec().cloned().ok_or_else(|| {
+            let id = self.id();
+            Error::invalid(format_args!(
+                "{id} was launched from another machine, which has its record"
+            ))
+        })
+    }
+
+    /// For how long a running job has shown no progress, as of now. `None` if it did not run when
+    /// it was last seen.
+    pub async fn silence(&self) -> Result<Option<Duration>> {
+        let record = self.job.record();
+        let is_running = record.status.state == State::Running && self.job.launcher.sees_activity();
+        let Some(launched) = record.launches.last().filter(|_| is_running) else {
+            return Ok(None);
+        };
+        let run = self.job.run(launched).await?;
+        let activity = retry(|| self.job.call("activity", run.activity())).await?;
+        let last = activity.last().or(launched.running);
+        Ok(last.map(|last| last.elapsed().unwrap_or_default()))
     }
 
     /// Whether its current attempt was being stopped when it was last seen.
@@ -107,11 +132,24 @@ impl JobHandle {
     }
 
     /// Deletes a job that has ended: what is left of it on the backend, its logs and its record.
+    /// The workers' [folder](Status::folder) stays.
     pub async fn remove(self) -> Result<()> {
+        self.delete(false).await
+    }
+
+    /// [`JobHandle::remove`], and the workers' folder too, with all that they wrote in it.
+    pub async fn remove_with_folder(self) -> Result<()> {
+        self.delete(true).await
+    }
+
+    async fn delete(self, with_folder: bool) -> Result<()> {
         let status = self.poll().await?;
         if !status.state.is_final() {
             let error = Error::other(format_args!("{} is still {}", status.id, status.state));
             return Err(error.with_hint("cancel it first"));
+        }
+        if let Some(copy) = status.folder.filter(|_| with_folder) {
+            code::remove_copy(&status.id, copy).await?;
         }
         self.job.doom();
         match self.job.lease().await {

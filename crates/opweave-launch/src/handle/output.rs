@@ -128,9 +128,10 @@ impl JobHandle {
         let Some((index, launched)) = record.launches.iter().enumerate().rfind(is_last) else {
             return Ok(Vec::new());
         };
-        let mut logs = self
-            .logs_of(launched.clone(), index, LogQuery::default().rank(rank))
-            .await?;
+        let query = LogQuery::default()
+            .rank(rank)
+            .attempt(record.status.attempt);
+        let mut logs = self.logs_of(launched.clone(), index, query).await?;
         let mut tail = Vec::new();
         while let Some(chunk) = logs.try_next().await? {
             tail.extend(&chunk.bytes[chunk.bytes.len().saturating_sub(TAIL_BYTES)..]);
@@ -172,7 +173,18 @@ impl JobHandle {
         index: usize,
         query: LogQuery,
     ) -> Result<LogStream> {
-        if launched.removed || launched.locator.is_none() {
+        // A launch has the attempts up to the next one's, if its backend restarts it.
+        let next = self
+            .job
+            .record()
+            .launches
+            .get(index + 1)
+            .map(|it| it.attempt);
+        let is_wanted = query.attempt.is_none_or(|wanted| {
+            wanted == launched.attempt
+                || (launched.attempt..next.unwrap_or(u32::MAX)).contains(&wanted)
+        });
+        if launched.removed || launched.locator.is_none() || !is_wanted {
             return Ok(LogStream::from_iter([]));
         }
         let mut views = self.view.clone();

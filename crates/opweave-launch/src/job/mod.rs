@@ -38,6 +38,8 @@ pub(crate) struct Job {
     driven: AtomicBool,
     /// Set once this process is to delete the job.
     is_doomed: AtomicBool,
+    /// Set in a keeper, which has been there for the job since its launch.
+    pub(crate) is_kept: AtomicBool,
 }
 
 /// What handles see.
@@ -69,6 +71,7 @@ impl Job {
             runs: Mutex::default(),
             driven: AtomicBool::new(false),
             is_doomed: AtomicBool::new(false),
+            is_kept: AtomicBool::new(false),
             store,
         }))
     }
@@ -254,7 +257,11 @@ impl Job {
                 ))
             })?;
         }
-        Ok(lease.remove()?)
+        lease.remove()?;
+        if self.spec.as_ref().is_some_and(|spec| spec.code.is_some()) {
+            self.store.sweep_archives();
+        }
+        Ok(())
     }
 }
 

@@ -29,6 +29,7 @@ impl Job {
         record.status.attempt = launched.attempt;
         record.launches.push(launched);
         record.status.name = run.job_name().unwrap_or(record.status.name);
+        record.status.folder = run.job_folder();
         record.grace = run.job_grace();
         match store.create(&record) {
             Ok(_) | Err(opweave_store::Error::Exists(_)) => Self::new(context, store.read(id)?),

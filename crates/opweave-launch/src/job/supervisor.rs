@@ -3,6 +3,7 @@
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use opweave_backend::calls::retry;
@@ -14,6 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Job;
 use crate::choice::{self, Placed};
+use crate::code::{self, Source};
 use crate::supervision::{Action, Event, Now, Seen, Supervision, Wait};
 use crate::{Error, ErrorKind, Result};
 
@@ -29,17 +31,19 @@ pub(crate) struct Supervisor {
     saved: Record,
     /// Whether the last write of the record failed.
     is_unsaved: bool,
-    /// Whether it goes once the first launch is made.
+    /// Whether it goes once the first launch is made, or is a keeper, whose machine may sleep.
     is_detached: bool,
 }
 
 impl Supervisor {
     pub(crate) fn new(job: Arc<Job>, lease: Lease, record: Record) -> Self {
-        let state = Supervision::new(record.clone(), native(&job), now(&job));
+        let mut state = Supervision::new(record.clone(), native(&job), now(&job));
+        let is_kept = job.is_kept.load(Ordering::Acquire);
+        state.attended = is_kept;
         Self {
             saved: record,
             is_unsaved: false,
-            is_detached: false,
+            is_detached: is_kept,
             job,
             lease,
             state,
@@ -47,8 +51,26 @@ impl Supervisor {
     }
 
     /// Makes the job's first launch. On an error, nothing of it is left on the backend.
-    pub(crate) async fn launch(&mut self, placed: Placed, is_detached: bool) -> Result<()> {
+    pub(crate) async fn launch(
+        &mut self,
+        placed: Placed,
+        code: Option<Source>,
+        is_detached: bool,
+    ) -> Result<()> {
         self.is_detached = is_detached;
+        if let Some(code) = code {
+            let (job, copy) = (
+                Arc::clone(&self.job),
+                self.state.record.status.folder.clone(),
+            );
+            let spec = self.spec()?.clone();
+            let ship = move || {
+                let is_cancelled = || job.stop_request().is_some();
+                let check = |bytes| job.launcher.check_code(&spec, bytes);
+                code.ship(&job.context, &job.id, copy.as_deref(), check, is_cancelled)
+            };
+            self.state.record.code = Some(code::on_a_thread(ship).await?);
+        }
         let attempt = self.prepare(placed, 1);
         self.until_poll(Event::Placed(attempt)).await.map(drop)
     }
@@ -81,8 +103,11 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Deletes a job that has ended, and all that is left of it.
+    /// Deletes a job whose launch has not come about, and all that is left of it.
     pub(crate) async fn remove(self) -> Result<()> {
+        if let Some(copy) = self.state.record.status.folder.clone() {
+            code::remove_copy(&self.job.id, copy).await?;
+        }
         self.job.remove(self.lease, &self.state.record).await
     }
 
@@ -136,13 +161,21 @@ impl Supervisor {
         tokio::select! {
             biased;
             () = until(wait.until) => {}
+            () = until(wait.activity) => {}
             () = run.changed(), if wait.on_change => {}
             () = signal_due() => {}
         }
         let asked = Some(Instant::now());
+        let look = async {
+            let mut seen = self.poll(run).await?;
+            if wait.activity.is_some_and(|due| Some(due) <= asked) {
+                seen.activity = Some(self.job.call("activity", run.activity()).await);
+            }
+            Ok(seen)
+        };
         tokio::select! {
             biased;
-            polled = self.poll(run) => match polled {
+            polled = look => match polled {
                 Ok(seen) => Event::Polled { seen, asked },
                 Err(error) => Event::PollFailed(Some(error)),
             },
@@ -151,7 +184,12 @@ impl Supervisor {
     }
 
     async fn poll(&self, run: &dyn Run) -> Result<Seen> {
-        Ok((self.job.call("poll", run.poll()).await?, run.attempt()))
+        Ok(Seen {
+            progress: self.job.call("poll", run.poll()).await?,
+            attempt: run.attempt(),
+            restarted: run.restarted(),
+            activity: None,
+        })
     }
 
     async fn signal(&self, grace: Duration) -> Result<Event> {
@@ -186,7 +224,8 @@ impl Supervisor {
 
     fn prepare(&self, placed: Placed, number: u32) -> Result<Box<Attempt>> {
         let (record, spec) = (&self.state.record, self.spec()?.clone());
-        let attempt = placed.attempt(&self.job.store, record, spec, number);
+        let attempt = placed.attempt(&self.job.store, record, spec);
+        let attempt = attempt.numbered(number, self.state.restarts_from(number));
         let created = DirBuilder::new().mode(0o700).create(attempt.dir());
         let what = format_args!("create {}", attempt.dir().display());
         created.map_err(|cause| Error::cannot(what, cause))?;

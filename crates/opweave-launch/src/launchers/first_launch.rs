@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 
 use super::{Launchers, Mode};
 use crate::choice::{self, Placed};
+use crate::code::Source;
 use crate::job::{Job, Supervisor};
 use crate::supervision::has_alternatives;
 use crate::{Error, JobHandle, Launcher, Result};
@@ -26,11 +27,14 @@ impl Launchers {
         let mut cancel = pin!(cancel);
         // One that is missing is refused before the backend is asked anything.
         Secrets::of(launcher.fetches_secrets(), spec, &self.context.secrets)?;
+        let like = self.model()?;
         let placing = async {
+            let code = Source::of(&self.context, spec, like.as_ref()).await?;
             let candidates = choice::candidates(launcher.as_ref(), spec, &self.context).await?;
-            choice::place(launcher.as_ref(), spec, candidates, &self.context).await
+            let placed = choice::place(launcher.as_ref(), spec, candidates, &self.context).await?;
+            Ok::<_, Error>((placed, code))
         };
-        let placed = tokio::select! {
+        let (placed, code) = tokio::select! {
             biased;
             () = &mut cancel => return Err(Error::cancelled()),
             placed = placing => placed?,
@@ -38,7 +42,8 @@ impl Launchers {
         let spec = &placed.settle(launcher.backend(), spec.clone())?;
         let store = self.context.store()?;
         let (record, lease) = loop {
-            let record = placed.new_record(launcher.backend(), spec)?;
+            let mut record = placed.new_record(launcher.as_ref(), spec, &store)?;
+            record.origin = like.as_ref().and_then(|like| like.origin.clone());
             match store.create(&record) {
                 Err(opweave_store::Error::Exists(_)) => {}
                 lease => break (record, lease?),
@@ -52,7 +57,13 @@ impl Launchers {
         let (reply, mut replied) = oneshot::channel();
         let unwanted = Arc::new(AtomicBool::new(false));
         let mut claim = Claim(Some((Arc::clone(&job), Arc::clone(&unwanted))));
-        job.drive_with(first_launch(supervisor, placed, mode, unwanted, reply));
+        job.drive_with(first_launch(
+            supervisor,
+            (placed, code),
+            mode,
+            unwanted,
+            reply,
+        ));
         let outcome = tokio::select! {
             biased;
             outcome = &mut replied => outcome,
@@ -78,11 +89,14 @@ impl Launchers {
     async fn leave(&self, launcher: &dyn Launcher, job: &JobSpec, id: &JobId) {
         let alone = launcher.detached(job);
         let (backend, duties) = (launcher.backend(), duties(alone, job).join(", "));
-        if alone.urgent.is_some() && !self.without_keeper && self.attach_keeper(id).await.is_ok() {
+        if duties.is_empty() {
+            return;
+        }
+        if !self.without_keeper && self.attach_keeper(id).await.is_ok() {
             self.context.warn(format_args!(
                 "on {backend}, these depend on a keeper process on this machine: {duties}"
             ));
-        } else if !duties.is_empty() {
+        } else {
             self.context.warn(format_args!(
                 "on {backend}, these work only while a client is attached: {duties}\n\
                  hint: `opweave wait {id}` attaches one"
@@ -93,13 +107,16 @@ impl Launchers {
 
 async fn first_launch(
     mut supervisor: Supervisor,
-    placed: Placed,
+    (placed, code): (Placed, Option<Source>),
     mode: Mode,
     unwanted: Arc<AtomicBool>,
     reply: oneshot::Sender<Result<()>>,
 ) -> Result<()> {
     // Nobody hears a reply if the caller has gone.
-    if let Err(error) = supervisor.launch(placed, mode == Mode::Detached).await {
+    if let Err(error) = supervisor
+        .launch(placed, code, mode == Mode::Detached)
+        .await
+    {
         let _ = supervisor.remove().await;
         let _ = reply.send(Err(error));
         return Ok(());
@@ -151,9 +168,11 @@ fn duties(alone: Detached, job: &JobSpec) -> Vec<&'static str> {
             job.pending_timeout.is_some() && !alone.pending_timeout,
         ),
         ("failover to another queue", fails_over),
+        ("`retries`", job.retries > Some(0) && !alone.retries),
+        ("`requeue`", job.requeue > Some(0) && !alone.retries),
         (
-            "`retries`",
-            job.retries.is_some_and(|retries| retries > 0) && !alone.retries,
+            "`stall_timeout`",
+            job.stall_timeout.is_some() && !alone.stall_timeout,
         ),
     ];
     let duties = duties.into_iter();

@@ -14,8 +14,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use opweave_job::{Config, JobId, JobSpec};
+use opweave_store::Record;
 
 use crate::choice::{self, Placed};
+use crate::code::Source;
 use crate::context::Context;
 use crate::{ErrorKind, Hook, JobHandle, Launcher, Notice, Result, advice};
 
@@ -27,6 +29,8 @@ pub struct Launchers {
     hooks: Vec<Arc<dyn Hook>>,
     keeper: Option<Vec<OsString>>,
     without_keeper: bool,
+    /// The job whose code and working directory new jobs take.
+    like: Option<JobId>,
 }
 
 /// Whether the caller stays to supervise the job.
@@ -128,6 +132,24 @@ impl Launchers {
         self
     }
 
+    /// Has jobs take the code and the working directory of the recorded job `id`, in place of what
+    /// is there now. To run that job again, launch its [`JobHandle::spec`].
+    #[must_use]
+    pub fn like(mut self, id: &JobId) -> Self {
+        self.like = Some(id.clone());
+        self
+    }
+
+    /// Launches a recorded job again as a new one, with the same code.
+    pub async fn rerun(&self, job: &JobHandle) -> Result<JobHandle> {
+        self.clone().like(job.id()).launch(job.recorded()?).await
+    }
+
+    fn model(&self) -> Result<Option<Record>> {
+        let read = |id| Ok(self.context.store()?.read(id)?);
+        self.like.as_ref().map(read).transpose()
+    }
+
     /// The launcher for `backend`.
     pub fn get(&self, backend: &str) -> Result<&dyn Launcher> {
         self.context.launcher(backend).map(Arc::as_ref)
@@ -138,6 +160,8 @@ impl Launchers {
     pub async fn dry_run(&self, mut job: JobSpec) -> Result<String> {
         self.context.config.apply(&mut job);
         let launcher = self.launcher_for(&mut job)?;
+        let like = self.model()?;
+        let code = Source::of(&self.context, &job, like.as_ref()).await?;
         let candidates = choice::candidates(launcher.as_ref(), &job, &self.context).await?;
         let best = candidates.first().cloned().flatten();
         let placed = match choice::place(launcher.as_ref(), &job, candidates, &self.context).await {
@@ -153,8 +177,14 @@ impl Launchers {
             placed => placed?,
         };
         let job = placed.settle(launcher.backend(), job)?;
-        let record = placed.new_record(launcher.backend(), &job)?;
-        launcher.render(&placed.attempt(&self.context.store()?, &record, job, 1))
+        let store = self.context.store()?;
+        let mut record = placed.new_record(launcher.as_ref(), &job, &store)?;
+        record.origin = like.and_then(|like| like.origin);
+        if let Some(code) = code {
+            let check = |bytes| launcher.check_code(&job, bytes);
+            record.code = Some(code.rehearse(&self.context, check).await?);
+        }
+        launcher.render(&placed.attempt(&store, &record, job))
     }
 
     /// Launches `job`, and returns once its backend has it. A task of this runtime supervises it.
@@ -175,8 +205,8 @@ impl Launchers {
     }
 
     /// Launches `job` to go on without this process. A job on this machine gets a
-    /// [keeper](Launchers::keeper), as does one that would otherwise leave something on its cluster.
-    /// A [warning](Notice::Warning) names what the cluster does not do alone.
+    /// [keeper](Launchers::keeper), as does one that needs what its cluster does not do alone.
+    /// A [warning](Notice::Warning) names that.
     pub async fn detach(&self, job: JobSpec) -> Result<JobId> {
         self.detach_until(job, pending()).await
     }

@@ -1,8 +1,9 @@
 //! What follows the end of a launch: a retry, a move to another queue, or the job's outcome.
 
-use opweave_backend::Outcome;
+use opweave_backend::{Failure, Outcome, Restarts};
 use opweave_job::{JobSpec, Reason, Status};
 use opweave_select::is_pattern;
+use opweave_store::Restarted;
 
 use super::{Action, Supervision};
 use crate::{Error, ErrorKind, Result};
@@ -12,6 +13,12 @@ pub(crate) fn has_alternatives(job: &JobSpec) -> bool {
     job.queue.as_deref().is_some_and(is_pattern)
 }
 
+pub(super) fn restart_warning(ended: &Status) -> String {
+    let (number, why) = (ended.attempt, ended.message.as_deref().unwrap_or_default());
+    let next = number.saturating_add(1);
+    format!("attempt {number} failed, starting attempt {next}: {why}")
+}
+
 impl Supervision {
     /// Takes in the confirmed end of the current launch, and says whether to remove it. One that
     /// never started has no logs to keep.
@@ -19,11 +26,15 @@ impl Supervision {
         let (status, overdue) = match self.record.stopping.take() {
             // One that got its turn after all must not run a second time elsewhere.
             Some(stopping) if !(stopping.overdue && outcome == Outcome::Succeeded) => {
-                (stopping.cause, stopping.overdue)
+                let mut cause = stopping.cause;
+                cause.attempt = self.record.status.attempt;
+                (cause, stopping.overdue)
             }
             _ => (outcome.ending(self.record.status.clone()), false),
         };
-        let never_started = status.reason == Some(Reason::NeverStarted);
+        // The backend may have run earlier attempts under this launch.
+        let is_first = (self.record.launches.last()).is_some_and(|it| it.attempt == status.attempt);
+        let never_started = is_first && status.reason == Some(Reason::NeverStarted);
         self.ending = Some((status, overdue));
         never_started
     }
@@ -56,11 +67,51 @@ impl Supervision {
         if *overdue {
             return has_alternatives(job).then_some(status.attempt);
         }
-        // Neither of these would go better a second time.
-        let may_pass = !matches!(status.reason?, Reason::TimedOut | Reason::NeverStarted);
-        let has_retries = status.attempt <= job.retries.unwrap_or(0);
-        let next = status.attempt.checked_add(1)?;
-        (may_pass && has_retries && !self.native.retries).then_some(next)
+        let left = self.restarts_from(status.attempt);
+        left.after(status.reason?, status.exit_code)?;
+        status.attempt.checked_add(1)
+    }
+
+    /// The restarts that are left when the attempt of this number begins.
+    pub(crate) fn restarts_from(&self, number: u32) -> Restarts {
+        let all = self.record.job.as_ref().map(Restarts::of);
+        let known = self
+            .record
+            .attempts
+            .iter()
+            .map(|it| (&it.status, it.is_free));
+        let ending = self.ending.iter().map(|(status, _)| (status, false));
+        let ends = known.chain(ending).filter(|(it, _)| it.attempt < number);
+        let (mut left, mut unknown) = (all.unwrap_or_default(), number.saturating_sub(1));
+        for (status, is_free) in ends {
+            match status
+                .reason
+                .and_then(|it| left.after(it, status.exit_code))
+            {
+                _ if is_free => {}
+                Some(rest) => left = rest,
+                None => continue,
+            }
+            unknown = unknown.saturating_sub(1);
+        }
+        left.retries = left.retries.saturating_sub(unknown);
+        left
+    }
+
+    /// The backend has got to `attempt` by itself, and `ends` are those of the attempts before it.
+    pub(super) fn restarted_by_backend(&mut self, attempt: u32, ends: Vec<Failure>) {
+        let numbers = (self.record.status.attempt..attempt).rev();
+        let news = Vec::from_iter(numbers.zip(ends.into_iter().rev()));
+        for (number, failure) in news.into_iter().rev() {
+            let (mut status, is_free) = (self.record.status.clone(), failure.is_free);
+            status.attempt = number;
+            let status = Outcome::Failed(failure).ending(status);
+            if self.attended {
+                self.warn(restart_warning(&status));
+            }
+            self.record.attempts.push(Restarted::new(status, is_free));
+        }
+        self.record.status.attempt = attempt;
     }
 
     /// The launch that was due has not come about.
@@ -83,6 +134,8 @@ impl Supervision {
             let before = status.message.map(|message| message + "; ");
             status.message = Some(before.unwrap_or_default() + lost);
         }
+        // A restart may not have come about.
+        (self.record.attempts).retain(|it| it.status.attempt < status.attempt);
         self.record.status = status;
         self.actions.push(Action::Save { sync: true });
     }

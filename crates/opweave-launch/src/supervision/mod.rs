@@ -6,6 +6,7 @@
 //! event, unless the job is over. All that a successor would need is in the record.
 
 mod ending;
+mod stall;
 mod start;
 mod stop;
 #[cfg(test)]
@@ -14,12 +15,13 @@ mod tests;
 use std::time::{Duration, SystemTime};
 
 use opweave_backend::calls::{TRIES, pause_after};
-use opweave_backend::{Attempt, Detached, Failure, Locator, Outcome, Progress};
+use opweave_backend::{Activity, Attempt, Detached, Failure, Locator, Outcome, Progress};
 use opweave_job::{Reason, State, Status};
 use opweave_store::Record;
 use tokio::time::Instant;
 
 pub(crate) use self::ending::has_alternatives;
+use self::stall::Quiet;
 use self::stop::Signals;
 pub(crate) use self::stop::grace;
 use crate::{Error, Result};
@@ -32,11 +34,12 @@ pub(crate) struct Supervision {
     /// When the current launch began to wait, and to run.
     queued: Instant,
     running: Option<Instant>,
+    quiet: Option<Quiet>,
     failed_polls: usize,
     signals: Signals,
     /// Whether this process has seen the current launch in good health. A failure from while nobody
     /// was attached is not retried, since `status` may already have reported it.
-    attended: bool,
+    pub(crate) attended: bool,
     /// Between two launches, the job's outcome in case there is no second one, and whether the
     /// first waited too long.
     ending: Option<(Status, bool)>,
@@ -75,8 +78,16 @@ pub(crate) enum Event {
     Launched(Result<(Locator, Option<Seen>)>),
 }
 
-/// The answer to a poll, and the attempt by the backend's own count.
-pub(crate) type Seen = (Progress, Option<u32>);
+/// The answer to a poll.
+#[derive(Debug)]
+pub(crate) struct Seen {
+    pub(crate) progress: Progress,
+    /// The attempt by the backend's own count, and how those ended that it has restarted.
+    pub(crate) attempt: Option<u32>,
+    pub(crate) restarted: Vec<Failure>,
+    /// If that was asked for too.
+    pub(crate) activity: Option<Result<Activity>>,
+}
 
 #[derive(Debug)]
 pub(crate) enum Action {
@@ -107,6 +118,8 @@ pub(crate) struct Wait {
     pub(crate) until: Option<Instant>,
     /// When the backend says that it is worth it.
     pub(crate) on_change: bool,
+    /// When to ask for the workers' activity too.
+    pub(crate) activity: Option<Instant>,
     /// When a signal is due, which a slow poll must not hold up for long.
     pub(crate) signal: Option<Instant>,
     /// When a request to cancel is more urgent than this one, likewise.
@@ -121,6 +134,7 @@ impl Supervision {
             queued: last.map_or(now.instant, |last| now.instant_of(last.queued)),
             running: last.and_then(|last| Some(now.instant_of(last.running?))),
             signals: stopping.map_or_else(Signals::default, |it| Signals::resume(it, now)),
+            quiet: None,
             failed_polls: 0,
             attended: false,
             ending: None,
@@ -155,8 +169,9 @@ impl Supervision {
         self.cleared(Ok(true));
     }
 
-    fn polled(&mut self, seen: Seen, asked: Option<Instant>) {
+    fn polled(&mut self, mut seen: Seen, asked: Option<Instant>) {
         self.failed_polls = 0;
+        let activity = seen.activity.take();
         if let Some(outcome) = self.observe(seen) {
             let remove = self.conclude(outcome);
             return self.actions.push(Action::Clear { remove });
@@ -168,6 +183,9 @@ impl Supervision {
             .is_some_and(|(asked, limit)| asked >= limit)
         {
             self.stop_at_limit();
+        }
+        if let Some((activity, asked)) = activity.zip(asked) {
+            self.stop_if_stalled(activity, asked);
         }
         self.signal_or_wait();
     }
@@ -181,12 +199,12 @@ impl Supervision {
     }
 
     /// Takes in one answer of the backend, and returns the outcome if that is what it is.
-    fn observe(&mut self, (progress, attempt): Seen) -> Option<Outcome> {
-        if let Some(attempt) = attempt.filter(|&attempt| attempt > self.record.status.attempt) {
-            self.record.status.attempt = attempt;
+    fn observe(&mut self, seen: Seen) -> Option<Outcome> {
+        if let Some(attempt) = seen.attempt.filter(|&it| it > self.record.status.attempt) {
+            self.restarted_by_backend(attempt, seen.restarted);
             self.restart_clock();
         }
-        let (state, message) = match progress {
+        let (state, message) = match seen.progress {
             Progress::Ended(outcome) => return Some(outcome),
             _ if self.record.stopping.is_some() => return None,
             Progress::Failing(failure) => {
@@ -218,7 +236,7 @@ impl Supervision {
     }
 
     fn restart_clock(&mut self) {
-        (self.queued, self.running) = (self.now.instant, None);
+        (self.queued, self.running, self.quiet) = (self.now.instant, None, None);
         if let Some(last) = self.record.launches.last_mut() {
             (last.queued, last.running) = (self.now.time, None);
         }
@@ -237,6 +255,7 @@ impl Supervision {
         self.actions.push(Action::Poll(Wait {
             until,
             on_change,
+            activity: self.activity_due().filter(|_| on_change),
             signal,
             heeded,
         }));

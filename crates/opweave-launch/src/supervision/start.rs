@@ -3,8 +3,9 @@
 use opweave_backend::{Attempt, Locator};
 use opweave_job::State;
 use opweave_select::JobQueue;
-use opweave_store::Launched;
+use opweave_store::{Launched, Restarted};
 
+use super::ending::restart_warning;
 use super::{Action, Seen, Signals, Supervision};
 use crate::{Error, Result};
 
@@ -30,10 +31,12 @@ impl Supervision {
                 ended.queue.as_deref().unwrap_or_default(),
                 queue.unwrap_or_default(),
             );
-            self.warn(match number == before {
-                true => format!("moving from {from} to {to}: the job {why}"),
-                false => format!("attempt {before} failed, starting attempt {number}: {why}"),
-            });
+            if number == before {
+                self.warn(format!("moving from {from} to {to}: the job {why}"));
+            } else {
+                (self.record.attempts).push(Restarted::new(ended.clone(), false));
+                self.warn(restart_warning(ended));
+            }
         }
         let mut launched = Launched::new(attempt.name(), number);
         launched.queued = self.now.time;

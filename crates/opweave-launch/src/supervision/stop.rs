@@ -47,8 +47,11 @@ impl Supervision {
     /// When the current launch has run, or waited, for too long.
     pub(super) fn limit(&self) -> Option<Instant> {
         let job = self.record.job.as_ref()?;
+        let is_carried_on = self.native.timeout && self.native.retries && job.requeue > Some(0);
         match (&self.record.stopping, self.running) {
             (Some(_), _) => None,
+            // The backend restarts it at its limit, which stopping it here would prevent.
+            (None, Some(_)) if is_carried_on => None,
             (None, Some(running)) => running.checked_add(job.timeout?),
             (None, None) => self.queued.checked_add(job.pending_timeout?),
         }

@@ -1,6 +1,6 @@
 //! Any answers in any order, with the supervisor killed at any point.
 
-use opweave_backend::Placement;
+use opweave_backend::{Placement, Restarts};
 use opweave_job::{JobSpec, Role};
 use opweave_select::JobQueue;
 use opweave_store::Store;
@@ -50,12 +50,8 @@ impl World {
     fn attempt(&self, record: &Record, number: u32) -> Box<Attempt> {
         let (id, queue) = (record.status.id.clone(), JobQueue::new("gpu"));
         let first = Attempt::first(id, self.job.clone(), Some(queue), Placement::default());
-        Box::new(first.recorded(
-            &Store::new("/state"),
-            "/".into(),
-            number,
-            record.launches.len(),
-        ))
+        let attempt = first.recorded(&Store::new("/state"), record, "/".into());
+        Box::new(attempt.numbered(number, Restarts::default()))
     }
 
     fn save(&mut self, record: &Record) -> TestCaseResult {
@@ -63,7 +59,10 @@ impl World {
             !self.saved.status.state.is_final(),
             "an outcome is written once"
         );
-        prop_assert!(record.status.attempt <= self.job.retries.unwrap() + 1);
+        prop_assert!(record.status.attempt <= Restarts::of(&self.job).total() + 1);
+        let ends = record.attempts.iter().map(|it| it.status.reason);
+        let crashes = ends.filter(|it| matches!(it, Some(Reason::Exited | Reason::Stalled)));
+        prop_assert!(crashes.count() as u32 <= self.job.retries.unwrap());
         prop_assert!(
             !(record.status.state.is_final() && self.is_live),
             "no end was confirmed"
@@ -130,7 +129,12 @@ impl World {
         };
         self.is_live &= !matches!(progress, Progress::Ended(_));
         Event::Polled {
-            seen: (progress, None),
+            seen: Seen {
+                progress,
+                attempt: None,
+                restarted: Vec::new(),
+                activity: Some(Ok(Activity::default())),
+            },
             asked: Some(self.now.instant),
         }
     }
@@ -140,10 +144,10 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(2000))]
 
     #[test]
-    fn no_course_of_events_breaks_a_promise(retries in 0..3u32, limit in 1..40u64, turns in vec(turn(), 1..60)) {
+    fn no_course_of_events_breaks_a_promise(retries in 0..3u32, requeue in 0..3u32, limit in 1..40u64, turns in vec(turn(), 1..60)) {
         let limit = Duration::from_secs(limit);
         let job = JobSpec::new(Role::new(["train"])).queue("gpu*").grace(GRACE);
-        let job = job.retries(retries).timeout(limit).pending_timeout(limit);
+        let job = job.retries(retries).requeue(requeue).timeout(limit).pending_timeout(limit).stall_timeout(limit / 2);
         let status = Status::new("cluster://train-7f3k2".parse().unwrap(), "train", State::Queued);
         let saved = Record::new(status, Some(job.clone()));
         let now = Now { instant: Instant::now(), time: SystemTime::now(), cancel: None };

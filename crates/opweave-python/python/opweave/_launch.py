@@ -28,6 +28,7 @@ class Status:
     exit_code: int | None = None
     failed_rank: int | None = None
     message: str | None = None
+    folder: str | None = None
     _sentence: str = field(default="", repr=False, compare=False)
 
     @property
@@ -87,9 +88,16 @@ class JobHandle:
         """The status now, and after each change until the outcome."""
         return map(_status, self._native.changes())
 
-    def logs(self, *, rank: int | None = None, follow: bool = False) -> Iterator[LogChunk]:
+    def silence(self) -> float | None:
+        """For how many seconds a running job has shown no progress. `None` if it does not run."""
+        self.poll()
+        return self._native.silence()
+
+    def logs(
+        self, *, rank: int | None = None, attempt: int | None = None, follow: bool = False
+    ) -> Iterator[LogChunk]:
         """The job's output so far, or with `follow` until the job has ended."""
-        for writer, is_error, data in self._native.logs(rank, follow):
+        for writer, is_error, data in self._native.logs(rank, attempt, follow):
             yield LogChunk(rank=writer, stream="stderr" if is_error else "stdout", data=data)
 
     def follow(self) -> Status:
@@ -111,9 +119,14 @@ class JobHandle:
             show(*source, [rest + b"\n"])
         return self.wait()
 
-    def remove(self) -> None:
-        """Deletes a job that has ended, with its logs and its record."""
-        self._native.remove()
+    def rerun(self, *, detach: bool = False) -> JobHandle:
+        """Launches the job again as a new one, with the same code."""
+        with _warning(_launchers()) as launchers:
+            return JobHandle(launchers.rerun(self._native, detach), launchers)
+
+    def remove(self, *, folder: bool = False) -> None:
+        """Deletes a job that has ended, with its logs and its record, and if asked its `folder`."""
+        self._native.remove(folder)
 
     def __repr__(self) -> str:
         return f"<opweave.JobHandle {self.id}>"
@@ -139,7 +152,7 @@ def launch(job: JobSpec, *, detach: bool = False) -> JobHandle:
 
 
 def dry_run(job: JobSpec) -> str:
-    """What `launch` would send to the backend. Nothing is created."""
+    """What `launch` would send to the backend, after the files of any `code`. Creates nothing."""
     with _warning(_launchers()) as launchers:
         return launchers.dry_run(job.to_json())
 

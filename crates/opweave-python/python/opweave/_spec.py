@@ -17,8 +17,8 @@ Duration = float | str | timedelta
 Path = str | os.PathLike[str]
 
 _RESOURCES = ("cpus", "memory", "gpus", "instance_type", "devices")
-_DURATIONS = ("timeout", "pending_timeout", "grace")
-_KEYS = ("name", "on", "queue", "retries", *_DURATIONS)
+_DURATIONS = ("timeout", "pending_timeout", "stall_timeout", "grace")
+_KEYS = ("name", "on", "queue", "code", "retries", "requeue", *_DURATIONS)
 
 
 @dataclass
@@ -64,9 +64,12 @@ class JobSpec:
     name: str | None = None
     on: str | None = None
     queue: str | None = None
+    code: Path | None = None
     retries: int | None = None
+    requeue: int | None = None
     timeout: Duration | None = None
     pending_timeout: Duration | None = None
+    stall_timeout: Duration | None = None
     grace: Duration | None = None
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 

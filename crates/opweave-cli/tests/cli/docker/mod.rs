@@ -4,10 +4,13 @@ mod faults;
 mod jobs;
 mod proxy;
 mod registry;
+mod restarts;
 mod waiting;
 mod workers;
 
 use opweave_testing::{Signal, User, signal, tool, until, variable};
+
+use crate::scenarios::keepers;
 
 fn image() -> String {
     variable("TEST_DOCKER_IMAGE")
@@ -55,19 +58,4 @@ fn kill_keeper(user: &User) {
     assert_eq!(found.len(), 1);
     signal(found[0], Signal::KILL);
     until("the keeper to go", || keepers(user).is_empty());
-}
-
-fn keepers(user: &User) -> Vec<u32> {
-    let own = format!("HOME={}\0", user.home().display());
-    let holds = |process: u32, file: &str, text: &str| {
-        let bytes = std::fs::read(format!("/proc/{process}/{file}")).unwrap_or_default();
-        String::from_utf8_lossy(&bytes).contains(text)
-    };
-    let processes = std::fs::read_dir("/proc").unwrap();
-    let processes = processes.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    processes
-        .filter(|&process| {
-            holds(process, "cmdline", "\0keeper\0") && holds(process, "environ", &own)
-        })
-        .collect()
 }

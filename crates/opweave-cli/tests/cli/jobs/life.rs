@@ -3,10 +3,13 @@
 use std::fs;
 use std::thread;
 
+use opweave::launch::LocalLauncher;
+use opweave::launch::conformance::Suite;
 use opweave_testing::{Ran, sorted, until};
 use serde_json::json;
 
 use super::user;
+use crate::scenarios;
 
 #[test]
 fn a_detached_job_can_be_looked_at_followed_waited_for_and_removed() {
@@ -17,7 +20,12 @@ fn a_detached_job_can_be_looked_at_followed_waited_for_and_removed() {
     );
     let mut expected = json!({"id": id, "name": "train", "queue": "local", "attempt": 1, "state": "running",
                               "reason": null, "exit_code": null, "failed_rank": null, "message": null});
-    assert_eq!(user.status("train"), expected);
+    let mut status = user.status("train");
+    let silence = status.as_object_mut().unwrap().remove("silent_seconds");
+    assert_eq!(
+        (status, silence.unwrap().is_u64()),
+        (expected.clone(), true)
+    );
     until("both lines", || {
         sorted(&user.opweave("logs train").stdout) == ["[0] early 0", "[1] early 1"]
     });
@@ -55,6 +63,30 @@ fn a_detached_job_keeps_its_retries_and_its_timeout() {
         user.opweave(&format!("logs {retried}")).stdout,
         "try 1\ntry 2\n"
     );
+}
+
+#[tokio::test]
+async fn detached_gangs_conform() {
+    let scratch = tempfile::tempdir().unwrap();
+    scenarios::conforms_with_a_keeper(Suite::new(LocalLauncher::new(), scratch.path())).await;
+}
+
+#[test]
+fn status_says_how_long_a_job_has_been_silent() {
+    let user = user();
+    let id = user.detach(
+        "",
+        "until [ -e go ]; do sleep 0.1; done; while sleep 0.1; do echo; done",
+    );
+    let silence = || user.status(&id)["silent_seconds"].as_u64().unwrap();
+    until("two silent seconds", || silence() >= 2);
+    assert!(
+        user.opweave(&["status", &id])
+            .success()
+            .contains("silent for")
+    );
+    user.write("go", "");
+    until("output", || silence() == 0);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The job commands, as a user runs them.
 
+mod code;
 mod killing;
 mod life;
 mod outcomes;

@@ -5,6 +5,7 @@ mod jobs;
 mod launching;
 mod partitions;
 mod resources;
+mod restarts;
 mod signals;
 
 use std::fs::{self, File};
@@ -65,6 +66,23 @@ fn squeue(cluster: &str, id: &str, format: &str) -> String {
         "squeue",
         &["-h", "--states=all", "--name", slug(id), "-o", format],
     )
+}
+
+/// Waits for something that needs the job to be requeued, less the two minutes for which Slurm then
+/// holds a job back.
+#[track_caller]
+fn hurry(cluster: &str, id: &str, what: &str, mut holds: impl FnMut() -> bool) {
+    until(what, || {
+        if let Some(number) = squeue(cluster, id, "%r %T %A").strip_prefix("BeginTime PENDING ") {
+            // A launch within a second or two of the last one's end is refused by the nodes.
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            let mut scontrol = Command::new(format!("{}/scontrol", variable(cluster)));
+            let _ = scontrol
+                .args(["update", "job", number, "StartTime=now"])
+                .output();
+        }
+        holds()
+    });
 }
 
 /// Keeps the user's jobs in a folder that the test can find.

@@ -4,7 +4,7 @@ use std::fs;
 
 use opweave_testing::{IDLE, User, sorted, until};
 
-use super::{MAIN, PLAIN, attached, job_folder, settings, slurm, squeue, user, wrap};
+use super::{MAIN, PLAIN, attached, hurry, job_folder, settings, slurm, squeue, user, wrap};
 
 /// Prints each signal, and ends once the file `go` is there.
 const LISTEN: &str = "trap 'echo USR1' USR1; trap 'echo USR2' USR2; echo ready
@@ -115,9 +115,12 @@ fn a_preempted_job_reads_preempted_and_is_retried(cluster: &str) {
         let script = format!("[ $OPWEAVE_ATTEMPT = 2 ] && exit; {script}");
         let id = user.detach(&format!("{JOB} --retries 1"), &script);
         user.await_ready(&id, 2);
-        let client = attached(&user, user.command(&["wait", &id]));
+        let mut client = attached(&user, user.command(&["wait", &id]));
         user.run("--queue grace-high --cpus 16", "true").success();
-        assert!(client.wait_with_output().unwrap().status.success());
+        hurry(cluster, &id, "the end", || {
+            client.try_wait().unwrap().is_some()
+        });
+        assert!(client.wait().unwrap().success());
         let said = fs::read_to_string(user.path("said")).unwrap();
         assert!(said.contains("attempt 2: Slurm preempted"), "{said}");
     }

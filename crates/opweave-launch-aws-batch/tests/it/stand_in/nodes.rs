@@ -26,6 +26,8 @@ pub(super) struct Runner {
     id: String,
     queue: String,
     attempts: u64,
+    /// Its `evaluateOnExit`.
+    rules: Value,
     multi_node: bool,
     /// Each node's container, and its overrides.
     nodes: Vec<(Value, Value)>,
@@ -67,6 +69,7 @@ impl Runner {
                 .unwrap()
                 .to_owned(),
             attempts: job["retryStrategy"]["attempts"].as_u64().unwrap_or(1),
+            rules: job["retryStrategy"]["evaluateOnExit"].clone(),
             multi_node,
             nodes,
         }
@@ -328,7 +331,8 @@ impl Runner {
     fn end(&self, id: &str, mut ending: Value, attempt: u64) {
         let (is_main, stopped) = (id == self.node_id(0), self.is_stopped());
         let succeeded = ending["container"]["exitCode"] == 0 && !stopped;
-        let retried = !succeeded && !stopped && is_main && attempt < self.attempts;
+        let retried =
+            !succeeded && !stopped && is_main && attempt < self.attempts && self.retries(&ending);
         ending["stoppedAt"] = now().into();
         ending["status"] = match (succeeded, retried) {
             (true, _) => "SUCCEEDED",
@@ -344,8 +348,36 @@ impl Runner {
         }
         let node = state.jobs.get_mut(id).unwrap();
         merge(node, ending);
-        let record = json!({"stoppedAt": node["stoppedAt"], "container": node["container"]});
+        let record = json!({"stoppedAt": node["stoppedAt"], "statusReason": node["statusReason"], "container": node["container"]});
         node["attempts"] = [items(&node["attempts"]), &[record]].concat().into();
+    }
+
+    /// The first rule that matches decides. Without one, Batch retries.
+    fn retries(&self, ending: &Value) -> bool {
+        let code = ending["container"]["exitCode"]
+            .as_i64()
+            .map(|it| it.to_string());
+        let facts = [
+            ("onExitCode", code.as_deref()),
+            ("onReason", ending["container"]["reason"].as_str()),
+            ("onStatusReason", ending["statusReason"].as_str()),
+        ];
+        let matches = |rule: &&Value| {
+            facts
+                .iter()
+                .all(|(key, fact)| match (rule[key].as_str(), fact) {
+                    (None, _) => true,
+                    (Some(pattern), Some(fact)) => match pattern.strip_suffix('*') {
+                        Some(start) => fact.starts_with(start),
+                        None => pattern == *fact,
+                    },
+                    (Some(_), None) => false,
+                })
+        };
+        items(&self.rules)
+            .iter()
+            .find(matches)
+            .is_none_or(|rule| rule["action"] == "RETRY")
     }
 
     fn set(&self, id: &str, fields: Value) {

@@ -91,6 +91,10 @@ pub(super) fn submission(
         (1..=10).contains(&attempts),
         "from 1 to 10 attempts are allowed",
     )?;
+    require(
+        items(&body["retryStrategy"]["evaluateOnExit"]).len() <= 5,
+        "up to 5 conditions are allowed",
+    )?;
     let seconds = body["timeout"]["attemptDurationSeconds"].as_u64();
     require(
         seconds.is_none_or(|s| s >= 60),

@@ -81,12 +81,12 @@ async fn a_pattern_picks_a_local_queue_where_kueue_is_installed() {
         queue("far-a", 8, 0),
         queue("far-b", 8, 8),
         webhooks(&world),
-        world.granting(2),
+        world.granting(3),
     ];
     world.apply(&objects.join("\n---\n")).await;
     let blind = until(async || listing(&world).await, Result::is_ok).await;
     assert!(blind.unwrap().warnings[0].contains("quotas are unknown"));
-    world.apply(&world.granting(3)).await;
+    world.apply(&world.granting(4)).await;
     let sees_all = |it: &Result<Listing>| it.as_ref().is_ok_and(|it| it.warnings.is_empty());
     let _ = until(async || listing(&world).await, sees_all).await;
 

@@ -26,8 +26,16 @@ impl Launchers {
         cancel: impl Future<Output = ()>,
     ) -> Result<JobHandle> {
         let (mut keeper, mut orders, state_dir) = self.spawn_keeper()?;
-        let job = Box::new(job.clone());
-        send(&mut orders, &Order::Launch { job, state_dir }).await?;
+        let (job, like) = (Box::new(job.clone()), self.like.clone());
+        send(
+            &mut orders,
+            &Order::Launch {
+                job,
+                state_dir,
+                like,
+            },
+        )
+        .await?;
 
         let mut launching = Box::pin(keeper.launched());
         let id = tokio::select! {
@@ -38,7 +46,7 @@ impl Launchers {
                 // The keeper may have been just too quick.
                 let handle = self.attach(&launching.await?).await?;
                 handle.terminate(Some(Duration::ZERO)).await?;
-                handle.remove().await?;
+                handle.remove_with_folder().await?;
                 keeper.ended().await;
                 return Err(Error::cancelled());
             }

@@ -25,6 +25,8 @@ enum Order {
     Launch {
         job: Box<JobSpec>,
         state_dir: Vec<u8>,
+        #[serde(default)]
+        like: Option<JobId>,
     },
     Detach,
     /// In the place of `Launch`.

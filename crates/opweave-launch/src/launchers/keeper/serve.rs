@@ -6,6 +6,7 @@ use std::io::{self, BufRead, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::pin::pin;
+use std::sync::atomic::Ordering;
 use std::sync::{OnceLock, mpsc};
 use std::thread;
 
@@ -51,16 +52,27 @@ impl Launchers {
     }
 
     async fn keep_job(
-        self,
+        mut self,
         reports: &mpsc::Sender<Option<Report>>,
         shutdown: impl Future<Output = ()>,
     ) -> Result<()> {
         let (mut orders, mut signals) = (read_orders()?, UserSignals::new()?);
         let (mut job, state_dir) = match orders.recv().await {
-            Some(Order::Launch { job, state_dir }) => (job, state_dir),
+            Some(Order::Launch {
+                job,
+                state_dir,
+                like,
+            }) => {
+                self.like = like;
+                (job, state_dir)
+            }
             Some(Order::Attach { id, state_dir }) => {
                 let launchers = self.state_dir(OsString::from_vec(state_dir));
                 let handle = launchers.attach(&id).await?;
+                handle.job.is_kept.store(true, Ordering::Release);
+                handle.job.drive();
+                // So that it has the lease before the client returns.
+                tokio::task::yield_now().await;
                 let _ = reports.send(Some(Report::Launched(id)));
                 return tokio::select! {
                     outcome = handle.wait() => outcome.map(drop),
