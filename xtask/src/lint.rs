@@ -21,10 +21,27 @@ pub(crate) fn run() -> Result<()> {
         .env("RUSTDOCFLAGS", "-D warnings")
         .run()?;
     // The scripts that run inside users' jobs.
-    command("shellcheck")
-        .args(files(&["crates/*/src/*.sh"])?)
-        .run()?;
+    let scripts = files(&["crates/*/src/*.sh"])?;
+    scripts.iter().try_for_each(|it| is_safe_with_traps(it))?;
+    command("shellcheck").args(scripts).run()?;
     lint_python(&workspace)
+}
+
+/// The top of opweave-backend's `shell` says why. Inside backquotes, no trap is set.
+fn is_safe_with_traps(script: &str) -> Result<()> {
+    let text = fs::read_to_string(root().join(script))?;
+    let code = text.lines().filter(|it| !it.trim_start().starts_with('#'));
+    let code = Vec::from_iter(code).join("\n").replace("$((", "");
+    ensure!(
+        !code.contains("return\n") && !code.contains("return;"),
+        "{script} must give each `return` a status"
+    );
+    let mut outside = code.split('`').step_by(2);
+    ensure!(
+        !outside.any(|part| part.contains("$(")),
+        "{script} must substitute commands with backquotes"
+    );
+    Ok(())
 }
 
 fn lint_python(workspace: &Workspace) -> Result<()> {

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154,SC2317,SC2015 # variables are set above, and traps call functions
+# shellcheck shell=bash disable=SC2006,SC2034,SC2154,SC2317,SC2015 # variables are set above, and traps call functions
 # This file is the batch script, each task, and the hooks that Slurm runs for them. They leave notes
 # in $ow_dir, which outlast Slurm's own memory of the job.
 set +eu
@@ -18,16 +18,16 @@ esac
 # With GraceTime, Slurm only signals the tasks, which may then end well. A job that was suspended
 # to make room has lost nothing.
 ow_note_preemption() {
-  ow_ask || return
+  ow_ask || return 1
   local at
-  at=$(ow_time_of PreemptTime)
-  ((at > $(ow_time_of SuspendTime) && at >= $(ow_time_of StartTime))) && ow_preempted=yes
+  at=`ow_time_of PreemptTime`
+  ((at > `ow_time_of SuspendTime` && at >= `ow_time_of StartTime`)) && ow_preempted=yes
   echo "$ow_preempted" >"$ow_now/preempted"
 }
 
 # ow_stop_tasks [GRACE]
 ow_stop_tasks() {
-  [[ $ow_stopping || ! $ow_srun ]] && return
+  [[ $ow_stopping || ! $ow_srun ]] && return 0
   ow_stopping=1
   [[ $1 ]] && ow_clock ow_alarm "$1" HUP
   ow_signal_tasks URG
@@ -43,16 +43,16 @@ ow_signal_workers() { echo "$1" >>"$ow_now/signals" && ow_signal_tasks CONT || o
 # job has on its node, and takes its own. Before 23.11 Slurm may then not name them, and their numbers
 # are known only where it does lock tasks out.
 ow_unbind() {
-  if [[ $(srun --version) =~ \ (1[0-9]|2[0-2]|23\.02)\. ]]; then
+  if [[ `srun --version` =~ \ (1[0-9]|2[0-2]|23\.02)\. ]]; then
     local locks='TaskPlugin += [^ ]*cgroup.*ConstrainDevices += yes'
-    [[ $CUDA_VISIBLE_DEVICES == 0* && $(scontrol show config) =~ $locks ]] || return
+    [[ $CUDA_VISIBLE_DEVICES == 0* && `scontrol show config` =~ $locks ]] || return 1
   fi
   echo --gpu-bind=none
 }
 
 # opweave has cancelled the job, and will say when the grace period is over. Or else it has failed.
 ow_on_urg() {
-  : <"$ow_dir" <"$ow_now"
+  : <"$ow_dir" && : <"$ow_now"
   if [[ -e $ow_dir/cancelled ]] && ow_blame stop; then ow_stop_tasks
   elif [[ -e $ow_now/cause ]]; then ow_stop_tasks "$ow_grace"
   fi
@@ -61,10 +61,10 @@ ow_on_urg() {
 # Slurm ends the job, and may kill this script before the workers have saved.
 ow_on_term() {
   ow_is_ending=1
-  [[ $ow_srun && ! $ow_has_left ]] || return
+  [[ $ow_srun && ! $ow_has_left ]] || return 1
   ow_blame term
   ow_note_preemption
-  ow_note_reason "$(ow_judge)" && ow_leave
+  ow_note_reason "`ow_judge`" && ow_leave
 }
 
 ow_try() {
@@ -78,7 +78,7 @@ ow_try() {
   [[ $ow_is_ending || -e $ow_now/cause ]] || ow_run_tasks
   # If Slurm does not say why it sent SIGTERM, the workers may not have finished.
   ow_note_preemption || ! ow_logged '\*\*\* STEP .* CANCELLED' || ow_blame term
-  [[ $ow_has_left ]] || ow_note_reason "$(ow_judge)"
+  [[ $ow_has_left ]] || ow_note_reason "`ow_judge`"
   echo "$ow_status" >"$ow_now/end"
 }
 

@@ -1,11 +1,11 @@
-# shellcheck shell=bash disable=SC2154,SC2034 # it shares variables with the rest of the script
+# shellcheck shell=bash disable=SC2006,SC2154,SC2034 # it shares variables with the rest of the script
 # Whether and where an attempt is followed by another. The rule is that of opweave-backend's `Restarts`,
 # and ow_retries and ow_requeue count what is left. Each restart has a folder of its own, $ow_now.
 
 ow_logged() { grep -qsE "$1" "$ow_dir/slurm.log"; }
 
 # Whether Slurm has put the job back in its queue by itself, or at a worker's request.
-ow_is_requeued() { (($(ow_time_of Restarts) > ${SLURM_RESTART_COUNT:-0})); }
+ow_is_requeued() { ((`ow_time_of Restarts` > ${SLURM_RESTART_COUNT:-0})); }
 
 # Prints why the attempt has ended, if that may lead to a restart.
 ow_judge() {
@@ -30,7 +30,7 @@ ow_judge() {
 # ow_note_reason REASON: sets ow_payer to what a restart would use up, or to nothing if there may be none.
 ow_note_reason() {
   ow_reason=$1 ow_payer=''
-  [[ $1 ]] && echo "$1" >"$ow_now/reason" || return
+  [[ $1 ]] && echo "$1" >"$ow_now/reason" || return 1
   case $1 in
     requeued | cut) ow_payer=free ;;
     preempted | lost | timeout | limit) ((ow_requeue > 0)) && ow_payer=requeue ;;&
@@ -52,7 +52,7 @@ ow_resume() {
   [[ -e $ow_now/started ]] || return 0
   # Slurm has requeued the job, and the script had no time to note that, or had already ended.
   local reason
-  { read -r reason <"$ow_now/reason"; } 2>/dev/null || reason=$(ow_status=0 ow_judge)
+  { read -r reason <"$ow_now/reason"; } 2>/dev/null || reason=`ow_status=0 ow_judge`
   case $reason in
     '' | exit | memory | stall | timeout) [[ -e $ow_now/end ]] && reason=requeued || reason=${reason:-lost} ;;
   esac
@@ -69,9 +69,9 @@ ow_is_whole() {
     exit | memory | stall) [[ $ow_timeout ]] && ((${ow_timeout%.*} < least)) && least=${ow_timeout%.*} ;;
     *) return 1 ;;
   esac
-  (($(ow_time_of EndTime) == 0 || $(ow_time_left) > least)) || return
+  ((`ow_time_of EndTime` == 0 || `ow_time_left` > least)) || return 1
   for name in ${!SLURM_JOB_NODELIST*}; do
-    [[ $(scontrol show node "${!name}") =~ State=[A-Z_+]*(DOWN|DRAIN|FAIL|NOT_RESPONDING|\*) ]] && return 1
+    [[ `scontrol show node "${!name}"` =~ State=[A-Z_+]*(DOWN|DRAIN|FAIL|NOT_RESPONDING|\*) ]] && return 1
   done
   return 0
 }
@@ -82,12 +82,12 @@ ow_leave() {
   ow_has_left=1
   if [[ ! $ow_payer ]]; then
     ow_is_requeued && scancel --quiet "$ow_job"
-    return
+    return 0
   fi
   for try in 1 2 3; do
     if ow_is_requeued || (trap '' TERM USR1 USR2; scontrol requeue "$ow_job"); then
       ow_book
-      return
+      return 0
     fi
     sleep $try
     ow_ask

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154,SC2034 # it shares variables with the rest of the script
+# shellcheck shell=bash disable=SC2006,SC2154,SC2034 # it shares variables with the rest of the script
 # What runs in each task, which is one replica. It leaves notes in $ow_now, as the batch script does.
 
 # Only the first cause is kept: what follows is its fallout.
@@ -20,10 +20,10 @@ ow_meet() {
   if ((SLURM_PROCID == 0)); then
     for ((try = 0; try < 100; try++)); do
       port=$((20000 + (ow_job + ow_attempt - 1 + try * 997) % 6000 * 2))
-      used=$(printf '%04X|%04X' $port $((port + 1)))
+      used=`printf '%04X|%04X' $port $((port + 1))`
       grep -qsE "^ *[0-9]+: [0-9A-F]+:($used) " /proc/net/tcp /proc/net/tcp6 || break
     done
-    [[ $(scontrol show node "$SLURMD_NODENAME") =~ NodeAddr=([^ ]+) ]] && host=${BASH_REMATCH[1]}
+    [[ `scontrol show node "$SLURMD_NODENAME"` =~ NodeAddr=([^ ]+) ]] && host=${BASH_REMATCH[1]}
     echo "${host:-$HOSTNAME} $port" >"$ow_now/master" || exit
   fi
   # Opening the folder makes an NFS client forget that a file was not there a moment ago.
@@ -39,7 +39,7 @@ ow_meet() {
 # Of the job's GPUs on this node, names only the $ow_gpus that are this task's.
 ow_take_gpus() {
   local IFS=, name all
-  [[ $CUDA_VISIBLE_DEVICES$SLURM_STEP_GPUS ]] || CUDA_VISIBLE_DEVICES=$(seq -s, 0 $((SLURM_GPUS_ON_NODE - 1)))
+  [[ $CUDA_VISIBLE_DEVICES$SLURM_STEP_GPUS ]] || CUDA_VISIBLE_DEVICES=`seq -s, 0 $((SLURM_GPUS_ON_NODE - 1))`
   for name in CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK; do
     read -ra all <<<"${!name}"
     ((${#all[@]} < (SLURM_LOCALID + 1) * ow_gpus)) ||
@@ -62,7 +62,7 @@ ow_pass_on() {
   mapfile -t -s "$ow_passed" names <"$ow_now/signals"
   ow_passed=$((ow_passed + ${#names[@]}))
   # shellcheck disable=SC2046 # a list of process ids
-  for name in "${names[@]}"; do kill -s "$name" $(ow_pids); done
+  for name in "${names[@]}"; do kill -s "$name" `ow_pids`; done
 } 2>/dev/null
 
 ow_task() {
@@ -71,7 +71,7 @@ ow_task() {
   ow_meet
   ((ow_gpus == 0)) || ow_take_gpus
   ow_exit=0 ow_scope=SLURM_JOB_ID=$SLURM_JOB_ID
-  ow_tmp=$(mktemp -d "/dev/shm/$(ow_tmp_name)XXXXXX" 2>/dev/null || mktemp -d "/tmp/$(ow_tmp_name)XXXXXX") || exit
+  ow_tmp=`mktemp -d "/dev/shm/$(ow_tmp_name)XXXXXX" 2>/dev/null || mktemp -d "/tmp/$(ow_tmp_name)XXXXXX"` || exit
   ow_passed=0
   trap ow_pass_on CONT
   ow_run
@@ -82,13 +82,13 @@ ow_task() {
 ow_tmp_name() { echo ".opweave-$ow_job-$SLURM_PROCID-"; }
 
 # Slurm also runs this after a task that was killed.
-ow_clear_up() { rm -rf {/dev/shm,/tmp}/"$(ow_tmp_name)"*; }
+ow_clear_up() { rm -rf {/dev/shm,/tmp}/"`ow_tmp_name`"*; }
 
 # A worker's own srun runs this before it starts anything. Each worker would start every task anew,
 # and srun would kill those tasks on SIGTERM, with no time to save.
 ow_refuse_srun() {
   [[ $SLURM_JOB_ID == "$ow_task_job" ]] || return 0
-  grep -qzE '^(--overl|--external-l|SLURM_OVERLAP=)' /proc/$PPID/{cmdline,environ} && return
+  grep -qzE '^(--overl|--external-l|SLURM_OVERLAP=)' /proc/$PPID/{cmdline,environ} && return 0
   echo "2 it called \`srun\`, but already runs as a task of the Slurm job: leave \`srun\` out" >"$OPWEAVE_RESULT_FILE"
   ow_kind=exit ow_rank=$RANK ow_status=2 ow_code=2
   ow_failed

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154,SC2034 # it shares variables with the start-up program
+# shellcheck shell=sh disable=SC2006,SC2154,SC2034 # it shares variables with the start-up program
 # The start-up program in a container, where the workers share one log and one result file.
 # The script that uses this defines `ow_worker` and `ow_failed`, calls `ow_contain ARG...`, and exits
 # with `ow_exit`. `watch.sh` may follow this file.
@@ -22,7 +22,7 @@ ow_tag() {
 ow_start() {
   ow_file=$ow_tmp/$RANK
   [ -z "$ow_report" ] || export OPWEAVE_RESULT_FILE="$ow_file.result"
-  [ "$ow_workers$ow_copy" != 1 ] || { ow_detach "$@"; return; }
+  [ "$ow_workers$ow_copy" != 1 ] || { ow_detach "$@"; return 0; }
   mkfifo "$ow_file.out" "$ow_file.err"
   ${ow_copy:-ow_tag} "$RANK" <"$ow_file.out" &
   ow_taggers="$ow_taggers $!"
@@ -52,14 +52,14 @@ ow_note() {
   [ -z "$ow_noted" ] || return 0
   ow_noted="opweave: rank $ow_rank ended with $ow_status at $ow_time"
   [ -z "$ow_report" ] ||
-    printf '%s\n%s' "$ow_noted" "$(head -c 3000 "$ow_tmp/$ow_rank.result")" >"$ow_report"
+    printf '%s\n%s' "$ow_noted" "`head -c 3000 "$ow_tmp/$ow_rank.result"`" >"$ow_report"
 } 2>/dev/null
 
 ow_contain() {
   ow_report=$OPWEAVE_RESULT_FILE ow_noted='' ow_taggers='' ow_newline='
 '
   # With a dot, since scripts clear /dev/shm with a star.
-  ow_tmp=$({ command -v mkfifo >&2 && { mktemp -d /dev/shm/.opweave-XXXXXX || mktemp -d; }; } 2>/dev/null) || {
+  ow_tmp=`{ command -v mkfifo >&2 && { mktemp -d /dev/shm/.opweave-XXXXXX || mktemp -d; }; } 2>/dev/null` || {
     [ "$ow_workers$ow_copy" != 1 ] || { ow_place 0 && ow_worker "$@"; }
     echo 'opweave: this job needs mktemp and mkfifo in the image, and a /dev/shm to write in' >&2
     exit 127

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2046,SC2086,SC2013,SC2015,SC2154 # lists of ids are split, and a script sets ow_mark
+# shellcheck shell=sh disable=SC2006,SC2046,SC2086,SC2013,SC2015,SC2154 # lists of ids are split, and a script sets ow_mark
 # Stops workers and all that they have started, in stages, so that a save is not broken.
 #
 # Each process gets one SIGTERM, once its parent has gone. A shell cannot pass a signal on to the
@@ -10,7 +10,7 @@
 
 # ow_stat PID: fails if it has ended. Sets ow_parent, and ow_ignored to the signals that it ignores.
 ow_stat() {
-  read -r ow_line <"/proc/$1/stat" || return
+  read -r ow_line <"/proc/$1/stat" || return 1
   set -- ${ow_line##*) }
   ow_parent=$2 ow_ignored=${31}
   [ "$1" != Z ]
@@ -22,12 +22,12 @@ ow_has() {
 }
 
 ow_is_shell() {
-  case $(readlink "/proc/$1/exe") in */sh | */[akz]sh | */[bd]ash | */busybox) ;; *) false ;; esac
+  case `readlink "/proc/$1/exe"` in */sh | */[akz]sh | */[bd]ash | */busybox) ;; *) false ;; esac
 }
 
 # ow_grep PATTERN FILE: prints the processes whose file in /proc matches.
 ow_grep() {
-  for ow_file in $(grep -lsE "$1" /proc/[0-9]*/"$2"); do
+  for ow_file in `grep -lsE "$1" /proc/[0-9]*/"$2"`; do
     ow_file=${ow_file%/*}
     printf '%s ' "${ow_file##*/}"
   done
@@ -37,12 +37,12 @@ ow_grep() {
 ow_family() {
   while [ $# != 0 ]; do
     printf '%s ' "$@"
-    set -- $(ow_grep "^PPid:.($(printf '%s|' "$@")x)\$" status)
+    set -- `ow_grep "^PPid:.($(printf '%s|' "$@")x)\\$" status`
   done
 }
 
 ow_marked() {
-  for ow_pid in $(ow_grep "$ow_mark" environ); do
+  for ow_pid in `ow_grep "$ow_mark" environ`; do
     ! grep -qsw "${ow_scope:-$ow_mark}" /proc/$ow_pid/environ || printf '%s ' $ow_pid
   done
 }
@@ -69,12 +69,12 @@ ow_end() {
   trap '' HUP INT QUIT TERM USR1 USR2
   ow_timer='' ow_told=''
   [ -z "$1" ] || { sleep "$1" & ow_timer=$!; }
-  ow_left=$(ow_family $(ow_pids))
+  ow_left=`ow_family $(ow_pids)`
   # Those that had left their parents, or were started since, come last.
-  while [ -n "$ow_left" ] || ow_left=$(ow_family $(ow_marked)) && [ -n "$ow_left" ]; do
+  while [ -n "$ow_left" ] || ow_left=`ow_family $(ow_marked)` && [ -n "$ow_left" ]; do
     if [ -n "$ow_timer" ] && ! ow_stat $ow_timer; then
-      kill -9 $(ow_family $ow_left $(ow_marked))
-      return
+      kill -9 `ow_family $ow_left $(ow_marked)`
+      return 0
     fi
     ow_was=$ow_left ow_left=''
     for ow_pid in $ow_was; do

@@ -2,6 +2,10 @@
 //!
 //! The start-up program is a set of functions for any POSIX shell, in three layers. The top of each
 //! file says how to use it.
+//!
+//! The scripts substitute commands with backquotes. If a signal comes just as bash 5.2 parses a
+//! `$(...)`, it loses the trap and drops the command that it was running. Each `return` has a status,
+//! since under a trap a bare one gives that of the command before the trap.
 
 mod report;
 

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154,SC2046 # a backend's script sets some of the variables
+# shellcheck shell=sh disable=SC2006,SC2154,SC2046 # a backend's script sets some of the variables
 # The start-up program of one replica: it starts the workers, passes signals on, stops the rest when
 # one fails, and learns which that was. It needs a POSIX shell, grep and a few of the core utilities.
 #
@@ -49,15 +49,15 @@ ow_mind() {
   )
   ow_status=$? ow_code=$?
   : >"$ow_tmp/pid$RANK"
-  ow_time=$(date +%s.%N)
+  ow_time=`date +%s.%N`
   # busybox gives only whole seconds.
   case $ow_time in *[N.])
     read -r ow_time _ </proc/uptime
-    ow_time=$(($(grep btime /proc/stat | tr -dc 0-9) + ${ow_time%.*})).${ow_time#*.}
+    ow_time=$((`grep btime /proc/stat | tr -dc 0-9` + ${ow_time%.*})).${ow_time#*.}
     ;;
   esac
   set -f
-  [ ! -f "$OPWEAVE_RESULT_FILE" ] || for ow_word in $(tr -d '\r\357\273\277' <"$OPWEAVE_RESULT_FILE"); do
+  [ ! -f "$OPWEAVE_RESULT_FILE" ] || for ow_word in `tr -d '\r\357\273\277' <"$OPWEAVE_RESULT_FILE"`; do
     [ "$ow_word" -eq 0 ]
     case $? in 0) ow_code=0 ;; 1) ow_code=$ow_word ;; esac
     break
@@ -112,7 +112,7 @@ ow_run() {
   trap ow_look WINCH
   for ow_signal in HUP INT QUIT USR1 USR2; do
     # shellcheck disable=SC2064 # each trap has its own signal
-    trap "{ kill -s $ow_signal \$(ow_pids); } 2>/dev/null" "$ow_signal"
+    trap "{ kill -s $ow_signal \`ow_pids\`; } 2>/dev/null" "$ow_signal"
   done
 
   # The pipe closes when the last minder has gone.

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154,SC2034,SC2317 # it shares names with the start-up program
+# shellcheck shell=sh disable=SC2006,SC2154,SC2034,SC2317 # it shares names with the start-up program
 # One node of a multi-node job. The lines before it set ow_perl and ow_python to the link's two
 # programs, and the ow_*_timeout variables to seconds.
 #
@@ -23,11 +23,11 @@ fi
 trap 'ow_cause=${ow_cause:-$ow_stopped}; kill $$' ALRM
 trap 'ow_is_blamed=1 ow_cause=${ow_cause:-$ow_stopped}; kill $$' XCPU
 trap 'ow_cause=${ow_cause:-127}; kill $$' XFSZ
-ow_link=$(
+ow_link=`
   exec 2>/dev/null
   trap '' HUP TERM USR1 USR2
   "$@" $$ "${OPWEAVE_NODE_PORT:-29498}" $((AWS_BATCH_JOB_NUM_NODES - 1)) "$ow_start_timeout" "$AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"
-)
+`
 if [ -z "$ow_link" ]; then
   [ "$PET_NODE_RANK" = 0 ] || exit "$ow_stopped"
   echo 'opweave: not all nodes connected within start_timeout; check the security group'

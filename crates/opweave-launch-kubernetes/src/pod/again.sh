@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154,SC2317,SC2034,SC2046,SC2086 # it shares names with the start-up program, and splits lists
+# shellcheck shell=sh disable=SC2005,SC2006,SC2154,SC2317,SC2034,SC2046,SC2086 # it shares names with the start-up program, and splits lists
 # Runs the workers of a gang that restarts with no client. A Job replaces single pods, so the pods
 # agree among themselves to all start together and all end together. The Job keeps the counts: it
 # counts exit code 220 against `retries`, and gives 222 and evictions a count of their own.
@@ -37,43 +37,43 @@ ow_may_restart() {
 }
 ow_may_restart || ow_quit 1 interrupted
 
-ow_link=$(mktemp -d /dev/shm/.opweave-XXXXXX 2>/dev/null || mktemp -d) || exit
-ow_id=$(tr -d - </proc/sys/kernel/random/uuid | cut -c -12)
+ow_link=`mktemp -d /dev/shm/.opweave-XXXXXX 2>/dev/null || mktemp -d` || exit
+ow_id=`tr -d - </proc/sys/kernel/random/uuid | cut -c -12`
 ow_show() { echo "$2" >"$ow_link/$1.new" && mv "$ow_link/$1.new" "$ow_link/$1"; }
 ow_say() {
   [ "$ow_phase" = timeout ] || ow_show own "$ow_id $ow_failures $ow_interruptions $1"
   [ "$ow_phase" = timeout ] || ow_phase=$1
 }
 
-ow_poll() { ow_lines=$({ cat "$ow_link/own"; ow_ask $ow_others; } | grep -E '^[0-9a-f]+( [0-9]+){2} [a-z]+$'); }
+ow_poll() { ow_lines=`{ cat "$ow_link/own"; ow_ask $ow_others; } | grep -E '^[0-9a-f]+( [0-9]+){2} [a-z]+$'`; }
 ow_count() { echo "$ow_lines" | grep -cE "$1"; }
-ow_any() { [ "$(ow_count "$1")" != 0 ]; }
+ow_any() { [ "`ow_count "$1"`" != 0 ]; }
 
 ow_lead() {
   set -- x $ow_others
   ow_size=$#
-  until ow_poll; [ "$(ow_count ' wait$')" = $ow_size ]; do sleep 1; done
-  ow_ids=$(echo $(echo "$ow_lines" | cut -d ' ' -f 1))
-  ow_known="^($(echo "$ow_ids" | tr ' ' '|')) "
+  until ow_poll; [ "`ow_count ' wait$'`" = $ow_size ]; do sleep 1; done
+  ow_ids=`echo $(echo "$ow_lines" | cut -d ' ' -f 1)`
+  ow_known="^(`echo "$ow_ids" | tr ' ' '|'`) "
   # A pod that was evicted while it waited is ahead of the others.
-  ow_counts=$(echo "$ow_lines" | while read -r _ ow_a ow_b _; do echo $(((ow_a + ow_b) * 1000000 + ow_b)) "$ow_a $ow_b"; done |
-    sort -n | tail -n 1 | cut -d ' ' -f 2-)
+  ow_counts=`echo "$ow_lines" | while read -r _ ow_a ow_b _; do echo $(((ow_a + ow_b) * 1000000 + ow_b)) "$ow_a $ow_b"; done |
+    sort -n | tail -n 1 | cut -d ' ' -f 2-`
   ow_verdict=run ow_doubts=0
   while ow_show verdict "$ow_verdict $ow_counts $ow_ids" && [ $ow_verdict = run ] && sleep 1; do
     ow_poll
     if ow_any ' timeout$'; then ow_verdict=timeout
-    elif ow_any ' term$' || [ "$(ow_count "$ow_known")" != "$(ow_count .)" ]; then ow_verdict=term
+    elif ow_any ' term$' || [ "`ow_count "$ow_known"`" != "`ow_count .`" ]; then ow_verdict=term
     elif ow_any ' fatal$'; then ow_verdict=fatal
     elif ow_any ' crash$'; then
       # Workers also fail because a peer has gone, which takes a moment to show.
       [ $ow_size != 1 ] && [ $((ow_doubts += 1)) -lt 3 ] && continue
-      [ "$(ow_count .)" = $ow_size ] && ow_verdict=crash || ow_verdict=term
-    elif [ "$(ow_count ' done$')" = $ow_size ]; then ow_verdict='done'
+      [ "`ow_count .`" = $ow_size ] && ow_verdict=crash || ow_verdict=term
+    elif [ "`ow_count ' done$'`" = $ow_size ]; then ow_verdict='done'
     fi
   done
   # It stays for the others to hear. A success is the one verdict that they cannot do without.
   [ $ow_verdict = 'done' ] && ow_doubts=120 || ow_doubts=4
-  while ow_poll; [ "$(ow_count "$ow_known")" -gt 1 ] && [ $((ow_doubts -= 1)) != 0 ]; do sleep 1; done
+  while ow_poll; [ "`ow_count "$ow_known"`" -gt 1 ] && [ $((ow_doubts -= 1)) != 0 ]; do sleep 1; done
 }
 
 ow_hear_leader() {
@@ -85,7 +85,7 @@ ow_follow() {
   ow_misses=0 ow_verdict=''
   while [ -z "$ow_verdict" ] && sleep 1; do
     read -r _ _ _ ow_phase <"$ow_link/own"
-    ow_line=$(ow_hear_leader)
+    ow_line=`ow_hear_leader`
     case $ow_phase:$ow_line in
       run: | done: | *:run*"$ow_id"*) ;;
       timeout:) ow_verdict=timeout ;;
@@ -112,7 +112,7 @@ if [ -z "$ow_leader" ]; then
   ow_leading=$! ow_shown=verdict
 fi
 [ -z "$ow_others" ] || ow_serve "$ow_link/$ow_shown" >/dev/null 2>&1 &
-until ow_line=$(ow_hear_leader) && ow_has "$ow_line" "$ow_id"; do
+until ow_line=`ow_hear_leader` && ow_has "$ow_line" "$ow_id"; do
   [ $((ow_waits += 1)) != 120 ] || echo 'opweave: still waiting to reach the other replicas on port 29498'
   sleep 0.5
 done
@@ -145,7 +145,7 @@ esac
 [ "$ow_verdict" != timeout ] || ow_words='timed out'
 # Only a pod whose own worker is to blame keeps its report.
 [ "$ow_words$ow_kind" = followedexit ] && [ "$ow_exit" != 0 ] && ow_words=''
-[ -z "$ow_words" ] || printf 'opweave: %s' "$ow_words" >"$OPWEAVE_RESULT_FILE"
+[ -z "$ow_words" ] || printf 'opweave: %s' "$ow_words" >"$ow_report"
 case $ow_verdict in
   fatal) ;;
   timeout) [ $ow_interruptions -gt "$ow_requeue" ] || exit $ow_again ;;

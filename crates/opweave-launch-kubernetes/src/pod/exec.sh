@@ -1,11 +1,11 @@
-# shellcheck shell=sh disable=SC2154,SC2086 # it shares variables with `FAMILY`, and splits lists of ids
+# shellcheck shell=sh disable=SC2006,SC2154,SC2086 # it shares variables with `FAMILY`, and splits lists of ids
 # What is run in a worker's container from outside. `ow_pre_stop` follows opweave-backend's `FAMILY`.
 
 # Sets ow_main to the container's own process, which is the oldest in its cgroup.
 ow_find_main() {
-  ow_main='' ow_cgroup=$(cat /proc/$$/cgroup)
+  ow_main='' ow_cgroup=`cat /proc/$$/cgroup`
   for ow_dir in /proc/[0-9]*; do
-    [ "$(cat $ow_dir/cgroup)" = "$ow_cgroup" ] || continue
+    [ "`cat $ow_dir/cgroup`" = "$ow_cgroup" ] || continue
     read -r ow_line <$ow_dir/stat || continue
     set -- ${ow_line##*) }
     [ -z "$ow_main" ] || [ "${20}" -lt "$ow_born" ] || continue
@@ -22,7 +22,7 @@ ow_pre_stop() {
   ow_traps=$((ow_caught & 16384)) ow_roots=''
   [ $ow_traps = 0 ] || ow_is_shell $ow_main || return 0
   kill -s STOP $ow_main
-  for ow_child in $(ow_grep "^PPid:.$ow_main\$" status); do
+  for ow_child in `ow_grep "^PPid:.$ow_main\\$" status`; do
     ow_stat $ow_child && [ $((ow_traps && ow_ignored & 2)) = 0 ] && ow_roots="$ow_roots $ow_child"
   done
   ow_end ''

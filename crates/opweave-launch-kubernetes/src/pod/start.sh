@@ -5,11 +5,12 @@
 #   ow_workdir     is the folder to start in, if the job brings its code
 # What it leaves in the result file is read by `state/end.rs`.
 
+ow_report=$OPWEAVE_RESULT_FILE
 ow_worker() { exec "$@"; }
 
 # ow_quit CODE WORDS
 ow_quit() {
-  printf 'opweave: %s' "$2" >"$OPWEAVE_RESULT_FILE"
+  printf 'opweave: %s' "$2" >"$ow_report"
   exit "$1"
 }
 
@@ -21,7 +22,7 @@ ow_fetch() {
   elif command -v python3 >/dev/null; then
     python3 -Ic 'import os,shutil,sys,urllib.request as r;shutil.copyfileobj(r.urlopen(os.environ["OPWEAVE_CODE_URL"],timeout=60),sys.stdout.buffer)'
   else
-    wget -qO- -T 60 "$OPWEAVE_CODE_URL"
+    wget -qO- "$OPWEAVE_CODE_URL"
   fi
 }
 

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use opweave_backend::support::{pruned, role_fault};
-use opweave_backend::{Attempt, Error, Launch, Restarts, Result, TOKEN_VAR};
+use opweave_backend::{Attempt, Error, Launch, Restarts, Result};
 use opweave_bucket::Claim;
 use opweave_job::{JobSpec, Replica, Role};
 use serde::{Deserialize, Serialize};
@@ -165,7 +165,6 @@ impl<'a> Manifests<'a> {
         let roles = 0..self.attempt.job().roles.len();
         let values = roles.flat_map(|role_index| launch.secret_env(role_index));
         let data: BTreeMap<_, _> = values
-            .filter(|(name, _)| name != TOKEN_VAR || !self.makes_token())
             .chain(
                 self.code_url
                     .clone()
@@ -173,6 +172,8 @@ impl<'a> Manifests<'a> {
             )
             .map(|(name, value)| (secret_key(&name), value))
             .collect();
+        // Beside others the token stays, since a node may keep this Secret for a launch with no shell.
+        let is_needed = data.len() > usize::from(self.makes_token());
         let secret = json!({
             "apiVersion": "v1",
             "kind": "Secret",
@@ -180,7 +181,7 @@ impl<'a> Manifests<'a> {
             "immutable": true,
             "stringData": data,
         });
-        (!data.is_empty()).then_some(secret)
+        is_needed.then_some(secret)
     }
 
     fn job(&self, group: &Group<'_>) -> Result<Value> {

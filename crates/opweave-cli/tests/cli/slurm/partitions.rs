@@ -81,10 +81,8 @@ fn a_job_goes_to_the_free_partition_and_leaves_one_where_it_waits() {
     );
 
     user.opweave(&["cancel", &blockers[1]]).success();
-    let waited = user.opweave(&["wait", &id]);
-    assert!(
-        waited.code == 0 && waited.stderr.contains("moving from lane-1 to lane-2"),
-        "{waited:?}"
-    );
+    // The keeper moves it, with no client attached.
+    until("the end", || user.status(&id)["state"] == "succeeded");
+    assert_eq!(queue(&id), "lane-2");
     assert_eq!(user.logs(&id), "lane-2\n");
 }

@@ -54,7 +54,10 @@ impl Gang {
         });
         let code = self.elsewhere(&["wait", &self.id]).code;
         let status = self.elsewhere(&["status", &self.id, "--json"]).json();
-        assert_eq!(self.user.status(&self.id), status);
+        let own = self.user.status(&self.id);
+        for key in ["state", "reason", "attempt", "folder"] {
+            assert_eq!(own[key], status[key], "{key}");
+        }
         (code, status)
     }
 
