@@ -94,7 +94,7 @@ open({:?}, 'wb').write(data); print(hashlib.sha256(data).hexdigest())",
     elsewhere.remove().await.unwrap();
     assert_eq!(objects("large"), "");
 
-    world.aws.state().denied.insert("SubmitJob");
+    world.aws.state().denied.insert("submitjob");
     world.refusal(spec.clone()).await;
     assert_eq!(objects("large"), "");
     let missing = keys["bucket"].as_str().unwrap().replace("large", "missing");

@@ -36,8 +36,9 @@ ow_stop_tasks() {
 ow_signal_tasks() { (trap '' USR1 USR2; scancel --quiet --signal="$1" "$ow_job"); }
 
 # Without cgroups, Slurm would also signal the workers' children, which would die of it. So the tasks
-# get a harmless signal, and read which one is meant.
-ow_signal_workers() { echo "$1" >>"$ow_now/signals" && ow_signal_tasks CONT || ow_signal_tasks "$1"; }
+# get a harmless signal, and read which one is meant. It cannot be SIGCONT: Slurm sends that just
+# before SIGTERM, and of two trapped signals that come at once, bash's `wait` loses one.
+ow_signal_workers() { echo "$1" >>"$ow_now/signals" && ow_signal_tasks "`kill -l WINCH`" || ow_signal_tasks "$1"; }
 
 # NCCL crashes where Slurm locks a task out of its neighbours' GPUs. So each task gets all that the
 # job has on its node, and takes its own. Before 23.11 Slurm may then not name them, and their numbers

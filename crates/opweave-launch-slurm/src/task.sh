@@ -72,8 +72,7 @@ ow_task() {
   ((ow_gpus == 0)) || ow_take_gpus
   ow_exit=0 ow_scope=SLURM_JOB_ID=$SLURM_JOB_ID
   ow_tmp=`mktemp -d "/dev/shm/$(ow_tmp_name)XXXXXX" 2>/dev/null || mktemp -d "/tmp/$(ow_tmp_name)XXXXXX"` || exit
-  ow_passed=0
-  trap ow_pass_on CONT
+  ow_passed=0 ow_on_winch=ow_pass_on
   ow_run
   ow_clear_up
   exit $ow_exit

@@ -6,6 +6,7 @@
 #   PET_NODE_RANK   to the replica's index, and the variables that `shell::role_vars` gives
 #   ow_tmp          to a new folder from `mktemp -d`, which it deletes at the end
 #   ow_kill_after   to the seconds from SIGTERM to SIGKILL, if nothing else sends that
+#   ow_on_winch     to a function that SIGWINCH is to call too, if it has one
 # and defines:
 #   ow_start ARG...   to run `ow_mind ARG...` beside the script, with the output where it belongs
 #   ow_worker ARG...  to exec the command
@@ -109,7 +110,7 @@ ow_run() {
   echo >"$ow_tmp/ends" && mkfifo "$ow_tmp/minders" || exit
   trap 'ow_stop stop "$ow_kill_after"' URG
   trap 'ow_stop term "$ow_kill_after"' TERM
-  trap ow_look WINCH
+  trap 'ow_look; $ow_on_winch' WINCH
   for ow_signal in HUP INT QUIT USR1 USR2; do
     # shellcheck disable=SC2064 # each trap has its own signal
     trap "{ kill -s $ow_signal \`ow_pids\`; } 2>/dev/null" "$ow_signal"

@@ -77,7 +77,8 @@ pub(super) fn of_pod(rank: u32, pod: &Pod, deleted_at: Option<Timestamp>) -> Opt
     if deleted_at.is_some() && !ended_before(deleted_at) {
         return Some(End::Deleted(fault(deleted(rank), deleted_at)));
     }
-    if message == Some(STOPPED) && pod::kill_at(pod).is_some() {
+    let never_ran = exit.is_none() && pod::is_finished(pod);
+    if (message == Some(STOPPED) || never_ran) && pod::kill_at(pod).is_some() {
         return Some(End::Stopped);
     }
     let failure = match exit {

@@ -96,6 +96,20 @@ fn a_pod_that_its_node_turns_away_never_started() {
 }
 
 #[test]
+fn a_pod_that_was_stopped_before_it_could_start_is_no_cause() {
+    let status =
+        json!({ "phase": "Failed", "reason": "DeadlineExceeded", "containerStatuses": null });
+    let metadata = json!({ "annotations": { "opweave/kill-at": time(15) } });
+    let late = pod(
+        0,
+        json!({}),
+        json!({ "status": status, "metadata": metadata }),
+    );
+    let seen = progress(job(json!({})), vec![late, exited(1, 5, 4, json!({}))], 6);
+    assert_eq!(cause(seen), (Reason::Exited, Some(1), true));
+}
+
+#[test]
 fn a_pod_on_a_dead_node_is_not_waited_for_for_ever() {
     let condition =
         json!({ "type": "DisruptionTarget", "status": "True", "reason": "DeletionByTaintManager" });
