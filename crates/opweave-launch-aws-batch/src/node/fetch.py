@@ -1,5 +1,5 @@
 # Unpacks the job's code in OPWEAVE_CODE, and prints the rest of the container's script.
-# OPWEAVE_FETCH holds the URL of the archive's folder in S3, its region, and the script's name there.
+# OPWEAVE_FETCH holds the URL of the archive's folder in S3, its region, and the script's name.
 #
 # It signs its calls as the job's role. A signed link would expire with the launcher's session, and
 # would show the code to anybody who may describe the job.
