@@ -12,7 +12,7 @@ use anyhow::Result;
 use crate::shell::{Run, command, root, timed};
 
 /// Their test image holds the training example, so they cannot start before that is built.
-const AFTER_THE_BUILD: [&str; 2] = ["docker", "kubernetes"];
+const AFTER_THE_BUILD: [&str; 3] = ["clusters", "docker", "kubernetes"];
 
 #[derive(clap::Args)]
 pub(crate) struct Servers {

@@ -102,13 +102,15 @@ fn has_suite(target: &Target, suite: &str) -> bool {
 ///
 /// Kubernetes misses its deadlines on a busy machine, so it has only Slurm beside it, whose tests
 /// mostly wait. Python's take longest, and the other suites fill the gaps that they leave.
-fn stages(suites: &[String]) -> [[Vec<&str>; 2]; 2] {
-    let mut stages: [[Vec<&str>; 2]; 2] = Default::default();
+fn stages(suites: &[String]) -> [[Vec<&str>; 2]; 3] {
+    let mut stages: [[Vec<&str>; 2]; 3] = Default::default();
     for suite in suites {
         let (stage, lane) = match tests_of(suite) {
             "kubernetes" => (0, 0),
             "slurm" => (0, 1),
             "python" => (1, 0),
+            // It shares its servers with three other suites.
+            "clusters" => (2, 0),
             _ => (1, 1),
         };
         stages[stage][lane].push(suite);

@@ -178,7 +178,7 @@ fn family(pid: u32) -> Vec<u32> {
         .collect()
 }
 
-fn children(parent: u32) -> Vec<u32> {
+pub(crate) fn children(parent: u32) -> Vec<u32> {
     let line = format!("\nPPid:\t{parent}\n");
     let is_child = |pid: &u32| {
         fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| status.contains(&line))

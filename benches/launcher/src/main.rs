@@ -13,11 +13,15 @@
 //!   `tar czf` of them and `tar xzf` into a new folder, since a local job's copy is unpacked too. Also
 //!   packing alone, as a dry run does it, beside `tar czf`. Half of the files are text and half are
 //!   random bytes. The median of 5 runs, and the highest peak of resident memory in them.
+//! - **sweep**: the whole command for 1,000 jobs of `true`, 8 at a time, divided by 1,000. Beside it
+//!   are as many tasks on a HyperQueue worker that is already up, and 48 on submitit's local
+//!   executor. The median of 3 runs. The keeper's peak resident memory is from runs of its own.
 //!
 //! An argument keeps the groups of rows whose names contain it.
 
 mod code;
 mod gang;
+mod sweep;
 
 use std::io::Read;
 use std::process::Stdio;
@@ -38,12 +42,13 @@ type Group = fn(&Report) -> Result<()>;
 fn main() -> Result<()> {
     let filter = std::env::args().nth(1).unwrap_or_default();
     let report = Report::new("Launching");
-    let groups: [(&str, Group); 5] = [
+    let groups: [(&str, Group); 6] = [
         ("start", start),
         ("memory", memory),
         ("stop", stop),
         ("output", output),
         ("code", code::measure),
+        ("sweep", sweep::measure),
     ];
     let mut chosen = groups
         .into_iter()

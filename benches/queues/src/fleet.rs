@@ -39,15 +39,18 @@ impl<'a> Fleet<'a> {
         }
     }
 
-    /// `started` is told each job that starts, and when.
+    /// The job waits in all of `queues` until it starts in one. `started` is told each job that starts,
+    /// and when.
     pub(crate) fn submit(
         &mut self,
         job: usize,
-        queue: usize,
+        queues: &[usize],
         started: &mut impl FnMut(usize, u64),
     ) {
-        self.waiting[queue].push_back(job);
-        self.waiting_vcpus[queue] += self.vcpus(job, queue);
+        for &queue in queues {
+            self.waiting[queue].push_back(job);
+            self.waiting_vcpus[queue] += self.vcpus(job, queue);
+        }
         self.dispatch(started);
     }
 
@@ -63,7 +66,7 @@ impl<'a> Fleet<'a> {
         future.horizon = self.now;
         let start = std::cell::Cell::new(None);
         let mut started = |other, time| start.set(start.get().or((other == job).then_some(time)));
-        future.submit(job, queue, &mut started);
+        future.submit(job, &[queue], &mut started);
         while start.get().is_none() && future.step(limit, &mut started) {}
         start.get()
     }
@@ -110,6 +113,7 @@ impl<'a> Fleet<'a> {
     }
 
     fn dispatch(&mut self, started: &mut impl FnMut(usize, u64)) {
+        let mut has_withdrawn = false;
         for place in 0..self.by_priority.len() {
             let queue = self.by_priority[place];
             while let Some(&index) = self.waiting[queue].front() {
@@ -117,13 +121,22 @@ impl<'a> Fleet<'a> {
                 let mut pools = self.workload.queues[queue].pools.iter().copied();
                 let open = |&pool: &usize| self.has_room(pool, job) && !self.is_out(pool);
                 let Some(pool) = pools.find(open) else { break };
-                self.waiting[queue].pop_front();
-                self.waiting_vcpus[queue] -= self.vcpus(index, queue);
+                for other in 0..self.waiting.len() {
+                    if let Ok(at) = self.waiting[other].binary_search(&index) {
+                        self.waiting[other].remove(at);
+                        self.waiting_vcpus[other] -= self.vcpus(index, other);
+                        has_withdrawn |= other != queue;
+                    }
+                }
                 self.free_hosts[pool] -= job.replicas;
                 let end = self.now + job.seconds;
                 self.running.push(Reverse((end, pool, job.replicas)));
                 started(index, self.now);
             }
+        }
+        // A copy that is gone may have held up a queue that has had its turn.
+        if has_withdrawn {
+            self.dispatch(started);
         }
     }
 
@@ -194,7 +207,7 @@ mod tests {
         for (index, job) in workload.jobs.iter().enumerate() {
             fleet.run_until(job.arrives, &mut started);
             foreseen.extend(fleet.foresee(index, 0, u64::MAX));
-            fleet.submit(index, 0, &mut started);
+            fleet.submit(index, &[0], &mut started);
         }
         assert!(fleet.snapshot()[0].blocked.is_some());
         fleet.run_until(u64::MAX, &mut started);

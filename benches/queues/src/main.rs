@@ -13,6 +13,9 @@
 //!   The all-knowing one also knows every job's length and when each present outage will end. It
 //!   plays the fleet forward for each queue and takes the earliest start, with ties settled as
 //!   `soonest` settles them. It does not know what will arrive later.
+//! - `everywhere` puts a copy in each queue that fits, and withdraws the others the moment one starts.
+//! - The mixed fleet has 56 more hosts without GPUs, in three environments, and a second stream of
+//!   jobs without GPUs that asks for the same share of those. Such a job fits every host.
 //! - Waits are pooled over ten seeds. `soonest` was tuned on other seeds, which `tuning` plays.
 //!
 //! **`speed`** is the median of 11 runs of the whole chain, account included, over random queues of

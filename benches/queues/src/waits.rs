@@ -10,7 +10,7 @@ use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
 
 use crate::fleet::Fleet;
-use crate::workload::{WARM_UP, Workload};
+use crate::workload::{Job, WARM_UP, Workload};
 
 const LOADS: [f64; 5] = [0.5, 0.7, 0.8, 0.9, 0.95];
 /// The targets are for loads from here up.
@@ -23,6 +23,8 @@ enum Chooser {
     FreeCapacity,
     Soonest,
     AllKnowing,
+    /// A copy goes to every queue that fits, and the first to start stays, as in MultiKueue.
+    Everywhere,
 }
 
 /// In minutes.
@@ -34,18 +36,21 @@ struct Waits {
 #[allow(clippy::print_stdout)]
 pub(crate) fn report(seeds: Range<u64>) -> Result<()> {
     println!("\n### Simulated wait in minutes: mean (95th percentile), seeds {seeds:?}\n");
-    println!("| Load | first match | random | free-capacity | soonest | all-knowing |");
-    println!("| --- | --- | --- | --- | --- | --- |");
+    println!(
+        "| Load | first match | random | free-capacity | soonest | all-knowing | everywhere |"
+    );
+    println!("| --- | --- | --- | --- | --- | --- | --- |");
     let mut high = Vec::new();
     for load in LOADS {
         let workloads: Vec<_> = seeds.clone().map(|s| Workload::new(s, load)).collect();
-        let under = |chooser| waits(&workloads, chooser);
+        let under = |chooser| waits(&workloads, chooser, |_| true);
         let row = [
             under(Chooser::FirstMatch)?,
             under(Chooser::Random)?,
             under(Chooser::FreeCapacity)?,
             under(Chooser::Soonest)?,
             under(Chooser::AllKnowing)?,
+            under(Chooser::Everywhere)?,
         ];
         let cells = row
             .each_ref()
@@ -55,8 +60,22 @@ pub(crate) fn report(seeds: Range<u64>) -> Result<()> {
             high.push((load, row.map(|waits| waits.mean)));
         }
     }
+    println!("\n### The same with GPU and CPU jobs together\n");
+    println!("| Load | GPU jobs: soonest | everywhere | CPU jobs: soonest | everywhere |");
+    println!("| --- | --- | --- | --- | --- |");
+    for load in LOADS {
+        let workloads: Vec<_> = seeds.clone().map(|s| Workload::mixed(s, load)).collect();
+        let mut cells = Vec::new();
+        for has_gpus in [true, false] {
+            for chooser in [Chooser::Soonest, Chooser::Everywhere] {
+                let waits = waits(&workloads, chooser, |job| (job.gpus > 0) == has_gpus)?;
+                cells.push(format!("{:.1} ({:.0})", waits.mean, waits.p95));
+            }
+        }
+        println!("| {:.0}% | {} |", load * 100.0, cells.join(" | "));
+    }
     let report = Report::new("`soonest` at high load");
-    for (load, [_, _, free, soonest, knowing]) in high {
+    for (load, [_, _, free, soonest, knowing, _]) in high {
         let measure = format!("Mean wait at {:.0}% load", load * 100.0);
         let (free, knowing) = (("free-capacity", free), ("all-knowing", knowing));
         report.beside(&measure, "min", soonest, free, Target::TimesFaster(2.0));
@@ -65,10 +84,15 @@ pub(crate) fn report(seeds: Range<u64>) -> Result<()> {
     Ok(())
 }
 
-fn waits(workloads: &[Workload], chooser: Chooser) -> Result<Waits> {
+fn waits(workloads: &[Workload], chooser: Chooser, counts: impl Fn(&Job) -> bool) -> Result<Waits> {
     let mut all = Vec::new();
     for workload in workloads {
-        all.extend(play(workload, chooser)?.into_iter().skip(WARM_UP));
+        let waits = workload
+            .jobs
+            .iter()
+            .zip(play(workload, chooser)?)
+            .skip(WARM_UP);
+        all.extend(waits.filter(|(job, _)| counts(job)).map(|(_, wait)| wait));
     }
     all.sort_unstable();
     Ok(Waits {
@@ -87,7 +111,7 @@ fn play(workload: &Workload, chooser: Chooser) -> Result<Vec<u64>> {
         fleet.run_until(job.arrives, &mut started);
         let need = job.need();
         let order = match chooser {
-            Chooser::FirstMatch | Chooser::Random => Order::Name,
+            Chooser::FirstMatch | Chooser::Random | Chooser::Everywhere => Order::Name,
             Chooser::FreeCapacity => Order::FreeCapacity,
             Chooser::Soonest | Chooser::AllKnowing => Order::Soonest(need.clone()),
         };
@@ -101,7 +125,11 @@ fn play(workload: &Workload, chooser: Chooser) -> Result<Vec<u64>> {
             Chooser::AllKnowing => earliest(&fleet, index, job.arrives, &ranked),
             _ => ranked.first().copied(),
         };
-        fleet.submit(index, queue.context("no queue fits")?, &mut started);
+        let queues = match chooser {
+            Chooser::Everywhere => &ranked[..],
+            _ => &[queue.context("no queue fits")?],
+        };
+        fleet.submit(index, queues, &mut started);
     }
     fleet.run_until(u64::MAX, &mut started);
     let waits: Option<_> = waits.into_iter().collect();

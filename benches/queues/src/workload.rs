@@ -23,6 +23,8 @@ const POOLS: [(u64, u64); 10] = [
     (8, 4),
     (4, 4),
 ];
+/// The hosts of each environment without GPUs, in a mixed fleet.
+const CPU_POOLS: [u64; 3] = [32, 16, 8];
 /// (replicas, share of the jobs).
 const SIZES: [(u64, f64); 5] = [(1, 0.5), (2, 0.2), (4, 0.15), (8, 0.1), (16, 0.05)];
 const MEDIAN_SECONDS: f64 = 3600.0;
@@ -85,6 +87,33 @@ impl Workload {
             queues,
             jobs,
         }
+    }
+
+    /// The same, with hosts without GPUs too, and jobs without GPUs that ask for `load` of those.
+    pub(crate) fn mixed(seed: u64, load: f64) -> Self {
+        let (mut all, rng) = (Self::new(seed, load), &mut ChaCha8Rng::seed_from_u64(!seed));
+        let end = all.jobs.last().map_or(0, |job| job.arrives);
+        let share =
+            CPU_POOLS.iter().sum::<u64>() as f64 / POOLS.iter().map(|it| it.0).sum::<u64>() as f64;
+        let more = jobs(rng, load * share)
+            .into_iter()
+            .take_while(|job| job.arrives <= end);
+        all.jobs.extend(more.map(|job| Job { gpus: 0, ..job }));
+        all.jobs.sort_by_key(|job| job.arrives);
+        for hosts in CPU_POOLS {
+            all.queues.push(Queue {
+                priority: 5,
+                pools: vec![all.pools.len()],
+            });
+            let host = InstanceType::new("c6i.16xlarge", 64, 125_829);
+            all.pools.push(Pool {
+                hosts,
+                host,
+                outages: outages(rng, end),
+            });
+        }
+        all.queues.shuffle(rng);
+        all
     }
 }
 

@@ -8,7 +8,7 @@ use opweave_select::JobQueue;
 use opweave_store::{Record, Store};
 use serde::de::DeserializeOwned;
 
-use crate::{Code, Placement, Restarts};
+use crate::{Code, Locator, Placement, Restarts};
 
 /// One go at running a job in one queue. It holds no secret.
 #[derive(Clone, Debug)]
@@ -18,6 +18,7 @@ pub struct Attempt {
     pub(crate) number: u32,
     restarts: Restarts,
     code: Option<Code>,
+    earlier: Vec<Locator>,
     name: String,
     queue: Option<JobQueue>,
     placement: Placement,
@@ -36,6 +37,7 @@ impl Attempt {
             origin: "/project".into(),
             restarts: Restarts::of(&job),
             code: None,
+            earlier: Vec::new(),
             job: Arc::new(job),
             number: 1,
             id,
@@ -65,6 +67,18 @@ impl Attempt {
     pub fn numbered(mut self, number: u32, restarts: Restarts) -> Self {
         (self.number, self.restarts) = (number, restarts);
         self
+    }
+
+    /// The same, but to start only once these launches have succeeded.
+    #[must_use]
+    pub fn after(mut self, earlier: Vec<Locator>) -> Self {
+        self.earlier = earlier;
+        self
+    }
+
+    /// The launches that it has to wait for. See [`Launcher::can_follow`](crate::Launcher::can_follow).
+    pub fn earlier(&self) -> &[Locator] {
+        &self.earlier
     }
 
     /// The restarts that are left, for a backend that makes them itself.

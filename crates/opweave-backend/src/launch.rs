@@ -18,6 +18,7 @@ pub struct Launch {
     client: Arc<dyn Client>,
     cancelled: watch::Receiver<bool>,
     is_detached: bool,
+    is_at_home: bool,
 }
 
 /// A line to the user, for what a [`Run`](crate::Run) has to say after the launch.
@@ -53,6 +54,7 @@ impl Launch {
             client,
             cancelled,
             is_detached: false,
+            is_at_home: true,
         }
     }
 
@@ -61,6 +63,19 @@ impl Launch {
     pub fn detached(mut self, is_detached: bool) -> Self {
         self.is_detached = is_detached;
         self
+    }
+
+    /// Sets [`Launch::is_at_home`].
+    #[must_use]
+    pub fn at_home(mut self, is_at_home: bool) -> Self {
+        self.is_at_home = is_at_home;
+        self
+    }
+
+    /// Whether this process has the environment that the job was submitted in. One that has only
+    /// attached to the job does not.
+    pub fn is_at_home(&self) -> bool {
+        self.is_at_home
     }
 
     /// Whether the client goes as soon as the launch returns. A backend refuses a job that it

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use opweave_job::{JobSpec, Settings, Status};
@@ -132,6 +132,12 @@ pub trait Launcher: Send + Sync + 'static {
         Ok(Placement::default())
     }
 
+    /// Whether it can itself keep `job` waiting until these launches of its own have succeeded, through
+    /// their restarts, and never start it otherwise. If so, they come back as [`Attempt::earlier`].
+    async fn can_follow(&self, _job: &JobSpec, _earlier: &[Locator]) -> bool {
+        false
+    }
+
     /// The request that [`Launcher::launch`] would make, in the backend's own notation, for a dry
     /// run to print. Pure, and so without secrets or the job token.
     fn render(&self, attempt: &Attempt) -> Result<String>;
@@ -225,6 +231,16 @@ pub trait Run: Send + Sync + 'static {
     /// That some output could not be kept and why, as of the last poll. It goes into the status.
     fn lost_output(&self) -> Option<String> {
         None
+    }
+
+    /// What the backend's own tools call it.
+    fn backend_id(&self) -> Option<String> {
+        None
+    }
+
+    /// When it first ran and when it ended, as far as the backend has said by the last poll.
+    fn times(&self) -> (Option<SystemTime>, Option<SystemTime>) {
+        (None, None)
     }
 
     /// The job's name, if the backend keeps it, for a job that was attached to by its id alone.

@@ -30,3 +30,9 @@ impl From<Locator> for opweave_store::Locator {
         locator.0
     }
 }
+
+impl From<opweave_store::Locator> for Locator {
+    fn from(stored: opweave_store::Locator) -> Self {
+        Self(stored)
+    }
+}

@@ -36,6 +36,8 @@ pub struct LogQuery {
     pub follow: bool,
     /// Only this attempt's, counted from 1.
     pub attempt: Option<u32>,
+    /// Of what has been written so far, only each worker's last lines. A backend is never asked this.
+    pub tail: Option<usize>,
 }
 
 impl LogChunk {
@@ -62,6 +64,13 @@ impl LogQuery {
     #[must_use]
     pub fn attempt(mut self, number: u32) -> Self {
         self.attempt = Some(number);
+        self
+    }
+
+    /// Begins with each worker's last `lines`.
+    #[must_use]
+    pub fn tail(mut self, lines: usize) -> Self {
+        self.tail = Some(lines);
         self
     }
 

@@ -131,6 +131,7 @@ pub fn need(job: &JobSpec) -> Need {
         .map(need_of_role)
         .reduce(Need::and)
         .unwrap_or_default()
+        .with_seconds(job.timeout.map_or(0, |it| it.as_secs_f64().ceil() as u64))
 }
 
 fn need_of_role(role: &Role) -> Need {

@@ -1,16 +1,19 @@
 //! Defaults for jobs, from the settings files.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use etcetera::base_strategy::{BaseStrategy, Xdg};
-use opweave_text::Source;
+use opweave_text::{Fault, Source, quoted};
 use serde::Deserialize;
 
-use crate::file::{MAX_FILE_BYTES, VERSION};
+use crate::defaults::{self, GpusOnly};
+use crate::file::{self, MAX_FILE_BYTES, VERSION};
+use crate::origin::Origin;
 use crate::units::optional_duration;
-use crate::{Error, JobSpec, Settings, project, torchx};
+use crate::{Error, JobSpec, Mount, Resources, Role, Settings, project, spec, torchx};
 
 const KEYS: &[&str] = &[
     "version",
@@ -22,6 +25,16 @@ const KEYS: &[&str] = &[
     "pending_timeout",
     "stall_timeout",
     "grace",
+    "order_by",
+    "keep_waiting",
+    "max_running",
+    "code",
+    "image",
+    "env",
+    "secret_env",
+    "resources",
+    "mounts",
+    "profile",
 ];
 
 /// The backends' keys that may hold a relative path.
@@ -42,7 +55,9 @@ struct Layer {
     #[serde(rename = "version")]
     #[cfg_attr(test, schemars(range(min = 1, max = VERSION)))]
     _version: Option<u32>,
-    /// The backend.
+    /// The backend, or several.
+    #[serde(deserialize_with = "crate::file::backends")]
+    #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Names>"))]
     on: Option<String>,
     /// A queue's name or pattern, for this file's backend if it names one.
     queue: Option<String>,
@@ -66,6 +81,27 @@ struct Layer {
     #[serde(with = "optional_duration")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
     grace: Option<Duration>,
+    /// What puts a queue first among those that match.
+    order_by: Option<String>,
+    /// Whether a job stays in the last queue that it can try.
+    keep_waiting: Option<bool>,
+    /// The most jobs of a sweep that are launched and have not ended.
+    max_running: Option<u32>,
+    /// A folder to ship.
+    code: Option<PathBuf>,
+    /// The container image of every role.
+    image: Option<String>,
+    /// Environment variables for every role.
+    env: BTreeMap<String, String>,
+    /// Names of variables that every role takes from the caller's environment.
+    secret_env: Vec<String>,
+    /// What each replica needs.
+    resources: Resources,
+    /// Storage that each replica sees.
+    mounts: Vec<Mount>,
+    /// Named sets of these same keys, for `--profile`.
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, Layer>"))]
+    profile: BTreeMap<String, Layer>,
     #[serde(flatten)]
     #[cfg_attr(test, schemars(skip))]
     settings: Settings,
@@ -87,10 +123,7 @@ impl Config {
         let mut config = Self::default();
         if let Some(path) = project::find()? {
             let mut layer = Layer::read(&read(&path)?)?;
-            // So that it means the same from every subfolder.
-            for (backend, key) in PATHS {
-                (layer.settings).anchor(backend, key, path.parent().unwrap_or(&path));
-            }
+            layer.anchor(&path);
             config.layers.push(layer);
         }
         let users = (user.iter()).map(|user| user.config_dir().join("opweave/opweave.toml"));
@@ -114,8 +147,8 @@ impl Config {
         Ok(config)
     }
 
-    /// Adds an `opweave.toml` below the layers so far. It has a job file's keys, less `name` and
-    /// `role`.
+    /// Adds an `opweave.toml` below the layers so far. It has defaults for a job file's keys, and for
+    /// those of every role.
     pub fn then_file(mut self, source: &Source) -> Result<Self, Error> {
         self.layers.push(Layer::read(source)?);
         Ok(self)
@@ -134,6 +167,24 @@ impl Config {
         Ok(self)
     }
 
+    /// Puts each file's `[profile.NAME]` above all the files.
+    pub fn profile(mut self, name: &str) -> Result<Self, Error> {
+        let profiles = || self.layers.iter().flat_map(|layer| &layer.profile);
+        let named = profiles().filter(|(known, _)| *known == name);
+        let chosen = Vec::from_iter(named.map(|(_, layer)| layer.clone()));
+        if chosen.is_empty() {
+            let names = Vec::from_iter(profiles().map(|(known, _)| known.as_str()));
+            let hint = match names.as_slice() {
+                [] => "a profile is a table `[profile.NAME]` in opweave.toml".to_owned(),
+                names => format!("the profiles are {}", names.join(", ")),
+            };
+            let fault = Fault::new(format_args!("there is no profile {}", quoted(name)));
+            return Err(Error(fault.with_hint(hint).suggest(name, names)));
+        }
+        self.layers.splice(0..0, chosen);
+        Ok(self)
+    }
+
     /// Fills in what `job` leaves out, apart from what depends on the backend, such as the queue.
     pub fn apply(&self, job: &mut JobSpec) {
         for layer in &self.layers {
@@ -147,7 +198,15 @@ impl Config {
             job.timeout = job.timeout.or(layer.timeout);
             job.pending_timeout = job.pending_timeout.or(layer.pending_timeout);
             job.grace = job.grace.or(layer.grace);
+            job.order_by = job.order_by.take().or(layer.order_by.clone());
+            job.keep_waiting = job.keep_waiting.or(layer.keep_waiting);
+            job.max_running = job.max_running.or(layer.max_running);
+            job.code = job.code.take().or(layer.code.clone());
             job.settings.fill_from(&layer.settings);
+        }
+        let is_local = job.on.as_deref() == Some("local");
+        for given in self.layers.iter().map(Layer::role) {
+            (job.roles.iter_mut()).for_each(|role| defaults::fill(role, &given, is_local));
         }
     }
 
@@ -167,7 +226,8 @@ impl Config {
     /// The queue's name or pattern for a job on `backend` that names none.
     pub fn queue(&self, backend: &str) -> Option<&str> {
         self.layers.iter().find_map(|layer| {
-            let is_for_backend = layer.on.as_deref().is_none_or(|on| on == backend);
+            let is_for_backend =
+                layer.on.is_none() || spec::backends(layer.on.as_deref()).contains(&backend);
             let general = layer.queue.as_deref().filter(|_| is_for_backend);
             layer.settings.queue(backend).or(general)
         })
@@ -189,8 +249,39 @@ impl Layer {
     fn read(source: &Source) -> Result<Self, Error> {
         source.check_version(VERSION)?;
         let mut layer: Self = source.parse_unquoted()?;
-        (layer.settings).read_from(source, layer.on.as_deref(), KEYS)?;
+        let (origin, written) = (Origin::of(source), GpusOnly::of(source));
+        (layer.settings).read_from(&origin, layer.on.as_deref(), KEYS)?;
+        written.note_in(&mut layer.resources);
+        for (name, profile) in &mut layer.profile {
+            let origin = origin.in_profile(name);
+            (profile.settings).read_from(&origin, profile.on.as_deref(), KEYS)?;
+            if !profile.profile.is_empty() {
+                let fault = Fault::new("a profile cannot have profiles").under("profile");
+                return Err(Origin::error(Some(&origin), fault));
+            }
+            (written.profile.get(name)).inspect(|it| it.note_in(&mut profile.resources));
+        }
         Ok(layer)
+    }
+
+    /// Has relative paths start from the folder of `file`, so that they mean the same in every subfolder.
+    fn anchor(&mut self, file: &Path) {
+        for (backend, key) in PATHS {
+            (self.settings).anchor(backend, key, file.parent().unwrap_or(file));
+        }
+        self.code = self.code.take().map(|code| file::beside(file, code));
+        self.profile.values_mut().for_each(|it| it.anchor(file));
+    }
+
+    fn role(&self) -> Role {
+        Role {
+            image: self.image.clone(),
+            env: self.env.clone(),
+            secret_env: self.secret_env.clone(),
+            resources: self.resources.clone(),
+            mounts: self.mounts.clone(),
+            ..Role::default()
+        }
     }
 }
 

@@ -8,7 +8,8 @@ use opweave_text::{Fault, Source, quoted};
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use crate::{Error, JobSpec, Role, validate};
+use crate::origin::Origin;
+use crate::{Error, JobSpec, Role, defaults, validate};
 
 /// The newest format of job and settings files.
 pub(crate) const VERSION: u32 = 1;
@@ -22,6 +23,11 @@ pub(crate) const KEYS: &[&str] = &[
     "name",
     "on",
     "queue",
+    "order_by",
+    "keep_waiting",
+    "after",
+    "max_running",
+    "sweep",
     "code",
     "retries",
     "requeue",
@@ -49,8 +55,10 @@ impl JobSpec {
         source.check_version(VERSION)?;
         let mut job: Self = source.parse_unquoted()?;
         (job.version, job.schema) = (None, None);
-        job.settings.read_from(source, job.on.as_deref(), KEYS)?;
+        job.settings
+            .read_from(&Origin::of(source), job.on.as_deref(), KEYS)?;
         validate::check_values(&job).map_err(|fault| source.error(fault))?;
+        defaults::note_gpus(source, &mut job);
         Ok(job)
     }
 }
@@ -90,6 +98,46 @@ pub(crate) fn command<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>
         "`command` is a list such as [\"python\", \"train.py\"], since there is no shell to split it",
         PhantomData,
     ))
+}
+
+/// One name, or a list of them.
+pub(crate) fn names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    input.deserialize_any(Names)
+}
+
+pub(crate) fn backends<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    let names = names(input)?;
+    Ok((!names.is_empty()).then(|| names.join(",")))
+}
+
+struct Names;
+
+impl<'de> Visitor<'de> for Names {
+    type Value = Vec<String>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("text or a list")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
+        Vec::deserialize(SeqAccessDeserializer::new(items))
+    }
+
+    fn visit_str<E: de::Error>(self, name: &str) -> Result<Self::Value, E> {
+        Ok(vec![name.to_owned()])
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Self::Value, E> {
+        Ok(vec![number.to_string()])
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Self::Value, E> {
+        Ok(vec![number.to_string()])
+    }
+
+    fn visit_unit<E: de::Error>(self) -> Result<Self::Value, E> {
+        Ok(Vec::new())
+    }
 }
 
 /// Reads a list, with a plain word for the common slip of giving text or a table in its place.

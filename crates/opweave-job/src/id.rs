@@ -41,7 +41,7 @@ impl JobId {
         })
     }
 
-    /// The backend that runs the job.
+    /// The backend that the job was first placed on.
     pub fn backend(&self) -> &str {
         &self.backend
     }
@@ -49,6 +49,11 @@ impl JobId {
     /// Where on its backend the job was first launched, if the backend has such places.
     pub fn scope(&self) -> Option<&str> {
         self.scope.as_deref()
+    }
+
+    /// The scope, unless the job has moved to `backend` from another.
+    pub fn scope_on(&self, backend: &str) -> Option<&str> {
+        self.scope().filter(|_| self.backend == backend)
     }
 
     /// The part after the last `/`.

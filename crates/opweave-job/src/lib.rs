@@ -13,6 +13,7 @@
 //! ```
 
 mod config;
+mod defaults;
 mod error;
 mod file;
 mod id;
@@ -22,6 +23,7 @@ mod role;
 mod settings;
 mod spec;
 mod status;
+mod sweep;
 mod torchx;
 mod units;
 mod validate;
@@ -37,6 +39,7 @@ pub use settings::Settings;
 pub use spec::DEFAULT_GRACE;
 pub use spec::{JobSpec, Replica};
 pub use status::{Reason, State, Status};
+pub use sweep::{Member, Sweep};
 pub use units::{Size, parse_duration};
 pub use validate::MAX_REPLICAS;
 pub use workers::Workers;

@@ -64,6 +64,30 @@ pub struct Resources {
     /// Other devices and how many of each, such as `neuron` or `efa`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub devices: BTreeMap<String, u32>,
+    #[serde(skip)]
+    pub(crate) has_gpus_given: Given,
+}
+
+/// Whether a value was written out, so that no default replaces it. It takes no part in equality.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Given(pub(crate) bool);
+
+impl PartialEq for Given {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Resources {
+    /// Sets the GPUs. Even 0 then beats what the settings files say.
+    pub fn set_gpus(&mut self, gpus: u32) {
+        (self.gpus, self.has_gpus_given) = (gpus, Given(true));
+    }
+
+    /// The GPUs, unless they are left to the settings files.
+    pub fn given_gpus(&self) -> Option<u32> {
+        (self.gpus > 0 || self.has_gpus_given.0).then_some(self.gpus)
+    }
 }
 
 /// Storage that a replica sees.
@@ -181,7 +205,7 @@ impl Role {
     /// Sets the GPUs of one replica.
     #[must_use]
     pub fn gpus(mut self, gpus: u32) -> Self {
-        self.resources.gpus = gpus;
+        self.resources.set_gpus(gpus);
         self
     }
 
@@ -204,6 +228,24 @@ impl Role {
     pub fn mount(mut self, mount: Mount) -> Self {
         self.mounts.push(mount);
         self
+    }
+}
+
+/// From `SOURCE:TARGET` or `SOURCE:TARGET:ro`. The source may hold colons.
+impl std::str::FromStr for Mount {
+    type Err = crate::Error;
+
+    fn from_str(text: &str) -> Result<Self, crate::Error> {
+        let paths = text.strip_suffix(":ro").or(text.strip_suffix(":rw"));
+        let parts = paths.unwrap_or(text).rsplit_once(':');
+        let (source, target) = parts.filter(|(_, it)| it.starts_with('/')).ok_or_else(|| {
+            crate::Error::new("write SOURCE:TARGET or SOURCE:TARGET:ro, with an absolute TARGET")
+        })?;
+        let read_only = text.ends_with(":ro");
+        Ok(Self {
+            read_only,
+            ..Self::new(source, target)
+        })
     }
 }
 

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::Path;
-use std::sync::Arc;
 
-use opweave_text::{Fault, Source, closest, from_table};
+use opweave_text::{Fault, Source, closest, from_table, quoted};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -47,6 +46,38 @@ impl Settings {
     pub fn set(&mut self, backend: &str, key: &str, value: impl Serialize) -> Result<(), Error> {
         let value = serde_json::to_value(value)
             .map_err(|error| Error::new(format_args!("[{backend}] `{key}`: {error}")))?;
+        self.insert(backend, key, value, None);
+        Ok(())
+    }
+
+    /// Takes `BACKEND.KEY=VALUE`, in which `KEY` may have dots of its own. The value is text, unless
+    /// it is a whole number, a boolean, or a list, a table or a string as TOML writes them.
+    pub fn assign(&mut self, setting: &str) -> Result<(), Error> {
+        let parts = setting.split_once('=');
+        let parts = parts.and_then(|(path, text)| Some((path.split_once('.')?, text)));
+        let Some(((backend, keys), text)) = parts else {
+            let error = Error::new(format_args!("{} is not BACKEND.KEY=VALUE", quoted(setting)));
+            return Err(error.with_hint("for example, slurm.account=lab"));
+        };
+        let (key, inner) = keys.split_once('.').unwrap_or((keys, ""));
+        let mut value = match serde_json::from_str::<Value>(text) {
+            _ if text.starts_with(['[', '{', '"']) => {
+                let source =
+                    Source::from_bytes(format!("{backend}.{keys}"), format!("value = {text}"))?;
+                source
+                    .parse::<Map<String, Value>>()?
+                    .remove("value")
+                    .unwrap_or_default()
+            }
+            Ok(plain) if key != QUEUE && (plain.is_boolean() || plain.is_i64()) => plain,
+            _ => text.into(),
+        };
+        if !inner.is_empty() {
+            let table = self.value(backend, key).and_then(Value::as_object);
+            let mut table = table.cloned().unwrap_or_default();
+            table.insert(inner.to_owned(), value);
+            value = table.into();
+        }
         self.insert(backend, key, value, None);
         Ok(())
     }
@@ -94,11 +125,11 @@ impl Settings {
     /// here, so one that is not a table is a slip for one of `keys`.
     pub(crate) fn read_from(
         &mut self,
-        source: &Source,
+        origin: &Origin,
         on: Option<&str>,
         keys: &[&str],
     ) -> Result<(), Error> {
-        let origin = Origin::File(Arc::new(source.clone()));
+        let error = |fault| Origin::error(Some(origin), fault);
         self.on = on.map(|backend| (backend.to_owned(), origin.clone()));
         for (name, value) in &mut self.tables {
             // YAML reads a table with every line commented out as null.
@@ -107,12 +138,12 @@ impl Settings {
             }
             let Some(table) = value.as_object_mut() else {
                 let listed = format!("the keys are {}", keys.join(", "));
-                return Err(source.error(file::unknown_key(name, keys, listed)).into());
+                return Err(error(file::unknown_key(name, keys, listed)));
             };
             if let Some(queue) = table.remove_entry(QUEUE) {
                 let text: BTreeMap<String, Option<String>> =
                     from_table(Map::from_iter([queue]), &[])
-                        .map_err(|fault| source.error(fault.under(name)))?;
+                        .map_err(|fault| error(fault.under(name)))?;
                 table.extend(text.into_iter().map(|(key, text)| (key, text.into())));
             }
             for key in table.keys().map(String::as_str).chain([""]) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::units::optional_duration;
-use crate::{Role, Settings};
+use crate::{Role, Settings, Sweep};
 
 /// The time from SIGTERM to SIGKILL for a job that sets no `grace`.
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(10);
@@ -30,12 +30,36 @@ pub struct JobSpec {
     /// Any text. By default, the name of the first role's program.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// The backend. By default, the first that accepts the job.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// The backend, or several with commas between them. By default, the first that accepts the job.
+    #[serde(
+        deserialize_with = "crate::file::backends",
+        skip_serializing_if = "Option::is_none"
+    )]
+    #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Names>"))]
     pub on: Option<String>,
     /// A queue's name, or a pattern with `*` and `?`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue: Option<String>,
+    /// What puts a queue first among those that match. By default, `soonest`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order_by: Option<String>,
+    /// Whether it stays in the last queue that it can try, past its `pending_timeout`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_waiting: Option<bool>,
+    /// Jobs that have to succeed first: ids, names or patterns.
+    #[serde(
+        deserialize_with = "crate::file::names",
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    #[cfg_attr(test, schemars(with = "opweave_schemas::Names"))]
+    pub after: Vec<String>,
+    /// The most jobs of its sweep that are launched and have not ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(range(min = 1)))]
+    pub max_running: Option<u32>,
+    /// Variables and their values. There is a job for each combination.
+    #[serde(skip_serializing_if = "Sweep::is_empty")]
+    pub sweep: Sweep,
     /// A folder to ship as it is at the launch. Workers start in their copy of it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub code: Option<PathBuf>,
@@ -113,7 +137,7 @@ impl JobSpec {
         self
     }
 
-    /// Sets the backend.
+    /// Sets the backend, or several with commas between them.
     #[must_use]
     pub fn on(mut self, backend: impl Into<String>) -> Self {
         self.on = Some(backend.into());
@@ -125,6 +149,39 @@ impl JobSpec {
     pub fn queue(mut self, pattern: impl Into<String>) -> Self {
         self.queue = Some(pattern.into());
         self
+    }
+
+    /// Sets what puts a queue first among those that match.
+    #[must_use]
+    pub fn order_by(mut self, order: impl Into<String>) -> Self {
+        self.order_by = Some(order.into());
+        self
+    }
+
+    /// Lets it stay in the last queue that it can try, past its `pending_timeout`.
+    #[must_use]
+    pub fn keep_waiting(mut self) -> Self {
+        self.keep_waiting = Some(true);
+        self
+    }
+
+    /// Adds a job that has to succeed first: an id, a name or a pattern.
+    #[must_use]
+    pub fn after(mut self, job: impl ToString) -> Self {
+        self.after.push(job.to_string());
+        self
+    }
+
+    /// Sets the most jobs of its sweep that are launched and have not ended.
+    #[must_use]
+    pub fn max_running(mut self, jobs: u32) -> Self {
+        self.max_running = Some(jobs);
+        self
+    }
+
+    /// The backends that `on` names.
+    pub fn backends(&self) -> Vec<&str> {
+        backends(self.on.as_deref())
     }
 
     /// Sets how many times the whole job is restarted after a failure.
@@ -230,4 +287,14 @@ impl JobSpec {
             })
         })
     }
+}
+
+pub(crate) fn backends(on: Option<&str>) -> Vec<&str> {
+    let mut names = Vec::new();
+    for name in on.into_iter().flat_map(|on| on.split(',')).map(str::trim) {
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    names
 }

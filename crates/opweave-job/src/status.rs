@@ -142,6 +142,19 @@ impl State {
     }
 }
 
+/// From the word that it prints as.
+impl std::str::FromStr for State {
+    type Err = crate::Error;
+
+    fn from_str(word: &str) -> Result<Self, crate::Error> {
+        serde_json::from_value(word.to_lowercase().into()).map_err(|_| {
+            crate::Error::new(
+                "the states are queued, starting, running, succeeded, failed and cancelled",
+            )
+        })
+    }
+}
+
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)

@@ -116,7 +116,7 @@ impl Written {
 /// Longer than any job, and short enough to add to a clock without overflow.
 pub(crate) const MAX_DURATION: Duration = Duration::from_secs(36_525 * 86_400);
 
-/// Parses a time such as `90s`, `10m`, `1h 30m` or `2days`. A bare number is seconds.
+/// Parses a time such as `90s`, `10m`, `1h 30m`, `2days`, or Slurm's `2-12:00:00`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, Error> {
     let bad = |why: &str| Error::new(format_args!("{} is not a time: {why}", quoted(text)));
     let trimmed = text.trim();
@@ -126,6 +126,21 @@ pub fn parse_duration(text: &str) -> Result<Duration, Error> {
         return Err(bad("write `m` for minutes"));
     }
     let mut spelt = trimmed.to_lowercase();
+    if trimmed.contains(':') {
+        let (days, clock) = trimmed.split_once('-').unwrap_or(("0", trimmed));
+        let is_number = |part: &str| !part.is_empty() && part.bytes().all(|it| it.is_ascii_digit());
+        spelt = match Vec::from_iter([days].into_iter().chain(clock.split(':')))[..] {
+            [d, h, m, s] if [d, h, m, s].into_iter().all(is_number) => {
+                format!("{d}d {h}h {m}m {s}s")
+            }
+            // To Slurm, `12:30` is minutes and seconds.
+            _ => {
+                return Err(bad(
+                    "write hours, minutes and seconds, as in 12:00:00 or 2-12:00:00",
+                ));
+            }
+        };
+    }
     if spelt.chars().all(|c| c.is_ascii_digit() || c == '.') {
         spelt.push('s');
     }

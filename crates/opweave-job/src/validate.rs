@@ -43,14 +43,22 @@ impl JobSpec {
     #[doc(hidden)]
     pub fn check_backends(&self, backends: &[&str]) -> Result<(), Error> {
         self.settings.check_backends(backends)?;
-        let Some(unknown) = self.on.as_deref().filter(|on| !backends.contains(on)) else {
+        let Some(unknown) = self
+            .backends()
+            .into_iter()
+            .find(|on| !backends.contains(on))
+        else {
             return Ok(());
         };
         let fault = Fault::new(format_args!("unknown backend {}", quoted(unknown)))
             .with_hint(format_args!("the backends are {}", backends.join(", ")))
             .suggest(unknown, backends.iter().copied());
         // A flag may have replaced the file's.
-        let written = self.settings.on.as_ref().filter(|(on, _)| on == unknown);
+        let written = self
+            .settings
+            .on
+            .as_ref()
+            .filter(|(on, _)| Some(on) == self.on.as_ref());
         let origin = written.map(|(_, origin)| origin);
         Err(Origin::error(origin, fault.under("on")))
     }
@@ -93,6 +101,15 @@ macro_rules! require {
 pub(crate) fn check_values(job: &JobSpec) -> Result<(), Fault> {
     for (key, text) in [("name", &job.name), ("on", &job.on), ("queue", &job.queue)] {
         text.iter().try_for_each(|text| check_name(key, text))?;
+    }
+    (job.after.iter()).try_for_each(|name| check_name("after", name))?;
+    let is_zero = job.max_running == Some(0);
+    require!(!is_zero, "max_running", "`max_running` must be at least 1");
+    job.sweep.check().map_err(|fault| fault.under("sweep"))?;
+    for key in job.sweep.keys() {
+        let is_secret = (job.roles.iter()).any(|role| role.secret_env.iter().any(|it| it == key));
+        let objection = is_secret.then_some("is in both `sweep` and `secret_env`");
+        check_variable(key, objection).map_err(|fault| fault.under(key).under("sweep"))?;
     }
     let limits = [
         ("timeout", job.timeout),

@@ -34,7 +34,7 @@ pub(crate) async fn attach(aws: &Aws, target: &Attach) -> Result<BatchRun> {
         ));
     }
     // Failover may have taken the job out of the region in its id.
-    let first = target.id().scope().map(str::to_owned);
+    let first = target.id().scope_on(BACKEND).map(str::to_owned);
     let names: Vec<_> = first.into_iter().chain(options.regions()).collect();
     let queue = target.job().and_then(|job| job.queue.as_deref());
     let queue = queue.or(target.settings().queue(BACKEND));

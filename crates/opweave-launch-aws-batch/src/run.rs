@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use aws_sdk_batch::types::{JobDetail, JobStatus};
 use futures::future::{join_all, try_join_all};
@@ -44,6 +44,8 @@ pub(crate) struct BatchRun {
     spot: Spot,
     /// As last seen: the number of its first attempt, and how those ended that Batch has restarted.
     history: Arc<Mutex<Option<History>>>,
+    /// As last seen: when it first ran, and when it ended.
+    times: Arc<Mutex<(Option<SystemTime>, Option<SystemTime>)>>,
     /// When it was first seen in its queue although it had been told to stop.
     withdrawn: Arc<OnceLock<Instant>>,
     /// By log stream, what was found there once that was final.
@@ -99,6 +101,7 @@ impl BatchRun {
             region,
             spot,
             history: Arc::default(),
+            times: Arc::default(),
             withdrawn: Arc::default(),
             reports: Arc::default(),
             name: None,
@@ -114,6 +117,9 @@ impl BatchRun {
             ..
         } = &self.spot;
         if let Some(job) = self.region.jobs.get(job_id.clone()).await? {
+            let starts = job.attempts().iter().filter_map(|it| it.started_at());
+            let started = starts.chain(job.started_at()).filter(|&at| at > 0).min();
+            *self.times.lock() = (started.map(time_of), job.stopped_at().map(time_of));
             let details = self.nodes(&job).await?;
             let has_own_codes = details.len() > 1 || restarts::has_asked(&job);
             let main = details.first().cloned().flatten();
@@ -284,6 +290,14 @@ impl Run for BatchRun {
         )
         .await?;
         Ok(())
+    }
+
+    fn backend_id(&self) -> Option<String> {
+        Some(self.spot.job_id.clone())
+    }
+
+    fn times(&self) -> (Option<SystemTime>, Option<SystemTime>) {
+        *self.times.lock()
     }
 
     fn job_name(&self) -> Option<String> {

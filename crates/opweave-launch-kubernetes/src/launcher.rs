@@ -83,7 +83,7 @@ impl KubernetesLauncher {
     /// Finds an attempt by its labels.
     async fn search(&self, wanted: &Attach, mut table: Table) -> Result<KubernetesRun> {
         let id = wanted.id();
-        table.namespace = id.scope().map(str::to_owned).or(table.namespace);
+        table.namespace = id.scope_on(BACKEND).map(str::to_owned).or(table.namespace);
         let (target, cluster) = self.connect(&table).await?;
         let selector = match wanted.job() {
             Some(_) => marks::of_launch(wanted.name()),

@@ -6,7 +6,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use opweave_backend::{Activity, Attempt, Error, Exit, Failure, Restarts, Result, Stream};
 use opweave_job::{JobId, MAX_REPLICAS, Reason};
@@ -183,6 +183,15 @@ impl Folder {
         let streams = |rank| [Stream::Stdout, Stream::Stderr].map(|it| self.output(rank, it));
         let files = (0..ranks.min(MAX_REPLICAS)).flat_map(streams);
         Activity::of_files(files.chain([self.0.join(STARTED)]), &self.0.join(PROGRESS))
+    }
+
+    /// When the script began, and when it ended the attempt that follows so many restarts.
+    pub(crate) fn times(&self, restarts: usize) -> (Option<SystemTime>, Option<SystemTime>) {
+        let written = |path: PathBuf| path.metadata().and_then(|it| it.modified()).ok();
+        (
+            written(self.0.join(STARTED)),
+            written(self.after(restarts).0.join(END)),
+        )
     }
 
     pub(crate) fn note_cancel(&self) -> io::Result<()> {

@@ -29,16 +29,14 @@ pub fn fuzz(text: &str) {
         let again = partitions::parse_time(&spelt).map(|time| time.as_secs());
         assert_eq!(again, u32::try_from(days).ok().map(|_| seconds));
     }
-    for count_gpus in [false, true] {
-        let mut queues = partitions::queues(text, count_gpus);
-        partitions::add_backlog(&mut queues, text);
-        assert!(queues.is_sorted_by(|one, next| one.name < next.name));
-        for environment in queues.iter().flat_map(|queue| &queue.environments) {
-            assert!(environment.used_vcpus <= environment.max_vcpus);
-            assert_eq!(environment.enabled, environment.max_vcpus > 0);
-        }
-        let (need, count) = (Need::new(2).with_gpus(1), queues.len());
-        let selection = choose(queues, "*", &need, Order::Soonest(need.clone()));
-        assert_eq!(selection.kept().len() + selection.dropped().len(), count);
+    let mut queues = partitions::queues(text);
+    partitions::add_backlog(&mut queues, text);
+    assert!(queues.is_sorted_by(|one, next| one.name < next.name));
+    for environment in queues.iter().flat_map(|queue| &queue.environments) {
+        assert!(environment.used_vcpus <= environment.max_vcpus);
+        assert_eq!(environment.enabled, environment.max_vcpus > 0);
     }
+    let (need, count) = (Need::new(2).with_gpus(1), queues.len());
+    let selection = choose(queues, "*", &need, Order::Soonest(need.clone()));
+    assert_eq!(selection.kept().len() + selection.dropped().len(), count);
 }

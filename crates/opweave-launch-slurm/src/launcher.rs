@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use opweave_backend::{
-    Attach, Attempt, Detached, Error, Launch, Launcher, Listing, Placement, QueueQuery, Result,
-    Run, async_trait,
+    Attach, Attempt, Detached, Error, Launch, Launcher, Listing, Locator, Placement, QueueQuery,
+    Result, Run, async_trait,
 };
 use opweave_job::{JobId, JobSpec, Settings, Status};
 use opweave_select::JobQueue;
@@ -100,13 +100,25 @@ impl Launcher for SlurmLauncher {
 
     async fn queues(&self, query: &QueueQuery) -> Result<Listing> {
         let (cluster, _) = self.open(&query.settings)?;
-        partitions::list(&cluster.commands, query.wants_gpus()).await
+        partitions::list(&cluster.commands).await
     }
 
     async fn place(&self, job: &JobSpec, queue: Option<&JobQueue>) -> Result<Placement> {
         let (cluster, options) = self.open(&job.settings)?;
         let partition = queue.map(|queue| queue.name.as_str());
         placement::place(&cluster.commands, job, &options, partition).await
+    }
+
+    async fn can_follow(&self, job: &JobSpec, earlier: &[Locator]) -> bool {
+        let Ok((cluster, options)) = self.open(&job.settings) else {
+            return false;
+        };
+        let here = cluster.name().await.ok();
+        let is_here = |it: &Locator| {
+            it.parse::<Place>()
+                .is_ok_and(|it| Some(&*it.cluster) == here)
+        };
+        options::given(&options.sbatch, "dependency").is_none() && earlier.iter().all(is_here)
     }
 
     fn render(&self, attempt: &Attempt) -> Result<String> {
@@ -119,7 +131,7 @@ impl Launcher for SlurmLauncher {
         let (cluster, options) = self.open(&attempt.job().settings)?;
         nesting::check_scripts(attempt)?;
         let kept = self.environment(attempt.id());
-        if attempt.name() == attempt.id().slug() {
+        if launch.is_at_home() {
             let _ = kept.set(Environment::here().without_secrets(attempt.job()));
         }
         let environment = kept.get().ok_or_else(|| {

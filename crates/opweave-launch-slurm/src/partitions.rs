@@ -11,7 +11,7 @@ use crate::commands::Commands;
 const NODES: [&str; 3] = [
     "--noheader",
     "--Node",
-    "--Format=PartitionName:|,Available:|,PriorityTier:|,NodeList:|,CPUsState:|,Memory:|,AllocMem:|,Gres:|,GresUsed:",
+    "--Format=PartitionName:|,Available:|,PriorityTier:|,NodeList:|,CPUsState:|,Memory:|,AllocMem:|,Gres:|,GresUsed:|,Time:",
 ];
 const WAITING: [&str; 4] = [
     "--noheader",
@@ -31,13 +31,12 @@ const NOT_IN_LINE: [&str; 7] = [
     "QOS",
 ];
 
-/// `count_gpus` makes a node whose GPUs are taken count as busy, however idle its CPUs are.
-pub(crate) async fn list(commands: &Commands, count_gpus: bool) -> Result<Listing> {
+pub(crate) async fn list(commands: &Commands) -> Result<Listing> {
     let (nodes, waiting) = tokio::join!(
         commands.run("sinfo", &NODES),
         commands.run("squeue", &WAITING)
     );
-    let mut listing = Listing::new(queues(&nodes?, count_gpus));
+    let mut listing = Listing::new(queues(&nodes?));
     match waiting {
         Ok(waiting) => add_backlog(&mut listing.queues, &waiting),
         Err(error) => listing
@@ -76,7 +75,7 @@ pub(crate) async fn at_full_strength(
             ..row
         })
         .collect();
-    let queue = JobQueue::new(partition).with_environment(environment(partition, &rows, false));
+    let queue = JobQueue::new(partition).with_environment(environment(partition, &rows));
     Ok((!rows.is_empty()).then_some(queue))
 }
 
@@ -117,6 +116,7 @@ struct Row<'a> {
     /// CPUs, MiB and GPUs.
     size: [u64; 3],
     used: [u64; 3],
+    time_limit: Option<Duration>,
 }
 
 impl<'a> Row<'a> {
@@ -132,6 +132,7 @@ impl<'a> Row<'a> {
             used_mib,
             gres,
             used_gres,
+            time_limit,
         ] = fields[..]
         else {
             return None;
@@ -152,20 +153,25 @@ impl<'a> Row<'a> {
             is_usable: other == 0 && total > 0,
             size: [total, mib.trim_end_matches('+').parse().ok()?, gpus(gres)],
             used: [allocated, used_mib.parse().unwrap_or(0), gpus(used_gres)],
+            time_limit: parse_time(time_limit),
         })
     }
 
-    /// The CPUs that stand for the share of the node that is gone, by its scarcest resource.
-    fn used_cpus(&self, count_gpus: bool) -> u64 {
-        let [cpus, ..] = self.size;
-        let resources = self
-            .used
-            .into_iter()
-            .zip(self.size)
-            .take(if count_gpus { 3 } else { 2 });
-        let shares =
-            resources.filter_map(|(used, size)| used.saturating_mul(cpus).checked_div(size));
-        shares.max().unwrap_or(0).min(cpus)
+    /// A node whose memory is taken is busy, however idle its CPUs are.
+    fn used_cpus(&self) -> u64 {
+        let ([cpus, mib, _], [used, used_mib, _]) = (self.size, self.used);
+        let by_memory = used_mib.saturating_mul(cpus).checked_div(mib);
+        used.max(by_memory.unwrap_or(0)).min(cpus)
+    }
+
+    /// No job can have the GPUs of a node that has nothing else left.
+    fn used_gpus(&self) -> u64 {
+        let [cpus, _, gpus] = self.size;
+        if self.used_cpus() < cpus {
+            self.used[2].min(gpus)
+        } else {
+            gpus
+        }
     }
 }
 
@@ -179,7 +185,7 @@ fn gpus(gres: &str) -> u64 {
     counts.fold(0, u64::saturating_add)
 }
 
-pub(crate) fn queues(listing: &str, count_gpus: bool) -> Vec<JobQueue> {
+pub(crate) fn queues(listing: &str) -> Vec<JobQueue> {
     let mut partitions = BTreeMap::<_, Vec<Row<'_>>>::new();
     for row in listing.lines().filter_map(Row::parse) {
         partitions.entry(row.partition).or_default().push(row);
@@ -189,7 +195,8 @@ pub(crate) fn queues(listing: &str, count_gpus: bool) -> Vec<JobQueue> {
     let queue = |(name, rows): (&str, Vec<Row<'_>>)| {
         let nodes: BTreeSet<String> = rows.iter().map(|row| row.node.to_owned()).collect();
         let pool = pools.entry(nodes).or_insert_with(|| name.to_owned());
-        let queue = JobQueue::new(name).with_environment(environment(pool, &rows, count_gpus));
+        let mut queue = JobQueue::new(name).with_environment(environment(pool, &rows));
+        queue.max_seconds = rows.first().and_then(|row| Some(row.time_limit?.as_secs()));
         match rows.first() {
             Some(row) if row.availability == "up" => queue.with_priority(row.priority),
             Some(row) => queue.disabled(format!("the partition's state is `{}`", row.availability)),
@@ -199,13 +206,14 @@ pub(crate) fn queues(listing: &str, count_gpus: bool) -> Vec<JobQueue> {
     partitions.into_iter().map(queue).collect()
 }
 
-fn environment(name: &str, rows: &[Row<'_>], count_gpus: bool) -> Environment {
+fn environment(name: &str, rows: &[Row<'_>]) -> Environment {
     let mut shapes = BTreeMap::new();
-    let (mut cpus, mut used) = (0u64, 0u64);
+    let (mut cpus, mut used, mut used_gpus) = (0u64, 0u64, 0u64);
     for row in rows.iter().filter(|row| row.is_usable) {
         *shapes.entry(row.size).or_insert(0) += 1;
         cpus = cpus.saturating_add(row.size[0]);
-        used = used.saturating_add(row.used_cpus(count_gpus));
+        used = used.saturating_add(row.used_cpus());
+        used_gpus = used_gpus.saturating_add(row.used_gpus());
     }
     let mut environment = Environment::new(name, cpus)
         .with_shared(true)
@@ -222,6 +230,7 @@ fn environment(name: &str, rows: &[Row<'_>], count_gpus: bool) -> Environment {
         let shape = InstanceType::new(format!("{cpus}cpu-{mib}mib{with_gpus}"), cpus, mib);
         environment = environment.with_instance_type(shape.with_gpus(gpus).with_hosts(hosts));
     }
+    environment.used_gpus = (environment.max_gpus() > 0).then_some(used_gpus);
     environment
 }
 
@@ -249,28 +258,30 @@ mod tests {
     use super::*;
 
     const CLUSTER: &str = "\
-        gpu|up|5|g1|2/62/0/64|512000|8000|gpu:a100:4(S:0,1),gpu:4,mps:400|gpu:a100:4(IDX:0-3),gpu:(null):4(IDX:4,5,6,7)
-        gpu|up|5|g2|0/0/64/64|512000|0|gpu:8|gpu:0
-        spot|down|1|g1|2/62/0/64|512000|8000|gpu:8|gpu:8
-        spot|down|1|g2|0/0/64/64|512000|0|gpu:8|gpu:0
-        old|up|1|c1|0/0/8/8|1000|0|(null)|(null)";
+        gpu|up|5|g1|2/62/0/64|512000|8000|gpu:a100:4(S:0,1),gpu:4,mps:400|gpu:a100:4(IDX:0-3),gpu:(null):3(IDX:4,5,6)|2:00:00
+        gpu|up|5|g2|0/0/64/64|512000|0|gpu:8|gpu:0|2:00:00
+        spot|down|1|g1|2/62/0/64|512000|8000|gpu:8|gpu:8|infinite
+        spot|down|1|g2|0/0/64/64|512000|0|gpu:8|gpu:0|infinite
+        old|up|1|c1|0/0/8/8|1000|0|(null)|(null)|infinite";
 
     #[test]
-    fn only_working_nodes_count_and_gpus_only_for_those_who_want_them() {
-        for (count_gpus, used) in [(true, 64), (false, 2)] {
-            let [gpu, old, spot] = &queues(CLUSTER, count_gpus)[..] else {
-                panic!()
-            };
-            let pool = &gpu.environments[0];
-            assert_eq!(
-                (gpu.priority, pool.max_vcpus, pool.used_vcpus),
-                (5, 64, used)
-            );
-            let shape = &pool.instance_types[0];
-            assert_eq!((shape.gpus, shape.hosts), (8, Some(1)));
-            assert!(!old.environments[0].enabled && !spot.enabled);
-            assert_eq!(spot.environments[0].name, pool.name);
-        }
+    fn only_working_nodes_count() {
+        let [gpu, old, spot] = &queues(CLUSTER)[..] else {
+            panic!()
+        };
+        let pool = &gpu.environments[0];
+        assert_eq!(
+            (gpu.priority, gpu.max_seconds, spot.max_seconds),
+            (5, Some(7_200), None)
+        );
+        assert_eq!(
+            (pool.max_vcpus, pool.used_vcpus, pool.free_gpus()),
+            (64, 2, 1)
+        );
+        let shape = &pool.instance_types[0];
+        assert_eq!((shape.gpus, shape.hosts), (8, Some(1)));
+        assert!(!old.environments[0].enabled && !spot.enabled);
+        assert_eq!(spot.environments[0].name, pool.name);
     }
 
     #[test]
@@ -282,7 +293,7 @@ mod tests {
 
     #[test]
     fn held_jobs_are_not_in_the_way() {
-        let mut queues = queues(CLUSTER, true);
+        let mut queues = queues(CLUSTER);
         add_backlog(
             &mut queues,
             "gpu,spot|8|Priority\ngpu|4|Resources\ngpu|99|JobHeldUser\n",

@@ -83,12 +83,8 @@ impl Trial<'_> {
             return Ok(None);
         };
         let least = time_limit::minutes(timeout);
-        match limit.map(time_limit::minutes) {
-            Some(limit) if least <= limit => minutes = minutes.min(limit),
-            Some(limit) if self.is_chosen() => {
-                return Err(self.refusal(format!("`timeout` is past its limit of {limit} min")));
-            }
-            _ => {}
+        if let Some(limit) = limit.map(time_limit::minutes).filter(|&it| least <= it) {
+            minutes = minutes.min(limit);
         }
         if given(&self.options.sbatch, "time").is_some() {
             return Ok(None);

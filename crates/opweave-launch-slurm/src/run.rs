@@ -5,7 +5,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use opweave_backend::{
     Activity, Error, Failure, Locator, LogQuery, LogStream, Progress, Result, Run, UserSignal,
@@ -68,6 +68,7 @@ struct Memory {
     /// Slurm's word for the state.
     state: String,
     changed: Instant,
+    times: (Option<SystemTime>, Option<SystemTime>),
     has_killed: bool,
     has_shortened: bool,
 }
@@ -78,6 +79,7 @@ impl SlurmRun {
             history: History::default(),
             state: String::new(),
             changed: Instant::now(),
+            times: (None, None),
             has_killed: false,
             has_shortened: false,
         });
@@ -216,7 +218,14 @@ impl Run for SlurmRun {
         }
         let progress = progress(record.as_ref(), &history, &self.place.folder).await?;
         let state = record.map(|record| record.state).unwrap_or_default();
+        let restarts = history.restarted.len();
+        let times = self
+            .place
+            .folder
+            .with(move |it| Ok(it.times(restarts)))
+            .await?;
         let mut memory = self.memory();
+        memory.times = times;
         if (&memory.history, &memory.state) != (&history, &state) {
             (memory.history, memory.state, memory.changed) = (history, state, Instant::now());
         }
@@ -306,6 +315,14 @@ impl Run for SlurmRun {
             folder.with(Folder::remove).await?;
         }
         Ok(())
+    }
+
+    fn backend_id(&self) -> Option<String> {
+        Some(self.place.id.to_string())
+    }
+
+    fn times(&self) -> (Option<SystemTime>, Option<SystemTime>) {
+        self.memory().times
     }
 
     fn job_name(&self) -> Option<String> {

@@ -4,13 +4,14 @@ use std::fmt::Write;
 use std::path::Path;
 
 use opweave_backend::shell::{REPLICA, role_vars, stall_period};
-use opweave_backend::{Attempt, Error, Restarts, Result, workdir_in};
+use opweave_backend::{Attempt, Error, Locator, Restarts, Result, workdir_in};
 use opweave_job::{Mount, Role};
 
 use crate::allocation::{self, Component};
 use crate::folder::{self, Folder};
 use crate::options::Options;
 use crate::quote::{word, words};
+use crate::run::Place;
 
 /// Whatever the site's defaults, the tasks get the environment, and live until they or the batch
 /// script decide otherwise. A task itself fails only if the script cannot be told of a failure.
@@ -39,7 +40,7 @@ pub(crate) fn render(attempt: &Attempt) -> Result<String> {
     let options = Options::of(&job.settings)?;
     let folder = Folder::of(attempt, &options);
     let dir = folder_text(folder.path())?;
-    let own = [
+    let mut own = vec![
         format!("--job-name={}", attempt.name()),
         format!("--chdir={dir}"),
         format!("--output={}/{}", dir.replace('%', "%%"), folder::SLURM_LOG),
@@ -47,6 +48,16 @@ pub(crate) fn render(attempt: &Attempt) -> Result<String> {
         "--requeue".to_owned(),
         "--open-mode=append".to_owned(),
     ];
+    let number = |it: &Locator| Ok(format!(":{}", it.parse::<Place>()?.id));
+    let earlier: String = attempt
+        .earlier()
+        .iter()
+        .map(number)
+        .collect::<Result<_>>()?;
+    if !earlier.is_empty() {
+        own.push(format!("--dependency=afterok{earlier}"));
+        own.push("--kill-on-invalid-dep=yes".to_owned());
+    }
     let partition = attempt.queue().map(|queue| queue.name.as_str());
     let fit = attempt.details().unwrap_or_default();
     let header = allocation::header(job, &options, partition, &fit, &own);

@@ -67,32 +67,38 @@ impl Source {
         }
     }
 
-    /// Gives the job `id` its archive, and unpacks that in `copy`.
+    /// Gives the job `id` its archive.
     pub(crate) fn ship(
         self,
         context: &Context,
         id: &JobId,
-        copy: Option<&Path>,
         check: impl Fn(u64) -> Result<()>,
         is_cancelled: impl Fn() -> bool,
     ) -> Result<Archive> {
         let store = context.store()?;
-        let archive = match self {
-            Self::Job(from, archive) => store.copy_archive(&from, id).map(|()| archive)?,
+        match self {
+            Self::Job(from, archive) => Ok(store.copy_archive(&from, id).map(|()| archive)?),
             Self::Folder(contents) => checked(
                 pack(context, &store, id, &contents, is_cancelled)?,
                 &contents,
                 check,
-            )?,
-        };
-        if let Some(copy) = copy {
-            let file = File::open(store.archive(id)).map(BufReader::new);
-            let unpacked = file.and_then(|file| opweave_code::unpack(file, copy));
-            let what = format_args!("unpack the job's code in {}", copy.display());
-            unpacked.map_err(|cause| Error::cannot(what, cause))?;
+            ),
         }
-        Ok(archive)
     }
+}
+
+/// Makes the workers' copy, unless an earlier launch has.
+pub(crate) async fn unpack(archive: PathBuf, copy: PathBuf) -> Result<()> {
+    on_a_thread(move || {
+        if copy.exists() {
+            return Ok(());
+        }
+        let file = File::open(archive).map(BufReader::new);
+        let unpacked = file.and_then(|file| opweave_code::unpack(file, &copy));
+        let what = format_args!("unpack the job's code in {}", copy.display());
+        unpacked.map_err(|cause| Error::cannot(what, cause))
+    })
+    .await
 }
 
 /// A backend's refusal of an archive for its size names the largest files too.

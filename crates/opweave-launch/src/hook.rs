@@ -5,8 +5,8 @@ use opweave_job::{JobId, JobSpec};
 
 use crate::{Error, Result};
 
-/// Runs in the caller's process, once per job: not for a dry run, a retry or a move to another
-/// queue. Implement it under [`async_trait`](opweave_backend::async_trait).
+/// Runs in the caller's process, once per job or sweep: not for a dry run, a retry or a move to another
+/// queue. Of a sweep, it learns the first id. Implement it under [`async_trait`](opweave_backend::async_trait).
 #[async_trait]
 pub trait Hook: Send + Sync + 'static {
     /// May change the job, whose settings are filled in and whose backend is not chosen yet. An

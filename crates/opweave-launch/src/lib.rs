@@ -37,9 +37,9 @@ mod job;
 mod launchers;
 mod supervision;
 
-pub use handle::{JobHandle, StatusStream, UserSignals};
+pub use handle::{JobHandle, StatusStream, Summary, UserSignals};
 pub use hook::Hook;
-pub use launchers::Launchers;
+pub use launchers::{Launchers, Many};
 pub use opweave_backend::{
     Error, ErrorKind, Feed, Launcher, Listing, LogChunk, LogQuery, LogStream, Notice, QueueQuery,
     Result, Stream, UserSignal, need,

@@ -10,8 +10,10 @@ use std::{mem, process};
 use futures::channel::oneshot;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use opweave::job::{Config, JobSpec, Status};
-use opweave::launch::{self, JobHandle, LogQuery, Notice, QueueQuery, Stream::Stderr};
+use opweave::job::{Config, JobId, JobSpec, Status};
+use opweave::launch::{
+    self, JobHandle, LogQuery, Many, Notice, QueueQuery, Stream::Stderr, Summary,
+};
 use opweave::text::Source;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -27,9 +29,15 @@ const SIGNAL_CHECK: Duration = Duration::from_millis(25);
 /// A status as JSON, and as a sentence.
 type Report = (String, String);
 
+/// The job as JSON, and whether each role has said how many GPUs it needs.
 #[pyfunction]
-pub(crate) fn read_job(path: PathBuf) -> PyResult<String> {
-    serde_json::to_string(&JobSpec::read(path).map_err(usage)?).map_err(usage)
+pub(crate) fn read_job(path: PathBuf) -> PyResult<(String, Vec<bool>)> {
+    let job = JobSpec::read(path).map_err(usage)?;
+    let given = job
+        .roles
+        .iter()
+        .map(|it| it.resources.given_gpus().is_some());
+    Ok((serde_json::to_string(&job).map_err(usage)?, given.collect()))
 }
 
 pub(crate) fn parse_job(json: String) -> PyResult<JobSpec> {
@@ -47,12 +55,14 @@ pub(crate) struct Launchers {
 #[pymethods]
 impl Launchers {
     #[new]
-    fn new(keeper: Vec<OsString>) -> PyResult<Self> {
+    fn new(keeper: Vec<OsString>, profile: Option<&str>) -> PyResult<Self> {
+        let config =
+            Config::load().and_then(|it| profile.into_iter().try_fold(it, Config::profile));
         let warnings = Arc::<Mutex<Vec<_>>>::default();
         let files = Arc::<Mutex<String>>::default();
         let (heard, listed) = (Arc::clone(&warnings), Arc::clone(&files));
         let launchers = launch::launchers()
-            .config(Config::load().map_err(usage)?)
+            .config(config.map_err(usage)?)
             .keeper(keeper)
             .on_notice(move |notice| match notice {
                 Notice::Warning(text) | Notice::Advice(text) => heard.lock().push(text),
@@ -88,9 +98,45 @@ impl Launchers {
         block_on(py, self.launchers.find(job), None).map(Handle)
     }
 
-    fn list(&self, py: Python<'_>, backend: Option<&str>) -> PyResult<Vec<Report>> {
-        let statuses = block_on(py, self.launchers.list(backend), None)?;
-        Ok(statuses.into_iter().map(report).collect())
+    fn launch_all(&self, py: Python<'_>, job: String, detach: bool) -> PyResult<Vec<Handle>> {
+        self.start_all(py, parse_job(job)?.into(), detach)
+    }
+
+    fn rerun_all(&self, py: Python<'_>, jobs: Vec<String>, detach: bool) -> PyResult<Vec<Handle>> {
+        let ids = block_on(py, self.launchers.find_all(&jobs), None)?;
+        self.start_all(py, ids.into(), detach)
+    }
+
+    fn find_all(&self, py: Python<'_>, jobs: Vec<String>) -> PyResult<Vec<Handle>> {
+        self.handles(py, block_on(py, self.launchers.find_latest(&jobs), None)?)
+    }
+
+    fn wait_all(&self, py: Python<'_>, jobs: Vec<String>, timeout: Option<f64>) -> PyResult<()> {
+        let wait = async {
+            self.launchers
+                .wait_all(&self.launchers.find_all(&jobs).await?)
+                .await
+        };
+        block_on(py, wait, seconds(timeout)?).map(drop)
+    }
+
+    fn terminate_all(&self, py: Python<'_>, jobs: Vec<String>, grace: Option<f64>) -> PyResult<()> {
+        let ids = block_on(py, self.launchers.find_all(&jobs), None)?;
+        block_on(
+            py,
+            self.launchers.terminate_all(&ids, seconds(grace)?),
+            None,
+        )
+        .map(drop)
+    }
+
+    fn list(&self, py: Python<'_>, backend: Option<&str>, pattern: &str) -> PyResult<Vec<Report>> {
+        let jobs = block_on(py, self.launchers.summaries(backend, pattern), None)?;
+        Ok(jobs.iter().map(report).collect())
+    }
+
+    fn rank(&self, py: Python<'_>, job: String) -> PyResult<Selection> {
+        block_on(py, self.launchers.rank(parse_job(job)?, None), None).map(Selection)
     }
 
     fn queues(
@@ -105,6 +151,28 @@ impl Launchers {
         let listing = block_on(py, self.launchers.queues(backend, query), None)?;
         self.warnings.lock().extend(listing.warnings);
         Ok(Selection::of(listing.queues))
+    }
+}
+
+impl Launchers {
+    fn start_all(&self, py: Python<'_>, jobs: Many, detach: bool) -> PyResult<Vec<Handle>> {
+        let (cancel, cancelled) = oneshot::channel::<()>();
+        let mut start = pin!(self.launchers.start_all(jobs, detach, cancelled.map(drop)));
+        match poll_until(py, start.as_mut(), None) {
+            Ok(ids) => self.handles(py, ids.map_err(of_launch)?),
+            Err(interrupt) => {
+                drop(cancel);
+                if let Ok(too_late) = poll_until(py, start, None)? {
+                    block_on(py, self.launchers.terminate_all(&too_late, None), None)?;
+                }
+                Err(interrupt)
+            }
+        }
+    }
+
+    fn handles(&self, py: Python<'_>, ids: Vec<JobId>) -> PyResult<Vec<Handle>> {
+        let handle = |id| block_on(py, self.launchers.attach(id), None).map(Handle);
+        ids.iter().map(handle).collect()
     }
 }
 
@@ -151,15 +219,15 @@ impl Handle {
     }
 
     fn poll(&self, py: Python<'_>) -> PyResult<Report> {
-        block_on(py, self.0.poll(), None).map(report)
+        block_on(py, self.0.poll(), None).map(|status| in_full(&self.0, status))
     }
 
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Report> {
-        block_on(py, self.0.wait(), seconds(timeout)?).map(report)
+        block_on(py, self.0.wait(), seconds(timeout)?).map(|status| in_full(&self.0, status))
     }
 
     fn terminate(&self, py: Python<'_>, grace: Option<f64>) -> PyResult<Report> {
-        block_on(py, self.0.terminate(seconds(grace)?), None).map(report)
+        block_on(py, self.0.terminate(seconds(grace)?), None).map(|status| in_full(&self.0, status))
     }
 
     fn signal(&self, py: Python<'_>, name: &str) -> PyResult<()> {
@@ -179,14 +247,22 @@ impl Handle {
 
     fn changes(&self) -> PyResult<Stream> {
         let _within = runtime()?.enter();
-        let changes = self.0.changes().map_ok(report).map_ok(Item::Status);
+        let job = self.0.clone();
+        let changes = (self.0.changes()).map_ok(move |status| Item::Status(in_full(&job, status)));
         Ok(Stream(Closable::new(changes.boxed())))
     }
 
-    fn logs(&self, rank: Option<u32>, attempt: Option<u32>, follow: bool) -> PyResult<Stream> {
+    fn logs(
+        &self,
+        rank: Option<u32>,
+        attempt: Option<u32>,
+        follow: bool,
+        tail: Option<usize>,
+    ) -> PyResult<Stream> {
         let _within = runtime()?.enter();
         let mut query = LogQuery::default();
         (query.rank, query.attempt, query.follow) = (rank, attempt, follow);
+        query.tail = tail;
         let chunks = self
             .0
             .logs(query)
@@ -216,8 +292,14 @@ impl Stream {
     }
 }
 
-fn report(status: Status) -> Report {
-    (serde_json::json!(status).to_string(), status.to_string())
+fn report(job: &Summary) -> Report {
+    (serde_json::json!(job).to_string(), job.status.to_string())
+}
+
+fn in_full(job: &JobHandle, status: Status) -> Report {
+    let mut summary = job.summary();
+    summary.status = status;
+    report(&summary)
 }
 
 fn block_on<T: Send>(

@@ -11,7 +11,7 @@ use crate::errors::{Message, raise, usage};
 use crate::launch::parse_job;
 
 #[pyclass(frozen, module = "opweave._native")]
-pub(crate) struct Selection(select::Selection);
+pub(crate) struct Selection(pub(crate) select::Selection);
 
 impl Selection {
     /// Sorted by name, as on the command line, so that ties do not depend on the backend.

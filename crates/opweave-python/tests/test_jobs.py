@@ -180,6 +180,27 @@ with opweave.join() as job, job.in_step(graph.plan()) as run:
     assert (status.state, status.attempt) == ("succeeded", 2)
 
 
+def test_a_sweep_and_a_job_after_it(tmp_path):
+    job = shell("echo one; echo {lr} $seed $TEAM; [ $seed = 0 ] || [ -e mended ]")
+    job.sweep, job.max_running = {"lr": [1e-3, "x"], "seed": range(2)}, 2
+    (tmp_path / "opweave.toml").write_text("[profile.p]\nenv = { TEAM = 't' }")
+    with pytest.raises(opweave.UsageError, match="launch_all"):
+        opweave.launch(job)
+    members = opweave.launch_all(job, profile="p")
+    ended = members.wait()
+    assert [status.succeeded for status in ended] == [True, False, True, False]
+    assert ended[1].sweep == {"lr": "0.001", "seed": "1"}
+    assert ended[1].submitted <= ended[1].started <= ended[1].ended
+    assert [chunk.data for chunk in members[1].logs(tail=1)] == [b"0.001 1 t\n"]
+    assert names(opweave.jobs("test-*", state="failed")) == ["test-2", "test-4"]
+
+    (tmp_path / "mended").touch()
+    assert len(members.rerun(failed=True)) == 2
+    assert opweave.run(JobSpec(Role(["true"]), after="test-*")).succeeded
+    assert all(status.succeeded for status in opweave.attach_all("test-*").terminate())
+    assert opweave.rank(JobSpec(Role(["true"]), on=["local"])).best().name == "local"
+
+
 def test_a_dry_run_creates_nothing():
     assert "echo never" in opweave.dry_run(shell("echo never"))
     assert opweave.jobs() == []

@@ -5,7 +5,7 @@ use crate::{Environment, InstanceType, JobQueue, Need, pack};
 /// Leaves only the environments and instance types that can run the job. If there are none it
 /// returns false, and `queue` is as it was.
 pub(crate) fn narrow(queue: &mut JobQueue, need: &Need) -> bool {
-    if !queue.enabled || !queue.environments.iter().any(|e| may_run(e, need)) {
+    if !admits(queue, need) || !queue.environments.iter().any(|e| may_run(e, need)) {
         return false;
     }
     queue.environments.retain(|e| may_run(e, need));
@@ -14,6 +14,11 @@ pub(crate) fn narrow(queue: &mut JobQueue, need: &Need) -> bool {
         environment.instance_types.retain(usable);
     }
     true
+}
+
+/// Whatever its hosts are.
+pub(crate) fn admits(queue: &JobQueue, need: &Need) -> bool {
+    queue.enabled && queue.max_seconds.is_none_or(|most| need.seconds <= most)
 }
 
 pub(crate) fn may_run(environment: &Environment, need: &Need) -> bool {

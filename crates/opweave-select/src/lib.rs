@@ -17,3 +17,4 @@ pub use order::{Direction, Order};
 pub use queue::{Environment, InstanceType, JobQueue};
 pub use selection::{Dropped, NoQueue, Selection, choose};
 pub use selectors::{Select, filter_resource, get_matching, is_pattern, name_matches, order_by};
+pub use soonest::book;

@@ -9,6 +9,10 @@ pub(crate) fn of_queue(queue: &JobQueue, need: &Need) -> String {
         let reason = queue.disabled_reason.as_deref();
         return reason.unwrap_or("the queue is disabled").to_owned();
     }
+    if let Some(most) = queue.max_seconds.filter(|&most| most < need.seconds) {
+        let (asked, most) = (need.seconds.div_ceil(60), most / 60);
+        return format!("the job's `timeout` is {asked} min, and the limit is {most}");
+    }
     match queue.environments.as_slice() {
         [] => "the queue has no environments".to_owned(),
         [only] => of_environment(only, need),

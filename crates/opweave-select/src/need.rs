@@ -18,6 +18,8 @@ use crate::InstanceType;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Need {
     pub(crate) roles: Vec<Role>,
+    /// How long it may run.
+    pub(crate) seconds: u64,
 }
 
 /// Replicas that all need the same.
@@ -46,7 +48,10 @@ impl Need {
             replicas: replicas.max(1),
             ..Role::default()
         };
-        Self { roles: vec![role] }
+        Self {
+            roles: vec![role],
+            seconds: 0,
+        }
     }
 
     /// Sets each replica's CPUs, to the nearest thousandth.
@@ -73,6 +78,13 @@ impl Need {
         self.with(Resource::Device(name.into()), count)
     }
 
+    /// Allows only queues in which a job may run for so long.
+    #[must_use]
+    pub fn with_seconds(mut self, seconds: u64) -> Self {
+        self.seconds = seconds;
+        self
+    }
+
     /// Allows only hosts of this instance type.
     #[must_use]
     pub fn with_instance_type(mut self, name: impl Into<String>) -> Self {
@@ -88,6 +100,7 @@ impl Need {
     #[must_use]
     pub fn and(mut self, other: Need) -> Self {
         self.roles.extend(other.roles);
+        self.seconds = self.seconds.max(other.seconds);
         self
     }
 

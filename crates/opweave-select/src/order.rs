@@ -70,6 +70,18 @@ impl Order {
         }
     }
 
+    /// Why the first of `queues`, which are in this order, comes first. It is a clause.
+    pub fn why_first(&self, queues: &[JobQueue]) -> &'static str {
+        match self {
+            Self::Soonest(need) => soonest::why_first(queues, need),
+            Self::FreeCapacity => "it has the most free hosts",
+            Self::Utilization => "it is the least used",
+            Self::Backlog => "it has the fewest waiting jobs",
+            Self::Priority => "it has the highest priority",
+            Self::Name => "it is the first by name",
+        }
+    }
+
     pub(crate) fn sort(&self, queues: &mut Vec<JobQueue>, direction: Direction) {
         match self {
             Self::Soonest(need) => {

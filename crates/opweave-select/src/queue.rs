@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::pack;
+
 /// A place where jobs wait for hosts: a Batch job queue, a Slurm partition, the local machine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
@@ -15,6 +17,18 @@ pub struct JobQueue {
     /// Where the queue is. Two regions may each have a queue of one name.
     #[cfg_attr(feature = "serde", serde(default))]
     pub region: Option<String>,
+    /// Whose it is, where the queues of several backends are ranked together.
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "Option::is_none")
+    )]
+    pub backend: Option<String>,
+    /// The longest that a job may run in it.
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "Option::is_none")
+    )]
+    pub max_seconds: Option<u64>,
     /// Whether it takes new jobs.
     #[cfg_attr(feature = "serde", serde(default = "crate::file::yes"))]
     pub enabled: bool,
@@ -77,6 +91,12 @@ pub struct Environment {
     /// The vCPUs in use, by every queue that shares it.
     #[cfg_attr(feature = "serde", serde(default))]
     pub used_vcpus: u64,
+    /// The GPUs in use, where they are counted apart from the vCPUs.
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "Option::is_none")
+    )]
+    pub used_gpus: Option<u64>,
     /// The kinds of host that it offers. None means that they are unknown.
     #[cfg_attr(feature = "serde", serde(default))]
     pub instance_types: Vec<InstanceType>,
@@ -126,6 +146,8 @@ impl JobQueue {
         Self {
             name: name.into(),
             region: None,
+            backend: None,
+            max_seconds: None,
             enabled: true,
             disabled_reason: None,
             priority: 0,
@@ -141,6 +163,18 @@ impl JobQueue {
     pub fn with_region(mut self, region: impl Into<String>) -> Self {
         self.region = Some(region.into());
         self
+    }
+
+    /// Sets the longest that a job may run in it.
+    #[must_use]
+    pub fn with_max_seconds(mut self, seconds: u64) -> Self {
+        self.max_seconds = Some(seconds);
+        self
+    }
+
+    /// What tells it from every other queue.
+    pub(crate) fn identity(&self) -> (&str, Option<&str>, Option<&str>) {
+        (&self.name, self.region.as_deref(), self.backend.as_deref())
     }
 
     /// Sets the priority.
@@ -179,13 +213,14 @@ impl JobQueue {
     }
 
     /// (used + waiting vCPUs) ÷ max vCPUs over its environments, and infinite if it has no vCPUs.
+    /// An environment that has used a greater share of its GPUs counts with that share.
     pub fn utilization(&self) -> f64 {
         let sum = |of: fn(&Environment) -> u64| -> f64 {
             self.environments.iter().map(|e| of(e) as f64).sum()
         };
         let most = sum(|e| e.max_vcpus);
         if most > 0.0 {
-            (sum(|e| e.used_vcpus) + self.waiting_vcpus as f64) / most
+            (sum(Environment::taken_vcpus) + self.waiting_vcpus as f64) / most
         } else {
             f64::INFINITY
         }
@@ -203,6 +238,7 @@ impl Environment {
             shared: false,
             max_vcpus,
             used_vcpus: 0,
+            used_gpus: None,
             instance_types: Vec::new(),
             unknown_types: Vec::new(),
         }
@@ -212,6 +248,13 @@ impl Environment {
     #[must_use]
     pub fn with_used_vcpus(mut self, used_vcpus: u64) -> Self {
         self.used_vcpus = used_vcpus;
+        self
+    }
+
+    /// Sets the GPUs in use.
+    #[must_use]
+    pub fn with_used_gpus(mut self, used_gpus: u64) -> Self {
+        self.used_gpus = Some(used_gpus);
         self
     }
 
@@ -248,10 +291,43 @@ impl Environment {
         self.max_vcpus.saturating_sub(self.used_vcpus)
     }
 
+    /// The most GPUs that it runs at once.
+    pub fn max_gpus(&self) -> u64 {
+        let gpus =
+            |host: &InstanceType| pack::host_count(host, self.max_vcpus).saturating_mul(host.gpus);
+        let types = || self.instance_types.iter();
+        let counted = types().filter(|host| host.hosts.is_some()).map(gpus);
+        (types().map(gpus)).fold(counted.fold(0, u64::saturating_add), u64::max)
+    }
+
+    /// The GPUs not in use. Where they are not counted, those of the hosts that its free vCPUs allow.
+    pub fn free_gpus(&self) -> u64 {
+        let gpus =
+            |host: &InstanceType| (self.free_vcpus() / host.vcpus.max(1)).saturating_mul(host.gpus);
+        match self.used_gpus {
+            Some(used) => self.max_gpus().saturating_sub(used),
+            None => (self.instance_types.iter().map(gpus).max().unwrap_or(0)).min(self.max_gpus()),
+        }
+    }
+
+    /// The share of it whose GPUs are in use, in vCPUs, where they are counted.
+    pub(crate) fn vcpus_of_used_gpus(&self) -> Option<u64> {
+        let all = self.max_gpus();
+        let share =
+            pack::times(self.used_gpus?.min(all), self.max_vcpus).checked_div(all.into())?;
+        share.try_into().ok()
+    }
+
+    fn taken_vcpus(&self) -> u64 {
+        self.used_vcpus.max(self.vcpus_of_used_gpus().unwrap_or(0))
+    }
+
     /// The free vCPUs ÷ the vCPUs of its smallest instance type, and 0 if its types are unknown.
+    /// A host whose GPUs are in use is not free.
     pub fn free_hosts(&self) -> f64 {
         let smallest = self.instance_types.iter().map(|t| t.vcpus.max(1)).min();
-        smallest.map_or(0.0, |vcpus| self.free_vcpus() as f64 / vcpus as f64)
+        let free = self.max_vcpus.saturating_sub(self.taken_vcpus());
+        smallest.map_or(0.0, |vcpus| free as f64 / vcpus as f64)
     }
 }
 

@@ -8,9 +8,9 @@ use crate::{Direction, JobQueue, Need, Order, Select, fit, misfit, name_matches}
 const GET_MATCHING: &str = "get_matching";
 
 /// The whole chain, as `opweave run` and `opweave queues` apply it: the queues that match and fit,
-/// best first, with ties in order of name and then region.
+/// best first, with ties in order of name, region and backend.
 pub fn choose(mut queues: Vec<JobQueue>, pattern: &str, need: &Need, order: Order) -> Selection {
-    queues.sort_by(|a, b| (&a.name, &a.region).cmp(&(&b.name, &b.region)));
+    queues.sort_by(|a, b| a.identity().cmp(&b.identity()));
     let direction = order.best_first();
     let matching = queues.explain().get_matching(pattern);
     matching.filter_resource(need).order_by(order, direction)
@@ -78,6 +78,12 @@ impl Selection {
         Err(NoQueue::new(self.dropped, self.unmatched))
     }
 
+    /// Drops the first queue, for a reason that no selector could know.
+    pub fn pass_over(&mut self, stage: &str, reason: &str) {
+        let mut reason = Some(reason.to_owned());
+        self.sift(stage, |_| reason.take());
+    }
+
     /// Drops each queue for which `objection` gives a reason.
     fn sift(&mut self, stage: &str, mut objection: impl FnMut(&mut JobQueue) -> Option<String>) {
         for mut queue in std::mem::take(&mut self.kept) {
@@ -131,8 +137,8 @@ impl Select for Selection {
 
     fn then(mut self, stage: &str, selector: impl FnOnce(Vec<JobQueue>) -> Vec<JobQueue>) -> Self {
         let after = selector(self.kept.clone());
-        // The selector may have changed the queues, so they are told apart by name and region.
-        let identity = |queue: &JobQueue| (queue.name.clone(), queue.region.clone());
+        // The selector may have changed the queues, so they are told apart by where they are.
+        let identity = |it: &JobQueue| (it.name.clone(), it.region.clone(), it.backend.clone());
         let mut left = HashMap::<_, usize>::new();
         for queue in &after {
             *left.entry(identity(queue)).or_default() += 1;
@@ -210,10 +216,14 @@ fn reasons(dropped: &[Dropped]) -> String {
     let one_region = matched().all(|other| other.queue.region == first.queue.region);
     let mut text = "no queue can run this job".to_owned();
     for Dropped { queue, reason, .. } in matched() {
-        let line = match queue.region.as_ref().filter(|_| !one_region) {
-            Some(region) => format!("{} in {region}: {reason}", queue.name),
-            None => format!("{}: {reason}", queue.name),
-        };
+        let region = queue.region.as_ref().filter(|_| !one_region);
+        let region = region.map(|it| format!(" in {it}")).unwrap_or_default();
+        let backend = queue.backend.as_ref().map(|it| format!(" on {it}"));
+        let line = format!(
+            "{}{}{region}: {reason}",
+            queue.name,
+            backend.unwrap_or_default()
+        );
         text.extend(["\n  ", &line.replace('\n', " ")]);
     }
     text

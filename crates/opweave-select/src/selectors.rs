@@ -16,6 +16,7 @@ pub fn get_matching(mut queues: Vec<JobQueue>, pattern: &str) -> Vec<JobQueue> {
 /// and instance types that could.
 ///
 /// - The queue and the environment are enabled, and `multi_node` if there are several replicas.
+/// - The job's time is within the queue's `max_seconds`.
 /// - An instance type holds one replica, and that many instances are within `max_vcpus`.
 /// - In a `shared` environment, the replicas need only pack onto the hosts.
 /// - An environment whose instance types are unknown is kept, with none listed.

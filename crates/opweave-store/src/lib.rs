@@ -7,6 +7,7 @@
 //! | `record.json` | the [`Record`], replaced whole, so a reader never sees half of one |
 //! | `lease` | a lock held by the one process that may write the record |
 //! | `stop-MILLISECONDS` | a request from any process to cancel the job with that grace period |
+//! | `awaited` | a lock shared by those who have yet to read the outcome |
 //! | `spare` | room for the outcome, until there is one |
 //! | `code.tar.gz` | its code: a hard link to `code/DIGEST.tar.gz`, which goes with its last link |
 //! | a folder per launch | whatever the backend keeps, such as logs |
@@ -28,6 +29,7 @@
 //! ```
 
 mod code;
+mod holder;
 mod record;
 mod store;
 
@@ -36,6 +38,7 @@ use std::{fmt, io};
 
 use opweave_job::JobId;
 
+pub use holder::Holder;
 pub use record::{Launched, Locator, Record, Restarted, Stopping};
 pub use store::{Lease, Store, default_dir};
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use opweave_code::Archive;
-use opweave_job::{JobSpec, Status};
+use opweave_job::{JobId, JobSpec, Status};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +37,21 @@ pub struct Record {
     /// The attempts before the current one, as far as they are known, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub attempts: Vec<Restarted>,
+    /// When it first ran.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started: Option<SystemTime>,
+    /// When it ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended: Option<SystemTime>,
+    /// For a job that had to wait for its launch, the name of the [`Holder`](crate::Holder).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holder: Option<String>,
+    /// The keys of its sweep, and their values in this job.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub values: Vec<(String, String)>,
+    /// The job that it runs again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rerun_of: Option<JobId>,
 }
 
 /// An attempt that another has followed.
@@ -69,6 +84,15 @@ pub struct Launched {
     pub running: Option<SystemTime>,
     /// Whether nothing is left of it on the backend.
     pub removed: bool,
+    /// Its backend, if the job has several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend: Option<String>,
+    /// The backend's own id for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend_id: Option<String>,
+    /// Whether its attempt has no other queue left to try.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_last_choice: bool,
 }
 
 /// A value of a backend's own type.
@@ -105,7 +129,23 @@ impl Record {
             lost_output: None,
             code: None,
             attempts: Vec::new(),
+            started: None,
+            ended: None,
+            holder: None,
+            values: Vec::new(),
+            rerun_of: None,
         }
+    }
+
+    /// The backend of its last launch.
+    pub fn backend(&self) -> &str {
+        let last = self.launches.last().and_then(|it| it.backend.as_deref());
+        last.unwrap_or(self.status.id.backend())
+    }
+
+    /// Whether it waits for its holder to launch it.
+    pub fn is_held(&self) -> bool {
+        self.holder.is_some() && self.launches.is_empty() && !self.status.state.is_final()
     }
 }
 
@@ -121,6 +161,9 @@ impl Launched {
             queued: SystemTime::now(),
             running: None,
             removed: false,
+            backend: None,
+            backend_id: None,
+            is_last_choice: false,
         }
     }
 }

@@ -13,6 +13,7 @@ use opweave_job::JobId;
 use serde::Deserialize;
 use tempfile::NamedTempFile;
 
+use crate::holder::AWAITED;
 use crate::record::VERSION;
 use crate::{Error, Record};
 
@@ -210,7 +211,7 @@ impl Lease {
     }
 
     fn holds_foreign_files(&self) -> bool {
-        let is_ours = |name: &str| name == "lease" || name.starts_with(STOP);
+        let is_ours = |name: &str| ["lease", AWAITED].contains(&name) || name.starts_with(STOP);
         let mut entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         entries.any(|entry| !entry.file_name().to_str().is_some_and(is_ours))
     }
@@ -257,7 +258,7 @@ pub(crate) fn private_folder() -> DirBuilder {
     builder
 }
 
-fn open_private(path: &Path) -> io::Result<File> {
+pub(crate) fn open_private(path: &Path) -> io::Result<File> {
     OpenOptions::new()
         .write(true)
         .create(true)

@@ -20,7 +20,8 @@ pub use opweave_conformance as conformance;
 use opweave_job::{JobSpec, Status};
 pub use opweave_launch::{
     Error, ErrorKind, Feed, Hook, JobHandle, Launcher, Launchers, Listing, LogChunk, LogQuery,
-    LogStream, Notice, QueueQuery, Result, StatusStream, Stream, UserSignal, UserSignals, need,
+    LogStream, Many, Notice, QueueQuery, Result, StatusStream, Stream, Summary, UserSignal,
+    UserSignals, need,
 };
 #[cfg(feature = "aws-batch")]
 pub use opweave_launch_aws_batch::AwsBatchLauncher;

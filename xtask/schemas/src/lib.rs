@@ -116,11 +116,21 @@ pub struct Size(
 #[derive(Debug, JsonSchema)]
 #[schemars(
     untagged,
-    description = "A time such as `90s`, `10m` or `1h 30m`, or a number of seconds."
+    description = "A time such as `90s`, `1h 30m` or `12:00:00`, or a number of seconds."
 )]
 pub enum Time {
     /// Numbers with units.
-    Text(#[schemars(pattern(r"^\s*[0-9][0-9.\sA-Za-zµ]*$"))] String),
+    Text(#[schemars(pattern(r"^\s*[0-9][0-9.:\sA-Za-zµ-]*$"))] String),
     /// Seconds.
     Seconds(#[schemars(range(min = 0))] f64),
+}
+
+/// Stands for one name or several, in `#[schemars(with = "...")]`.
+#[derive(Debug, JsonSchema)]
+#[schemars(untagged, description = "A name, or a list of names.")]
+pub enum Names {
+    /// One.
+    One(String),
+    /// Several.
+    List(Vec<String>),
 }

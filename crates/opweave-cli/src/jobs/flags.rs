@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use opweave::job::{JobSpec, Role, Size, Workers, parse_duration};
+use clap::builder::PossibleValuesParser;
+use opweave::job::{JobSpec, Mount, Role, Size, Sweep, Workers, parse_duration};
+use opweave::select::Order;
 
 use crate::failure::{Failure, Result};
 
@@ -18,12 +20,30 @@ pub(super) struct JobFlags {
     /// How many copies of the command each replica runs; `gpus` is one for each GPU [default: 1]
     #[arg(long, value_name = "N|gpus")]
     workers: Option<Workers>,
-    /// local, docker, kubernetes, aws-batch or slurm [default: docker with an image, else local]
+    /// local, docker, kubernetes, aws-batch or slurm, or several with commas [default: docker with an image, else local]
     #[arg(long, value_name = "BACKEND")]
     on: Option<String>,
     /// A queue's name, or a pattern with * and ?
     #[arg(long, value_name = "PATTERN")]
     queue: Option<String>,
+    /// What puts a queue first among those that match [default: soonest]
+    #[arg(long, value_name = "ORDER", value_parser = PossibleValuesParser::new(Order::NAMES))]
+    order_by: Option<String>,
+    /// Look for queues in this AWS region; may be repeated
+    #[arg(long = "region", value_name = "REGION")]
+    regions: Vec<String>,
+    /// Set a key of a backend's table, such as slurm.account=lab
+    #[arg(long = "set", value_name = "BACKEND.KEY=VALUE")]
+    settings: Vec<String>,
+    /// Run a job for each value, such as lr=0.1,0.01 or seed=1..5; {KEY} stands for it in the command
+    #[arg(long, value_name = "KEY=VALUES", value_parser = parse_sweep)]
+    sweep: Vec<(String, Vec<String>)>,
+    /// The most jobs of the sweep at once
+    #[arg(long, value_name = "N")]
+    max_running: Option<u32>,
+    /// Start once this job has succeeded, or all that match this pattern; may be repeated
+    #[arg(long, value_name = "JOB")]
+    after: Vec<String>,
     /// The job's name [default: the program's]
     #[arg(long)]
     name: Option<String>,
@@ -48,6 +68,9 @@ pub(super) struct JobFlags {
     /// The folder that the command starts in
     #[arg(long, value_name = "FOLDER")]
     workdir: Option<String>,
+    /// Let the workers see a folder or a volume
+    #[arg(long = "mount", value_name = "SOURCE:TARGET[:ro]")]
+    mounts: Vec<Mount>,
     /// Set a variable for the workers
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_variable)]
     env: Vec<(String, String)>,
@@ -66,6 +89,9 @@ pub(super) struct JobFlags {
     /// How long an attempt may wait in one queue
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pending_timeout: Option<Duration>,
+    /// Stay in the last queue that is left to try, past --pending-timeout
+    #[arg(long)]
+    keep_waiting: bool,
     /// How long an attempt may go without any output or any step of an opweave worker
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     stall_timeout: Option<Duration>,
@@ -91,7 +117,10 @@ impl JobFlags {
         // One file serves every backend: its queue is for the backend that it names itself.
         if job.on.is_some()
             && job.on != self.on
-            && self.on.as_deref().is_some_and(|on| !has_queues(on))
+            && self
+                .on
+                .as_deref()
+                .is_some_and(|on| !on.contains(',') && !has_queues(on))
         {
             job.queue = None;
         }
@@ -110,6 +139,19 @@ impl JobFlags {
             ));
         }
         job.roles.iter_mut().for_each(|role| self.apply_to(role));
+        set_regions(&mut job, &self.regions)?;
+        (self.settings.iter()).try_for_each(|setting| job.settings.assign(setting))?;
+        for (index, (key, values)) in self.sweep.iter().enumerate() {
+            if self.sweep[..index].iter().any(|(before, _)| before == key) {
+                let failure = Failure::usage(format_args!("--sweep is given twice for `{key}`"));
+                return Err(failure.with_hint("put commas between its values"));
+            }
+            job.sweep.set(key, values);
+        }
+        job.after.extend(self.after);
+        job.max_running = self.max_running.or(job.max_running);
+        job.order_by = self.order_by.or(job.order_by);
+        job.keep_waiting = self.keep_waiting.then_some(true).or(job.keep_waiting);
         job.name = self.name.or(job.name);
         job.on = self.on.or(job.on);
         job.queue = self.queue.or(job.queue);
@@ -136,15 +178,32 @@ impl JobFlags {
             .retain(|name| self.env.iter().all(|(set, _)| set != name));
         role.env.extend(self.env.iter().cloned());
         role.secret_env.extend(self.secret_env.iter().cloned());
+        (role.mounts).retain(|old| self.mounts.iter().all(|new| new.target != old.target));
+        role.mounts.extend(self.mounts.iter().cloned());
         let resources = &mut role.resources;
         resources.cpus = self.cpus.or(resources.cpus);
         resources.memory = self.memory.or(resources.memory);
-        resources.gpus = self.gpus.unwrap_or(resources.gpus);
+        self.gpus.inspect(|&gpus| resources.set_gpus(gpus));
         resources.instance_type = self
             .instance_type
             .clone()
             .or(resources.instance_type.take());
     }
+}
+
+/// In place of those in the job or in the settings files.
+pub(crate) fn set_regions(job: &mut JobSpec, regions: &[String]) -> Result {
+    if let [first, more @ ..] = regions {
+        job.settings.set("aws-batch", "region", first)?;
+        job.settings.set("aws-batch", "regions", more)?;
+    }
+    Ok(())
+}
+
+fn parse_sweep(text: &str) -> std::result::Result<(String, Vec<String>), String> {
+    let (key, values) = text.split_once('=').ok_or("write KEY=A,B or KEY=1..5")?;
+    let values = Sweep::parse_values(values).map_err(|error| error.to_string())?;
+    Ok((key.to_owned(), values))
 }
 
 fn read(file: &Path) -> Result<JobSpec> {

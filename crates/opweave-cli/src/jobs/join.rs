@@ -20,6 +20,7 @@ const OUTER_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
 pub(super) async fn run(launchers: Launchers, mut job: JobSpec, dry_run: bool) -> Result {
     (job.on, job.queue, job.retries) = (Some("local".to_owned()), None, None);
     job.requeue = None;
+    job.after.clear();
     let grace = job.grace.unwrap_or(OUTER_GRACE);
     let launchers = launchers.register(LocalLauncher::joining()?);
     let scratch = Scratch::new()?;

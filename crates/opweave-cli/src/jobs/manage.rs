@@ -4,15 +4,16 @@ use std::io;
 use std::time::Duration;
 
 use humantime::format_duration;
-use opweave::job::{State, Status};
+use opweave::job::State;
 use opweave::launch::{ErrorKind, JobHandle, Launchers, LogQuery, UserSignals};
 
-use super::report;
+use super::{report, table};
 use crate::failure::Result;
 use crate::output::{self, progress};
 
 pub(super) async fn status(job: &JobHandle, json: bool) -> Result {
-    let status = job.poll().await?;
+    job.poll().await?;
+    let summary = job.summary();
     let silence = job.silence().await.unwrap_or_else(|error| {
         output::warn(format_args!(
             "cannot tell how long it has been silent: {error}"
@@ -21,15 +22,32 @@ pub(super) async fn status(job: &JobHandle, json: bool) -> Result {
     });
     let silence = silence.map(|it| Duration::from_secs(it.as_secs()));
     if json {
-        let mut fields = serde_json::json!(status);
+        let mut fields = serde_json::json!(summary);
         if let Some(silence) = silence {
             fields["silent_seconds"] = silence.as_secs().into();
         }
         return output::json(&fields);
     }
+    let (status, fields) = (summary.status.clone(), serde_json::json!(summary));
+    let time = |key: &str| Some(format!("{}Z", fields[key].as_str()?.split('.').next()?));
+    let ends = summary.attempts.iter().map(|it| {
+        let why = it.message.as_deref().unwrap_or_default();
+        format!("attempt {}: {}", it.attempt, output::one_line(why))
+    });
+    let some = |text: String| Some(text).filter(|text| !text.is_empty());
     let rows = [
         ("id", Some(status.id.to_string())),
         ("name", Some(output::one_line(&status.name))),
+        ("sweep", some(output::one_line(&table::values(&summary)))),
+        ("command", summary.command.as_deref().map(spelt)),
+        (
+            "backend",
+            (summary.backend != status.id.backend()).then(|| summary.backend.clone()),
+        ),
+        (
+            "backend id",
+            summary.backend_id.as_deref().map(output::one_line),
+        ),
         ("queue", status.queue.as_deref().map(output::one_line)),
         ("attempt", Some(status.attempt.to_string())),
         ("state", Some(status.state.to_string())),
@@ -39,11 +57,15 @@ pub(super) async fn status(job: &JobHandle, json: bool) -> Result {
             "failed rank",
             status.failed_rank.map(|rank| rank.to_string()),
         ),
+        ("submitted", time("submitted")),
+        ("started", time("started")),
+        ("ended", time("ended")),
         (
             "silent for",
             silence.map(|it| format_duration(it).to_string()),
         ),
         ("folder", status.folder.map(|it| it.display().to_string())),
+        ("earlier", some(Vec::from_iter(ends).join("\n"))),
         ("message", status.message),
     ];
     // A message's further lines are indented, so that none reads as a row.
@@ -56,20 +78,38 @@ pub(super) async fn status(job: &JobHandle, json: bool) -> Result {
     output::line(Vec::from_iter(rows.into_iter().filter_map(row)).join("\n"))
 }
 
-pub(super) async fn list(launchers: &Launchers, backend: Option<&str>, json: bool) -> Result {
-    let statuses = launchers.list(backend).await?;
+/// On one line, with the words that need it in quotes.
+fn spelt(command: &[String]) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "-_./=:,@+".contains(c);
+    let word = |word: &String| match !word.is_empty() && word.chars().all(is_plain) {
+        true => word.clone(),
+        false => format!("{word:?}"),
+    };
+    Vec::from_iter(command.iter().map(word)).join(" ")
+}
+
+pub(super) async fn list(
+    launchers: &Launchers,
+    backend: Option<&str>,
+    pattern: &str,
+    states: &[State],
+    json: bool,
+) -> Result {
+    let mut jobs = launchers.summaries(backend, pattern).await?;
+    jobs.retain(|job| states.is_empty() || states.contains(&job.status.state));
     if json {
-        return output::json(&statuses);
+        return output::json(&jobs);
     }
-    if statuses.is_empty() {
-        output::note("there are no jobs");
+    if jobs.is_empty() {
+        let such = if pattern == "*" && states.is_empty() {
+            ""
+        } else {
+            "such "
+        };
+        output::note(format_args!("there are no {such}jobs"));
         return Ok(());
     }
-    let header = ["ID", "NAME", "QUEUE", "STATE", "ATTEMPT", "MESSAGE"].map(str::to_owned);
-    let rows = [header.to_vec()]
-        .into_iter()
-        .chain(statuses.into_iter().map(row));
-    output::line(output::table(rows).trim_fmt())
+    output::line(table::of(&jobs))
 }
 
 pub(super) async fn logs(job: &JobHandle, query: LogQuery) -> Result {
@@ -120,16 +160,4 @@ pub(super) async fn remove(job: JobHandle, with_folder: bool) -> Result {
         ));
     }
     Ok(())
-}
-
-fn row(status: Status) -> Vec<String> {
-    let message = status.message.unwrap_or_default();
-    vec![
-        status.id.to_string(),
-        status.name,
-        status.queue.unwrap_or_default(),
-        status.state.to_string(),
-        status.attempt.to_string(),
-        message.lines().next().unwrap_or_default().to_owned(),
-    ]
 }

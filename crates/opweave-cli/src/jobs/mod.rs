@@ -4,15 +4,21 @@ mod flags;
 mod interrupt;
 mod join;
 mod manage;
+mod many;
 mod report;
 mod run;
+mod table;
 
 use std::time::Duration;
 
-use opweave::job::{Config, parse_duration};
+use opweave::job::{Config, State, parse_duration};
 use opweave::launch::{self, ErrorKind, Launchers, LogQuery, UserSignal};
+use opweave::select::is_pattern;
 
+pub(crate) use self::flags::set_regions;
 use self::interrupt::Interrupts;
+pub(crate) use self::run::config;
+pub(crate) use self::table::brief;
 use crate::failure::{Failure, Result};
 use crate::output::{self, progress};
 
@@ -20,10 +26,14 @@ use crate::output::{self, progress};
 pub(crate) enum Command {
     /// Launch a job and follow it
     Run(Box<run::Run>),
-    /// Launch a job again, with the same code, and follow it
+    /// Launch jobs again, with the same code, and follow them
     Rerun {
-        /// The job's id, or its name
-        job: String,
+        /// Ids, names, or patterns for names such as 'sweep-*'
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<String>,
+        /// Only those of them that have failed
+        #[arg(long)]
+        failed: bool,
         #[command(flatten)]
         how: run::How,
     },
@@ -37,6 +47,12 @@ pub(crate) enum Command {
     },
     /// List jobs, oldest first
     List {
+        /// Only jobs whose names match this pattern
+        #[arg(default_value = "*")]
+        pattern: String,
+        /// Only jobs in this state; may be repeated, or have commas
+        #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
+        states: Vec<State>,
         /// Only this backend's jobs, with those launched from other machines
         #[arg(long, value_name = "BACKEND")]
         on: Option<String>,
@@ -57,16 +73,21 @@ pub(crate) enum Command {
         /// Only this attempt's output, counted from 1
         #[arg(long, value_name = "N")]
         attempt: Option<u32>,
+        /// Begin with each worker's last N lines
+        #[arg(long, value_name = "N")]
+        tail: Option<usize>,
     },
-    /// Wait for a job to end, and exit as it did
+    /// Wait for jobs to end, and exit as the first that has not succeeded
     Wait {
-        /// The job's id, or its name
-        job: String,
+        /// Ids, names, or patterns for names such as 'sweep-*'
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<String>,
     },
-    /// Stop a job, and wait until it has stopped
+    /// Stop jobs, and wait until they have stopped
     Cancel {
-        /// The job's id, or its name
-        job: String,
+        /// Ids, names, or patterns for names such as 'sweep-*'
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<String>,
         /// The time from SIGTERM to SIGKILL [default: the job's own]
         #[arg(long, value_name = "TIME", value_parser = parse_duration)]
         grace: Option<Duration>,
@@ -78,10 +99,11 @@ pub(crate) enum Command {
         /// USR1 or USR2
         signal: UserSignal,
     },
-    /// Delete a job that has ended, with its logs
+    /// Delete jobs that have ended, with their logs
     Remove {
-        /// The job's id, or its name
-        job: String,
+        /// Ids, names, or patterns for names such as 'sweep-*'
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<String>,
         /// Also delete the workers' copy of its code, with all that they wrote there
         #[arg(long)]
         folder: bool,
@@ -96,28 +118,51 @@ impl Command {
         let find = async |job: &str| Ok::<_, Failure>(launchers().find(job).await?);
         match self {
             Self::Run(run) => run.run(verbose).await,
-            Self::Rerun { job, how } => {
-                let job = find(&job).await?;
-                (how.launch(launchers().like(job.id()), job.recorded()?, verbose)).await
+            Self::Rerun { jobs, failed, how } => {
+                many::rerun(launchers(), &jobs, failed, &how, verbose).await
             }
             Self::Status { job, json } => manage::status(&find(&job).await?, json).await,
-            Self::List { on, json } => manage::list(&launchers(), on.as_deref(), json).await,
+            Self::List {
+                pattern,
+                states,
+                on,
+                json,
+            } => manage::list(&launchers(), on.as_deref(), &pattern, &states, json).await,
             Self::Logs {
                 job,
                 follow,
                 rank,
                 attempt,
+                tail,
             } => {
                 let mut query = LogQuery::default();
                 (query.follow, query.rank, query.attempt) = (follow, rank, attempt);
+                query.tail = tail;
                 manage::logs(&find(&job).await?, query).await
             }
-            Self::Wait { job } => manage::wait(&find(&job).await?).await,
-            Self::Cancel { job, grace } => manage::cancel(&find(&job).await?, grace).await,
+            Self::Wait { jobs } => match only(&jobs) {
+                Some(job) => manage::wait(&find(job).await?).await,
+                None => many::wait(&launchers(), &jobs).await,
+            },
+            Self::Cancel { jobs, grace } => match only(&jobs) {
+                Some(job) => manage::cancel(&find(job).await?, grace).await,
+                None => many::cancel(&launchers(), &jobs, grace).await,
+            },
             Self::Signal { job, signal } => Ok(find(&job).await?.signal(signal).await?),
-            Self::Remove { job, folder } => manage::remove(find(&job).await?, folder).await,
+            Self::Remove { jobs, folder } => match only(&jobs) {
+                Some(job) => manage::remove(find(job).await?, folder).await,
+                None => many::remove(&launchers(), &jobs, folder).await,
+            },
             Self::Keeper => Ok(launch::launchers().keep(Interrupts::new()?.next()).await?),
         }
+    }
+}
+
+/// The word, if there is one and it means one job.
+fn only(words: &[String]) -> Option<&str> {
+    match words {
+        [word] if !is_pattern(word) => Some(word),
+        _ => None,
     }
 }
 

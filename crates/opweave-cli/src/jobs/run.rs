@@ -16,7 +16,7 @@ use rustix::termios::tcgetpgrp;
 
 use super::flags::JobFlags;
 use super::interrupt::{self, Interrupts};
-use super::{join, report};
+use super::{join, many, report};
 use crate::failure::{Failure, Result};
 use crate::output::{self, progress};
 
@@ -29,8 +29,11 @@ pub(crate) struct Run {
     job: JobFlags,
     #[command(flatten)]
     how: How,
+    /// Take the defaults in [profile.NAME] of opweave.toml
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
     /// As each replica of an outer job: start local workers that join that job
-    #[arg(long, conflicts_with_all = ["detach", "on", "queue", "image", "gpus", "retries", "requeue", "code"])]
+    #[arg(long, conflicts_with_all = ["detach", "on", "queue", "image", "gpus", "retries", "requeue", "code", "sweep", "after", "profile"])]
     join: bool,
 }
 
@@ -38,10 +41,10 @@ pub(crate) struct Run {
 pub(crate) struct How {
     /// Print the job's id and leave it running
     #[arg(long)]
-    detach: bool,
+    pub(super) detach: bool,
     /// Print what would be sent to the backend, and create nothing
     #[arg(long)]
-    dry_run: bool,
+    pub(super) dry_run: bool,
 }
 
 impl Run {
@@ -58,20 +61,31 @@ impl Run {
             }
             return join::run(launchers, job, self.how.dry_run).await;
         }
+        let launchers = launchers.config(config(self.profile.as_deref())?);
         self.how.launch(launchers, job, verbose).await
     }
 }
 
+/// The settings files, with a profile on top.
+pub(crate) fn config(profile: Option<&str>) -> Result<Config> {
+    Ok(profile
+        .into_iter()
+        .try_fold(Config::load()?, Config::profile)?)
+}
+
 impl How {
     pub(super) async fn launch(&self, launchers: Launchers, job: JobSpec, verbose: bool) -> Result {
-        let mut launchers = launchers
-            .config(Config::load()?)
-            .keeper(keeper_command(verbose));
+        let mut launchers = launchers.keeper(keeper_command(verbose));
         if let Some(input) = input().filter(|_| !self.detach) {
             launchers = launchers.input(input);
         }
         if self.dry_run {
-            return output::exact(format!("{}\n", launchers.dry_run(job).await?.trim_end()));
+            let request = launchers.dry_run(job.clone()).await?;
+            many::announce(&job);
+            return output::exact(format!("{}\n", request.trim_end()));
+        }
+        if !job.sweep.is_empty() {
+            return many::run(&launchers, job.into(), self.detach).await;
         }
 
         let (mut interrupts, mut signals) = (Interrupts::new()?, UserSignals::new()?);
@@ -86,7 +100,7 @@ impl How {
         warn_of_outer_job(&job);
         let queue = job
             .spec()
-            .and_then(|spec| spec.queue.as_ref())
+            .filter(|spec| spec.queue.is_some() || spec.backends().len() > 1)
             .and(job.poll().await?.queue);
         let place = queue.map(|queue| format!(" in queue {}", output::one_line(&queue)));
         output::note(format!(
@@ -175,7 +189,7 @@ fn warn_of_outer_job(job: &JobHandle) {
 }
 
 /// Starts this command again as it was started, which may be through an interpreter.
-fn keeper_command(verbose: bool) -> Vec<OsString> {
+pub(super) fn keeper_command(verbose: bool) -> Vec<OsString> {
     let before = env::args_os().take_while(|arg| arg != "run" && arg != "rerun");
     let mut command: Vec<OsString> = before.collect();
     command.pop_if(|last| last == "-v" || last == "--verbose");

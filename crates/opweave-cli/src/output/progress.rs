@@ -51,10 +51,23 @@ pub(crate) async fn track<T>(job: &JobHandle) -> T {
                 show(&format!("{state}: {why}"))
             }
             (State::Queued, None) => show("queued"),
+            (State::Running, _) if !SHOWN.lock().text.is_empty() => {
+                clear();
+                super::note("running");
+            }
             _ => clear(),
         }
     }
     std::future::pending().await
+}
+
+/// Shows `counts`, and on a terminal also the table that `rows` gives.
+pub(crate) fn table(counts: &str, rows: impl FnOnce() -> String) {
+    let is_drawn = SHOWN.lock().spinner.is_some();
+    match is_drawn {
+        true => show(format!("{counts}\n{}", rows()).trim_end()),
+        false => comment(counts),
+    }
 }
 
 pub(crate) fn clear() {

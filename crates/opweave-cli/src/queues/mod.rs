@@ -3,15 +3,17 @@
 mod table;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::builder::PossibleValuesParser;
-use opweave::job::{Config, JobSpec, MAX_REPLICAS, Size};
-use opweave::launch::{self, QueueQuery};
-use opweave::select::{JobQueue, Need, Order, choose};
+use opweave::job::{JobSpec, MAX_REPLICAS, Role, Size, parse_duration};
+use opweave::launch::{self, need};
+use opweave::select::{JobQueue, Order, Selection, choose};
 use opweave::text::Source;
 
 use crate::failure::{Failure, Result};
-use crate::output;
+use crate::jobs::{config, set_regions};
+use crate::output::{self, progress};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -21,10 +23,15 @@ pub(crate) enum Command {
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A queue's name, or a pattern with * and ?
-    #[arg(default_value = "*")]
-    pattern: String,
-    /// The backend to ask [default: the one in the settings files, or else local]
+    /// A queue's name, or a pattern with * and ? [default: the job's, or else *]
+    pattern: Option<String>,
+    /// The job, as a file that `run` takes; flags beat it
+    #[arg(long, value_name = "FILE")]
+    job: Option<PathBuf>,
+    /// Take the defaults in [profile.NAME] of opweave.toml
+    #[arg(long, value_name = "NAME", conflicts_with = "from")]
+    profile: Option<String>,
+    /// The backend to ask, or several with commas [default: the one in the settings files, or else local]
     #[arg(long, value_name = "BACKEND")]
     on: Option<String>,
     /// Read the queues from a file that --json wrote (- is stdin)
@@ -33,10 +40,10 @@ pub(crate) struct Args {
     /// Look in this region; may be repeated
     #[arg(long = "region", value_name = "REGION")]
     regions: Vec<String>,
-    /// How many replicas the job has
-    #[arg(short = 'n', long, default_value_t = 1)]
+    /// How many replicas the job has [default: 1]
+    #[arg(short = 'n', long)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_REPLICAS)))]
-    replicas: u32,
+    replicas: Option<u32>,
     /// The CPUs of one replica
     #[arg(long, value_name = "N", value_parser = cpus)]
     cpus: Option<f64>,
@@ -52,10 +59,12 @@ pub(crate) struct Args {
     /// Only hosts of this instance type
     #[arg(long, value_name = "NAME")]
     instance_type: Option<String>,
-    /// What comes first
-    #[arg(long, value_name = "ORDER", default_value = "soonest")]
-    #[arg(value_parser = PossibleValuesParser::new(Order::NAMES))]
-    order_by: String,
+    /// How long the job may run, such as 12h
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    /// What comes first [default: soonest]
+    #[arg(long, value_name = "ORDER", value_parser = PossibleValuesParser::new(Order::NAMES))]
+    order_by: Option<String>,
     /// Print the queues that fit as JSON, in the form that --from reads
     #[arg(long)]
     json: bool,
@@ -64,14 +73,19 @@ pub(crate) struct Args {
 impl Command {
     pub(crate) fn run(self) -> Result {
         let Self::Queues(args) = self;
-        let need = args.need();
-        let order = Order::from_name(&args.order_by, &need);
-        let order = order.ok_or_else(|| Failure::usage("unknown order"))?;
-        let queues = match &args.from {
-            Some(file) => args.read(file)?,
-            None => args.discover()?,
+        let mut job = args.job()?;
+        let selection = match &args.from {
+            Some(file) => {
+                let pattern = args.pattern.as_deref().or(job.queue.as_deref());
+                choose(
+                    args.read(file)?,
+                    pattern.unwrap_or("*"),
+                    &need(&job),
+                    order(&job)?,
+                )
+            }
+            None => args.discover(&mut job)?,
         };
-        let selection = choose(queues, &args.pattern, &need, order);
         for warning in selection.warnings() {
             output::warn(output::one_line(warning));
         }
@@ -80,6 +94,10 @@ impl Command {
             output::exact(json.map_err(Failure::no)? + "\n")?;
         } else if !selection.kept().is_empty() {
             output::line(table::of(&selection))?;
+            if let all @ [first, _, ..] = selection.kept() {
+                let (name, why) = (output::one_line(&first.name), order(&job)?.why_first(all));
+                output::line(format_args!("\n{name} is first: {why}"))?;
+            }
         }
         selection.into_result().map(drop).map_err(|none| {
             let failure = Failure::no(none.message());
@@ -89,17 +107,32 @@ impl Command {
 }
 
 impl Args {
-    fn need(&self) -> Need {
-        let mut need = Need::new(self.replicas.into())
-            .with_cpus(self.cpus.unwrap_or(0.0))
-            .with_memory_mib(self.memory.map_or(0, Size::mib))
-            .with_gpus(self.gpus.unwrap_or(0).into());
-        for (name, count) in &self.devices {
-            need = need.with_device(name, (*count).into());
+    fn job(&self) -> Result<JobSpec> {
+        let file = self.job.as_ref().map(JobSpec::read);
+        let mut job = file.transpose()?.unwrap_or_default();
+        if job.roles.is_empty() {
+            job.roles.push(Role::default());
         }
-        self.instance_type
-            .iter()
-            .fold(need, Need::with_instance_type)
+        if job.roles.len() > 1 && self.replicas.is_some() {
+            return Err(Failure::usage(
+                "the job has several roles, so `-n` cannot say which it is for",
+            ));
+        }
+        for role in &mut job.roles {
+            role.replicas = self.replicas.unwrap_or(role.replicas);
+            let resources = &mut role.resources;
+            resources.cpus = self.cpus.or(resources.cpus);
+            resources.memory = self.memory.or(resources.memory);
+            self.gpus.inspect(|&gpus| resources.set_gpus(gpus));
+            resources.devices.extend(self.devices.iter().cloned());
+            resources.instance_type =
+                (self.instance_type.clone()).or(resources.instance_type.take());
+        }
+        set_regions(&mut job, &self.regions)?;
+        job.on = self.on.clone().or(job.on);
+        job.timeout = self.timeout.or(job.timeout);
+        job.order_by = self.order_by.clone().or(job.order_by);
+        Ok(job)
     }
 
     fn read(&self, file: &Path) -> Result<Vec<JobQueue>> {
@@ -111,22 +144,25 @@ impl Args {
         Ok(queues)
     }
 
-    fn discover(&self) -> Result<Vec<JobQueue>> {
-        let config = Config::load()?;
-        let mut defaults = JobSpec::default();
-        config.apply(&mut defaults);
-        let backend = self.on.as_deref().or(defaults.on.as_deref());
-        let backend = backend.unwrap_or("local");
-        let mut query = QueueQuery::new(&self.pattern);
-        query.regions.clone_from(&self.regions);
-
-        let launchers = launch::launchers().config(config);
-        let listing = crate::block_on(async { Ok(launchers.queues(backend, query).await?) })?;
-        for warning in &listing.warnings {
-            output::warn(warning);
-        }
-        Ok(listing.queues)
+    /// Also fills in the job as the settings files say.
+    fn discover(&self, job: &mut JobSpec) -> Result<Selection> {
+        let config = config(self.profile.as_deref())?;
+        config.apply(job);
+        let launchers = launch::launchers()
+            .config(config)
+            .on_notice(progress::on_notice);
+        let pattern = self
+            .pattern
+            .as_deref()
+            .or(self.job.is_none().then_some("*"));
+        crate::block_on(async { Ok(launchers.rank(job.clone(), pattern).await?) })
     }
+}
+
+fn order(job: &JobSpec) -> Result<Order> {
+    let name = job.order_by.as_deref().unwrap_or("soonest");
+    let order = Order::from_name(name, &need(job));
+    order.ok_or_else(|| Failure::usage(format_args!("unknown `order_by` {name:?}")))
 }
 
 fn cpus(text: &str) -> std::result::Result<f64, &'static str> {

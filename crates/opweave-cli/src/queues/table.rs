@@ -1,23 +1,27 @@
 //! A selection as a table: the queues that fit, best first, then those that were ruled out.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use comfy_table::CellAlignment;
 use opweave::select::{Environment, JobQueue, Selection};
 
+use crate::jobs::brief;
 use crate::output;
 
-const HEADER: [&str; 7] = [
+const HEADER: [&str; 10] = [
     "#",
     "QUEUE",
+    "BACKEND",
     "REGION",
+    "FREE GPUS",
     "FREE HOSTS",
     "FREE vCPUS",
     "WAITING",
+    "LIMIT",
     "NOTE",
 ];
-const REGION: usize = 2;
-const NUMBERS: [&str; 4] = [HEADER[0], HEADER[3], HEADER[4], HEADER[5]];
+const TEXTS: [&str; 4] = ["QUEUE", "BACKEND", "REGION", "NOTE"];
 const TYPES_SHOWN: usize = 2;
 
 pub(super) fn of(selection: &Selection) -> String {
@@ -32,12 +36,12 @@ pub(super) fn of(selection: &Selection) -> String {
     let dropped = dropped.map(|d| row(&d.queue, None, format!("ruled out: {}", d.reason)));
     let mut rows = vec![HEADER.map(str::to_owned).to_vec()];
     rows.extend(kept.chain(dropped));
-    if rows.iter().skip(1).all(|row| row[REGION].is_empty()) {
-        rows.iter_mut().for_each(|row| drop(row.remove(REGION)));
+    for column in (0..HEADER.len()).rev() {
+        if rows.iter().skip(1).all(|row| row[column].is_empty()) {
+            rows.iter_mut().for_each(|row| drop(row.remove(column)));
+        }
     }
-    let is_number = rows[0]
-        .iter()
-        .map(|title| NUMBERS.contains(&title.as_str()));
+    let is_number = rows[0].iter().map(|title| !TEXTS.contains(&title.as_str()));
     let is_number: Vec<bool> = is_number.collect();
 
     let mut table = output::table(rows);
@@ -57,17 +61,22 @@ fn row(queue: &JobQueue, place: Option<usize>, note: String) -> Vec<String> {
         .map(Environment::free_hosts)
         .fold(0.0, f64::max);
     let hosts = (hosts * 10.0).floor() / 10.0;
+    let part = |free, all| format!("{} of {}", sum(free), sum(all));
+    // A backend need not count the load of a queue that is ruled out.
+    let counted = |text: String| place.map_or("-".to_owned(), |_| text);
+    let gpus = (sum(Environment::max_gpus) > 0)
+        .then(|| part(Environment::free_gpus, Environment::max_gpus));
+    let limit = queue.max_seconds.map(Duration::from_secs);
     vec![
-        place.map_or("-".to_owned(), |place| place.to_string()),
+        counted(place.unwrap_or_default().to_string()),
         queue.name.clone(),
+        queue.backend.clone().unwrap_or_default(),
         queue.region.clone().unwrap_or_default(),
-        place.map_or("-".to_owned(), |_| hosts.to_string()),
-        format!(
-            "{} of {}",
-            sum(Environment::free_vcpus),
-            sum(|e| e.max_vcpus)
-        ),
-        queue.waiting_jobs.to_string(),
+        gpus.map(counted).unwrap_or_default(),
+        counted(hosts.to_string()),
+        counted(part(Environment::free_vcpus, |e| e.max_vcpus)),
+        counted(queue.waiting_jobs.to_string()),
+        limit.map(brief).unwrap_or_default(),
         note,
     ]
 }

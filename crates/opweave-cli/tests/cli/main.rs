@@ -9,6 +9,8 @@
     reason = "this is how a test fails"
 )]
 
+#[cfg(all(feature = "aws-batch", feature = "kubernetes", feature = "slurm"))]
+mod clusters;
 #[cfg(feature = "docker")]
 mod docker;
 mod files;

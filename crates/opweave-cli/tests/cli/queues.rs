@@ -31,10 +31,12 @@ fn the_table_ranks_what_fits_and_says_why_the_rest_does_not() {
     assert_eq!(
         ran.stdout,
         "\
-#  QUEUE    REGION  FREE HOSTS  FREE vCPUS  WAITING  NOTE
-1  gpu-b    west           6.5  624 of 768        0  p4d.24xlarge
-2  gpu-a    east            10  960 of 960        3  blocked: no hosts
--  gpu-trn  east             -  256 of 256        0  ruled out: a replica needs 8 GPUs, and the most is 0 (trn1.32xlarge)
+#  QUEUE    REGION  FREE GPUS  FREE HOSTS  FREE vCPUS  WAITING  NOTE
+1  gpu-b    west     48 of 64         6.5  624 of 768        0  p4d.24xlarge
+2  gpu-a    east     80 of 80          10  960 of 960        3  blocked: no hosts
+-  gpu-trn  east                        -           -        -  ruled out: a replica needs 8 GPUs, and the most is 0 (trn1.32xlarge)
+
+gpu-b is first: it alone has room for the job now
 "
     );
 }

@@ -153,16 +153,12 @@ impl Quotas<'_> {
                 }
             }
         }
-        // The selectors measure use in vCPUs, but a GPU queue with no GPU left is full.
-        let used_part = |share: Share| match share.most > 0.0 {
-            true => 1.0 - share.free / share.most,
-            false => 0.0,
-        };
-        let used = (used_part(of(CPU)).max(used_part(of(gpus))) * vcpus).round();
-        Environment::new(environment, vcpus as u64)
+        let used = |share: Share| (share.most - share.free).round() as u64;
+        let mut environment = Environment::new(environment, vcpus as u64)
             .with_shared(true)
-            .with_used_vcpus(used as u64)
-            .with_instance_type(host)
+            .with_used_vcpus(used(of(CPU)));
+        environment.used_gpus = (host.gpus > 0).then(|| used(of(gpus)));
+        environment.with_instance_type(host)
     }
 
     fn instance_type(&self, flavor: &str) -> Option<&str> {

@@ -72,7 +72,7 @@ fn a_queue_counts_what_it_may_borrow() {
         .with_gpus(20)
         .with_hosts(1);
     let expected = Environment::new("ours/h100", 100).with_shared(true);
-    let expected = expected.with_used_vcpus(70).with_instance_type(host);
+    let expected = expected.with_used_gpus(14).with_instance_type(host);
     assert_eq!(
         (queue.environments, queue.waiting_jobs),
         (vec![expected], 3)

@@ -237,7 +237,7 @@ impl<'a> Manifests<'a> {
     fn metadata(&self, name: &str) -> Value {
         json!({
             "name": name,
-            "namespace": self.table.namespace.as_deref().or(self.attempt.id().scope()),
+            "namespace": self.table.namespace.as_deref().or(self.attempt.id().scope_on(crate::BACKEND)),
             "labels": self.labels(),
             "annotations": self.table.annotations,
         })

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Secret;
@@ -112,6 +112,7 @@ struct LastPoll {
     running: bool,
     number: Option<u32>,
     restarted: Vec<Failure>,
+    times: (Option<SystemTime>, Option<SystemTime>),
 }
 
 impl Followed {
@@ -224,6 +225,7 @@ impl Run for KubernetesRun {
             running: progress == Progress::Running,
             number: reading.objects.number(),
             restarted: restarts::ended(&reading.objects),
+            times: reading.objects.times(),
         };
         Ok(progress)
     }
@@ -276,6 +278,14 @@ impl Run for KubernetesRun {
             Some(claim) => claim.open(None).await?.release().await,
             None => Ok(()),
         }
+    }
+
+    fn backend_id(&self) -> Option<String> {
+        Some(self.followed.site.name.clone())
+    }
+
+    fn times(&self) -> (Option<SystemTime>, Option<SystemTime>) {
+        self.last.lock().times
     }
 
     fn job_name(&self) -> Option<String> {

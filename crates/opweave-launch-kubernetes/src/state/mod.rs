@@ -12,6 +12,7 @@ mod tests;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
@@ -70,6 +71,22 @@ impl Objects {
     /// The current attempt's number.
     pub(crate) fn number(&self) -> Option<u32> {
         self.first_number()?.checked_add(restarts::count(self))
+    }
+
+    /// When its first worker started, and when the last one ended that has.
+    pub(crate) fn times(&self) -> (Option<SystemTime>, Option<SystemTime>) {
+        let ended = |pod| Some(pod::exit(pod)?.finished_at.as_ref()?.0);
+        let known = |time: Timestamp| (time.as_second() > 0).then(|| time.into());
+        let first = self
+            .pods
+            .iter()
+            .filter_map(pod::started_at)
+            .min()
+            .map(Into::into);
+        (
+            first,
+            self.pods.iter().filter_map(ended).filter_map(known).max(),
+        )
     }
 
     /// Each rank's newest pod. A rank has several if its Job was resumed, or restarts the gang.

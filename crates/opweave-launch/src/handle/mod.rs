@@ -3,6 +3,8 @@
 mod lines;
 mod output;
 mod signals;
+mod summary;
+mod tail;
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,6 +16,7 @@ use opweave_job::{JobId, JobSpec, State, Status};
 use tokio::sync::watch;
 
 pub use self::signals::UserSignals;
+pub use self::summary::Summary;
 use crate::job::{Job, View};
 use crate::{Error, ErrorKind, Feed, Result, code};
 
@@ -54,6 +57,11 @@ impl JobHandle {
                 "{id} was launched from another machine, which has its record"
             ))
         })
+    }
+
+    /// Its status when it was last seen, with its times and its earlier attempts.
+    pub fn summary(&self) -> Summary {
+        Summary::of(&self.job.record())
     }
 
     /// For how long a running job has shown no progress, as of now. `None` if it did not run when
@@ -151,6 +159,7 @@ impl JobHandle {
         if let Some(copy) = status.folder.filter(|_| with_folder) {
             code::remove_copy(&status.id, copy).await?;
         }
+        self.job.outwait_readers().await;
         self.job.doom();
         match self.job.lease().await {
             Ok(lease) => self.job.remove(lease, &self.job.record()).await,

@@ -40,6 +40,13 @@ impl JobHandle {
             ));
             return LogStream::new(stream::iter([Err(error)]));
         }
+        if let Some(count) = query.tail {
+            let (mut whole, mut so_far) = (query, query);
+            (whole.tail, so_far.tail, so_far.follow) = (None, None, false);
+            let all = query.follow.then(|| self.logs(whole));
+            let tail = super::tail::of(self.logs(so_far), count, all);
+            return LogStream::new(stream::once(tail).try_flatten());
+        }
         let next = move |(handle, index): (Self, usize)| async move {
             let Some(launched) = handle.launched(index, query.follow).await? else {
                 return Ok::<_, Error>(None);

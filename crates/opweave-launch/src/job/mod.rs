@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use opweave_backend::calls::{retry, traced};
 use opweave_backend::{Attach, Run};
-use opweave_job::{JobId, JobSpec, Settings, Status};
+use opweave_job::{JobId, JobSpec, Settings, State, Status};
 use opweave_store::{Launched, Lease, Record, Store};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 pub(crate) use self::supervisor::Supervisor;
 use crate::context::Context;
@@ -23,10 +23,15 @@ use crate::{Error, ErrorKind, Launcher, Result, supervision};
 
 /// How often a job's folder is read for what other processes have written there.
 const FOLDER_INTERVAL: Duration = Duration::from_millis(50);
+/// The same for a record that has not changed for long, since there may be hundreds of them.
+const QUIET_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a removal waits for those who have yet to read the outcome.
+const READERS_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Job {
     pub(crate) id: JobId,
     pub(crate) spec: Option<Arc<JobSpec>>,
+    /// That of its first launch.
     pub(crate) launcher: Arc<dyn Launcher>,
     pub(crate) store: Store,
     pub(crate) context: Arc<Context>,
@@ -38,6 +43,8 @@ pub(crate) struct Job {
     driven: AtomicBool,
     /// Set once this process is to delete the job.
     is_doomed: AtomicBool,
+    /// Set in the process that made the job's first launch.
+    is_at_home: AtomicBool,
     /// Set in a keeper, which has been there for the job since its launch.
     pub(crate) is_kept: AtomicBool,
 }
@@ -71,6 +78,7 @@ impl Job {
             runs: Mutex::default(),
             driven: AtomicBool::new(false),
             is_doomed: AtomicBool::new(false),
+            is_at_home: AtomicBool::new(false),
             is_kept: AtomicBool::new(false),
             store,
         }))
@@ -115,7 +123,9 @@ impl Job {
         };
         let target = Attach::new(&self.store, &self.id, launched, self.spec.clone(), settings);
         let target = target.client(self.context.clone());
-        let run = self.call("attach", self.launcher.attach(&target)).await?;
+        let backend = launched.backend.as_deref().unwrap_or(self.id.backend());
+        let launcher = self.context.launcher(backend)?;
+        let run = self.call("attach", launcher.attach(&target)).await?;
         Ok(self.keep_run(&launched.name, run))
     }
 
@@ -172,6 +182,12 @@ impl Job {
 
     /// Reads the record, and becomes the supervisor if the job needs one.
     fn take_over(self: &Arc<Self>) -> Result<Option<Supervisor>> {
+        let known = self.record();
+        let holder = known.holder.as_deref().filter(|_| known.is_held());
+        if holder.is_some_and(|it| self.stop_request().is_none() && self.store.is_held(it)) {
+            self.publish(&self.store.read(&self.id)?);
+            return Ok(None);
+        }
         let lease = self.store.try_lease(&self.id)?;
         let record = self.store.read(&self.id)?;
         self.publish(&record);
@@ -186,12 +202,17 @@ impl Job {
 
     /// Reads the record while another process supervises, and supervises once none does.
     pub(crate) async fn keep_up(self: Arc<Self>) -> Result<()> {
+        let (began, mut asked) = (Instant::now(), self.stop.subscribe());
         while !self.record().status.state.is_final() && !self.view.is_closed() {
             if let Some(mut supervisor) = self.take_over()? {
                 return supervisor.supervise().await;
             }
             if !self.record().status.state.is_final() {
-                sleep(FOLDER_INTERVAL).await;
+                let pause = match *asked.borrow_and_update() {
+                    Some(_) => FOLDER_INTERVAL,
+                    None => (began.elapsed() / 50).clamp(FOLDER_INTERVAL, QUIET_INTERVAL),
+                };
+                let _ = timeout(pause, asked.changed()).await;
             }
         }
         Ok(())
@@ -231,7 +252,23 @@ impl Job {
         !self.is_doomed.load(Ordering::Acquire) && self.store.job_dir(&self.id).exists()
     }
 
-    /// Waits for the lease of a job that has ended.
+    /// Returns once a job that is held is no longer to be launched.
+    pub(crate) async fn given_up(&self) {
+        let is_wanted = || self.store.read(&self.id).is_ok_and(|it| it.is_held());
+        while is_wanted() && self.stop_request().is_none() {
+            sleep(QUIET_INTERVAL).await;
+        }
+    }
+
+    /// Gives a job that comes after this one the time to learn how it ended.
+    pub(crate) async fn outwait_readers(&self) {
+        let began = Instant::now();
+        while self.store.is_awaited(&self.id) && began.elapsed() < READERS_PATIENCE {
+            sleep(FOLDER_INTERVAL).await;
+        }
+    }
+
+    /// Waits for the lease of a job that nobody has to supervise.
     pub(crate) async fn lease(&self) -> Result<Lease> {
         loop {
             match self.store.try_lease(&self.id)? {
@@ -280,4 +317,17 @@ impl Drop for DriverGuard {
             self.job.driven.store(!self.may_pass, Ordering::Release);
         });
     }
+}
+
+/// Why a job cannot start that comes after the one which has ended so.
+pub(crate) fn unmet(earlier: &Status) -> Error {
+    let (id, name) = (&earlier.id, &earlier.name);
+    let how = if earlier.state == State::Cancelled {
+        "was cancelled"
+    } else {
+        "failed"
+    };
+    Error::other(format_args!(
+        "it was to start after {name} ({id}), which {how}"
+    ))
 }

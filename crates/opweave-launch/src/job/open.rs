@@ -25,6 +25,7 @@ impl Job {
         let seeker = Self::new(context, record.clone())?;
         let run = retry(|| seeker.run(&launched)).await?;
         launched.locator = Some(run.locator().into());
+        launched.backend_id = run.backend_id();
         launched.attempt = run.attempt().unwrap_or(launched.attempt);
         record.status.attempt = launched.attempt;
         record.launches.push(launched);

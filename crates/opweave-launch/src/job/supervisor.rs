@@ -7,16 +7,16 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use opweave_backend::calls::retry;
-use opweave_backend::{Attempt, Detached, Launch, Run, Secrets};
-use opweave_job::JobSpec;
+use opweave_backend::{Attempt, Client, Detached, Launch, Outcome, Progress, Run, Secrets};
+use opweave_job::{JobSpec, Reason, State};
 use opweave_store::{Lease, Record};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Job;
-use crate::choice::{self, Placed};
+use crate::choice::{Chooser, Placed};
 use crate::code::{self, Source};
-use crate::supervision::{Action, Event, Now, Seen, Supervision, Wait};
+use crate::supervision::{Action, Event, Now, Prepared, Seen, Supervision, Wait};
 use crate::{Error, ErrorKind, Result};
 
 /// How long stopping waits for a last poll, which may show that the job has ended by itself.
@@ -37,7 +37,7 @@ pub(crate) struct Supervisor {
 
 impl Supervisor {
     pub(crate) fn new(job: Arc<Job>, lease: Lease, record: Record) -> Self {
-        let mut state = Supervision::new(record.clone(), native(&job), now(&job));
+        let mut state = Supervision::new(record.clone(), native(&job, &record), now(&job));
         let is_kept = job.is_kept.load(Ordering::Acquire);
         state.attended = is_kept;
         Self {
@@ -50,29 +50,43 @@ impl Supervisor {
         }
     }
 
-    /// Makes the job's first launch. On an error, nothing of it is left on the backend.
-    pub(crate) async fn launch(
-        &mut self,
-        placed: Placed,
-        code: Option<Source>,
-        is_detached: bool,
-    ) -> Result<()> {
-        self.is_detached = is_detached;
-        if let Some(code) = code {
-            let (job, copy) = (
-                Arc::clone(&self.job),
-                self.state.record.status.folder.clone(),
-            );
-            let spec = self.spec()?.clone();
-            let ship = move || {
-                let is_cancelled = || job.stop_request().is_some();
-                let check = |bytes| job.launcher.check_code(&spec, bytes);
-                code.ship(&job.context, &job.id, copy.as_deref(), check, is_cancelled)
-            };
-            self.state.record.code = Some(code::on_a_thread(ship).await?);
+    /// Packs the job's code for its first launch.
+    pub(crate) async fn ship(&mut self, code: Source, placed: &Placed) -> Result<()> {
+        let (job, launcher) = (Arc::clone(&self.job), Arc::clone(&placed.launcher));
+        let spec = placed.job.clone();
+        let ship = move || {
+            let is_cancelled = || job.stop_request().is_some();
+            let check = |bytes| launcher.check_code(&spec, bytes);
+            code.ship(&job.context, &job.id, check, is_cancelled)
+        };
+        self.state.record.code = Some(code::on_a_thread(ship).await?);
+        Ok(())
+    }
+
+    /// Makes the job's first launch. On an error, nothing of it is left on the backend. For a job
+    /// that was held, the error is its outcome instead.
+    pub(crate) async fn launch(&mut self, placed: Result<Placed>, is_detached: bool) -> Result<()> {
+        (self.is_detached, self.state.attended) = (is_detached, true);
+        self.job.is_at_home.store(true, Ordering::Release);
+        let prepared = async { self.prepare(placed?, 1).await }.await;
+        self.until_poll(Event::Placed(prepared)).await.map(drop)
+    }
+
+    pub(crate) fn record(&self) -> &Record {
+        &self.state.record
+    }
+
+    /// What the job's backend does by itself.
+    pub(crate) fn native(&self) -> Detached {
+        native(&self.job, &self.state.record)
+    }
+
+    /// Writes the record of a job that is to be launched later, and gives up the lease.
+    pub(crate) fn put_off(self) -> Result<Record> {
+        if self.state.record != self.saved {
+            self.lease.write_unsynced(&self.state.record)?;
         }
-        let attempt = self.prepare(placed, 1);
-        self.until_poll(Event::Placed(attempt)).await.map(drop)
+        Ok(self.state.record)
     }
 
     /// Runs until the job's record has its outcome.
@@ -184,12 +198,34 @@ impl Supervisor {
     }
 
     async fn poll(&self, run: &dyn Run) -> Result<Seen> {
+        let mut progress = self.job.call("poll", run.poll()).await?;
+        if let Progress::Failing(failure) | Progress::Ended(Outcome::Failed(failure)) =
+            &mut progress
+            && failure.reason == Reason::NeverStarted
+            && let Some(obstacle) = self.failed_earlier().await
+        {
+            failure.message = obstacle;
+        }
         Ok(Seen {
-            progress: self.job.call("poll", run.poll()).await?,
+            progress,
+            times: run.times(),
             attempt: run.attempt(),
             restarted: run.restarted(),
             activity: None,
         })
+    }
+
+    /// Names the job in `after` for whose sake the backend has dropped this one, if there is one.
+    async fn failed_earlier(&self) -> Option<String> {
+        for id in &self.spec().ok()?.after {
+            if self.job.context.has_ended(id).await
+                && let Ok(Record { status, .. }) = self.job.store.read(&id.parse().ok()?)
+                && status.state != State::Succeeded
+            {
+                return Some(super::unmet(&status).message().to_owned());
+            }
+        }
+        None
     }
 
     async fn signal(&self, grace: Duration) -> Result<Event> {
@@ -208,42 +244,64 @@ impl Supervisor {
     }
 
     /// Ranks the queues afresh, leaving out those in which this attempt has already waited.
-    async fn place(&self, number: u32) -> Result<Box<Attempt>> {
-        let (launcher, context, spec) =
-            (self.job.launcher.as_ref(), &self.job.context, self.spec()?);
+    async fn place(&mut self, number: u32) -> Result<Box<Prepared>> {
+        let (state, context, spec) = (&self.state, &self.job.context, self.spec()?);
+        let bytes = state.record.code.as_ref().map(|archive| archive.bytes);
         let placed = retry(|| async {
-            let mut candidates = choice::candidates(launcher, spec, context).await?;
-            candidates.retain(|it| {
-                !it.as_ref()
-                    .is_some_and(|it| self.state.has_tried(number, it))
-            });
-            choice::place(launcher, spec, candidates, context).await
+            let mut chooser = Chooser::new();
+            let mut all = chooser.candidates(context, spec).await?;
+            all.retain(|it| it.as_ref().is_none_or(|it| state.may_use(number, it)));
+            let mut untried = all.clone();
+            untried.retain(|it| it.as_ref().is_none_or(|it| !state.has_tried(number, it)));
+            match chooser.place(context, spec, untried, bytes).await {
+                // The queue that it has just left was the last after all.
+                Err(_) if spec.keep_waiting == Some(true) => {
+                    let placed = chooser.place(context, spec, all, bytes).await?;
+                    Ok(Placed {
+                        is_last: true,
+                        ..placed
+                    })
+                }
+                placed => placed,
+            }
         });
-        self.prepare(placed.await?, number)
+        let placed = placed.await?;
+        self.prepare(placed, number).await
     }
 
-    fn prepare(&self, placed: Placed, number: u32) -> Result<Box<Attempt>> {
-        let (record, spec) = (&self.state.record, self.spec()?.clone());
-        let attempt = placed.attempt(&self.job.store, record, spec);
+    async fn prepare(&mut self, placed: Placed, number: u32) -> Result<Box<Prepared>> {
+        let (store, id) = (&self.job.store, &self.job.id);
+        if let Some(copy) = placed.copy(store, id)? {
+            self.state.record.status.folder = Some(copy.clone());
+            code::unpack(store.archive(id), copy).await?;
+        }
+        let (native, is_last) = (placed.launcher.detached(&placed.job), placed.is_last);
+        let attempt = placed.attempt(store, &self.state.record)?;
         let attempt = attempt.numbered(number, self.state.restarts_from(number));
         let created = DirBuilder::new().mode(0o700).create(attempt.dir());
         let what = format_args!("create {}", attempt.dir().display());
         created.map_err(|cause| Error::cannot(what, cause))?;
-        Ok(Box::new(attempt))
+        Ok(Box::new(Prepared {
+            attempt,
+            native,
+            is_last,
+        }))
     }
 
-    async fn hand_over(&self, attempt: Attempt) -> Event {
+    async fn hand_over(&mut self, attempt: Attempt) -> Event {
         let job = &self.job;
         let launched = async {
+            let launcher = job.context.launcher(self.state.record.backend())?;
             let secrets = Secrets::of(
-                job.launcher.fetches_secrets(),
+                launcher.fetches_secrets(),
                 attempt.job(),
                 &job.context.secrets,
             )?;
             let (cancel, cancelled) = watch::channel(false);
             let launch = Launch::new(attempt, secrets, job.context.clone(), cancelled);
-            let launch = launch.detached(self.is_detached);
-            let launching = launch.hiding_secrets(job.call("launch", job.launcher.launch(&launch)));
+            let is_at_home = [&job.is_at_home, &job.is_kept].map(|it| it.load(Ordering::Acquire));
+            let launch = (launch.detached(self.is_detached)).at_home(is_at_home.contains(&true));
+            let launching = launch.hiding_secrets(job.call("launch", launcher.launch(&launch)));
             let relay = async {
                 job.stop_requested(None).await;
                 cancel.send_replace(true);
@@ -254,13 +312,17 @@ impl Supervisor {
                 never = relay => never,
             };
             // Asking this machine costs little, and then `status` is right from the first.
-            let seen = match native(job).keeper {
+            let seen = match self.native().keeper {
                 true => self.poll(run.as_ref()).await.ok(),
                 false => None,
             };
-            Ok((run.locator(), seen))
+            Ok((run, seen))
         };
-        Event::Launched(launched.await)
+        let launched: Result<_> = launched.await;
+        if let (Ok((run, _)), Some(last)) = (&launched, self.state.record.launches.last_mut()) {
+            last.backend_id = run.backend_id();
+        }
+        Event::Launched(launched.map(|(run, seen)| (run.locator(), seen)))
     }
 
     fn spec(&self) -> Result<&JobSpec> {
@@ -295,10 +357,12 @@ impl Supervisor {
     }
 }
 
-/// What the job's backend does by itself.
-fn native(job: &Job) -> Detached {
-    let spec = job.spec.as_ref();
-    spec.map_or_else(Detached::default, |spec| job.launcher.detached(spec))
+fn native(job: &Job, record: &Record) -> Detached {
+    let launcher = job.context.launcher(record.backend()).ok();
+    let both = launcher.zip(job.spec.as_ref());
+    both.map_or_else(Detached::default, |(launcher, spec)| {
+        launcher.detached(spec)
+    })
 }
 
 fn now(job: &Job) -> Now {

@@ -7,51 +7,33 @@ use std::time::Duration;
 
 use opweave_backend::{Detached, Secrets};
 use opweave_job::{JobId, JobSpec};
+use opweave_store::Record;
 use tokio::sync::oneshot;
 
 use super::{Launchers, Mode};
-use crate::choice::{self, Placed};
+use crate::choice::{Chooser, Placed};
 use crate::code::Source;
 use crate::job::{Job, Supervisor};
 use crate::supervision::has_alternatives;
-use crate::{Error, JobHandle, Launcher, Result};
+use crate::{Error, JobHandle, Result};
 
 impl Launchers {
     pub(super) async fn start_here(
         &self,
-        launcher: Arc<dyn Launcher>,
         spec: &JobSpec,
         mode: Mode,
         cancel: impl Future<Output = ()>,
     ) -> Result<JobHandle> {
         let mut cancel = pin!(cancel);
-        // One that is missing is refused before the backend is asked anything.
-        Secrets::of(launcher.fetches_secrets(), spec, &self.context.secrets)?;
-        let like = self.model()?;
-        let placing = async {
-            let code = Source::of(&self.context, spec, like.as_ref()).await?;
-            let candidates = choice::candidates(launcher.as_ref(), spec, &self.context).await?;
-            let placed = choice::place(launcher.as_ref(), spec, candidates, &self.context).await?;
-            Ok::<_, Error>((placed, code))
-        };
+        let (like, mut chooser) = (self.model()?, Chooser::new());
         let (placed, code) = tokio::select! {
             biased;
             () = &mut cancel => return Err(Error::cancelled()),
-            placed = placing => placed?,
+            placed = self.look_ahead(spec, like.as_ref(), &mut chooser) => placed?,
         };
-        let spec = &placed.settle(launcher.backend(), spec.clone())?;
-        let store = self.context.store()?;
-        let (record, lease) = loop {
-            let mut record = placed.new_record(launcher.as_ref(), spec, &store)?;
-            record.origin = like.as_ref().and_then(|like| like.origin.clone());
-            match store.create(&record) {
-                Err(opweave_store::Error::Exists(_)) => {}
-                lease => break (record, lease?),
-            }
-        };
-        let job = Job::new(&self.context, record.clone())?;
+        let (launcher, alone) = (Arc::clone(&placed.launcher), placed.launcher.detached(spec));
+        let (job, supervisor) = self.create(|| placed.new_record(spec.clone(), like.as_ref()))?;
         let handle = JobHandle::new(Arc::clone(&job));
-        let supervisor = Supervisor::new(Arc::clone(&job), lease, record);
 
         // The launch runs in a task, so that it can clear up after a caller who stops waiting.
         let (reply, mut replied) = oneshot::channel();
@@ -80,22 +62,56 @@ impl Launchers {
             ))
         })??;
         if mode == Mode::Detached {
-            self.leave(launcher.as_ref(), spec, handle.id()).await;
+            self.leave(launcher.backend(), &duties(alone, spec), handle.id())
+                .await;
         }
         Ok(handle)
     }
 
+    /// Finds the job's place and its code, and so refuses what cannot run. Creates nothing.
+    pub(super) async fn look_ahead(
+        &self,
+        job: &JobSpec,
+        like: Option<&Record>,
+        chooser: &mut Chooser,
+    ) -> Result<(Placed, Option<Source>)> {
+        // One that is missing is refused before a backend is asked anything.
+        for backend in job.backends() {
+            Secrets::of(
+                self.get(backend)?.fetches_secrets(),
+                job,
+                &self.context.secrets,
+            )?;
+        }
+        let code = Source::of(&self.context, job, like).await?;
+        Ok((chooser.choose(&self.context, job, None).await?, code))
+    }
+
+    /// Stores the first of these records whose id is free.
+    pub(super) fn create(
+        &self,
+        record: impl Fn() -> Result<Record>,
+    ) -> Result<(Arc<Job>, Supervisor)> {
+        let store = self.context.store()?;
+        let (record, lease) = loop {
+            let record = record()?;
+            match store.create(&record) {
+                Err(opweave_store::Error::Exists(_)) => {}
+                lease => break (record, lease?),
+            }
+        };
+        let job = Job::new(&self.context, record.clone())?;
+        Ok((Arc::clone(&job), Supervisor::new(job, lease, record)))
+    }
+
     /// Says what a detached job's backend does not do alone, and who does.
-    async fn leave(&self, launcher: &dyn Launcher, job: &JobSpec, id: &JobId) {
-        let alone = launcher.detached(job);
-        let (backend, duties) = (launcher.backend(), duties(alone, job).join(", "));
+    async fn leave(&self, backend: &str, duties: &[&str], id: &JobId) {
+        let duties = duties.join(", ");
         if duties.is_empty() {
             return;
         }
         if !self.without_keeper && self.attach_keeper(id).await.is_ok() {
-            self.context.warn(format_args!(
-                "on {backend}, these depend on a keeper process on this machine: {duties}"
-            ));
+            self.context.warn(kept_warning(backend, &duties));
         } else {
             self.context.warn(format_args!(
                 "on {backend}, these work only while a client is attached: {duties}\n\
@@ -113,10 +129,13 @@ async fn first_launch(
     reply: oneshot::Sender<Result<()>>,
 ) -> Result<()> {
     // Nobody hears a reply if the caller has gone.
-    if let Err(error) = supervisor
-        .launch(placed, code, mode == Mode::Detached)
-        .await
-    {
+    let launched = async {
+        if let Some(code) = code {
+            supervisor.ship(code, &placed).await?;
+        }
+        supervisor.launch(Ok(placed), mode == Mode::Detached).await
+    };
+    if let Err(error) = launched.await {
         let _ = supervisor.remove().await;
         let _ = reply.send(Err(error));
         return Ok(());
@@ -154,8 +173,12 @@ impl Drop for Claim {
     }
 }
 
+pub(super) fn kept_warning(backend: &str, duties: &str) -> String {
+    format!("on {backend}, these depend on a keeper process on this machine: {duties}")
+}
+
 /// What `job` needs, and its backend does not do `alone`.
-fn duties(alone: Detached, job: &JobSpec) -> Vec<&'static str> {
+pub(super) fn duties(alone: Detached, job: &JobSpec) -> Vec<&'static str> {
     let fails_over = job.pending_timeout.is_some() && has_alternatives(job);
     let duties = [
         (

@@ -5,6 +5,7 @@ mod blocking;
 mod first_launch;
 mod keeper;
 mod lookup;
+mod many;
 
 use std::ffi::OsString;
 use std::fmt;
@@ -16,10 +17,11 @@ use std::sync::Arc;
 use opweave_job::{Config, JobId, JobSpec};
 use opweave_store::Record;
 
-use crate::choice::{self, Placed};
+pub use self::many::Many;
+use crate::choice::{self, Chooser, Placed};
 use crate::code::Source;
 use crate::context::Context;
-use crate::{ErrorKind, Hook, JobHandle, Launcher, Notice, Result, advice};
+use crate::{Error, ErrorKind, Hook, JobHandle, Launcher, Notice, Result, advice};
 
 /// The backends that jobs can run on, in the order in which they are asked. Making one touches
 /// nothing, and clones share their launchers.
@@ -133,7 +135,7 @@ impl Launchers {
     }
 
     /// Has jobs take the code and the working directory of the recorded job `id`, in place of what
-    /// is there now. To run that job again, launch its [`JobHandle::spec`].
+    /// is there now, and nothing from the settings files. To run that job again, launch its [`JobHandle::spec`].
     #[must_use]
     pub fn like(mut self, id: &JobId) -> Self {
         self.like = Some(id.clone());
@@ -156,38 +158,37 @@ impl Launchers {
     }
 
     /// The request that [`Launchers::launch`] would make, in the backend's own notation and without
-    /// secrets. It looks queues up, but creates nothing.
+    /// secrets. It looks queues up, but creates nothing. Of a sweep, it is the first job's.
     pub async fn dry_run(&self, mut job: JobSpec) -> Result<String> {
-        self.context.config.apply(&mut job);
-        let launcher = self.launcher_for(&mut job)?;
-        let like = self.model()?;
-        let code = Source::of(&self.context, &job, like.as_ref()).await?;
-        let candidates = choice::candidates(launcher.as_ref(), &job, &self.context).await?;
+        let (context, like) = (&self.context, self.model()?);
+        self.fill_in(&mut job, like.as_ref()).await?;
+        self.launcher_for(&mut job)?;
+        let first = job.members().next().map(|member| member.job);
+        let job = first.unwrap_or(job);
+        let code = Source::of(context, &job, like.as_ref()).await?;
+        let mut chooser = Chooser::new();
+        let candidates = chooser.candidates(context, &job).await?;
         let best = candidates.first().cloned().flatten();
-        let placed = match choice::place(launcher.as_ref(), &job, candidates, &self.context).await {
+        let placed = match chooser.place(context, &job, candidates, None).await {
             Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Denied) => {
-                self.context.warn(format_args!(
+                context.warn(format_args!(
                     "a real launch may differ, since a look-up failed: {error}"
                 ));
-                Placed {
-                    queue: best,
-                    ..Placed::default()
-                }
+                Placed::unasked(context, &job, best)?
             }
             placed => placed?,
         };
-        let job = placed.settle(launcher.backend(), job)?;
-        let store = self.context.store()?;
-        let mut record = placed.new_record(launcher.as_ref(), &job, &store)?;
-        record.origin = like.and_then(|like| like.origin);
+        let mut record = placed.new_record(job, like.as_ref())?;
+        let launcher = Arc::clone(&placed.launcher);
         if let Some(code) = code {
-            let check = |bytes| launcher.check_code(&job, bytes);
-            record.code = Some(code.rehearse(&self.context, check).await?);
+            let check = |bytes| launcher.check_code(&placed.job, bytes);
+            record.code = Some(code.rehearse(context, check).await?);
         }
-        launcher.render(&placed.attempt(&store, &record, job))
+        launcher.render(&placed.attempt(&context.store()?, &record)?)
     }
 
-    /// Launches `job`, and returns once its backend has it. A task of this runtime supervises it.
+    /// Launches `job`, and returns once its backend has it, or at once if it comes `after` others.
+    /// A task of this runtime supervises it.
     ///
     /// Dropping the future cancels the launch, and a task removes what was created.
     pub async fn launch(&self, job: JobSpec) -> Result<JobHandle> {
@@ -220,16 +221,53 @@ impl Launchers {
         Ok(self.start(job, Mode::Detached, cancel).await?.id().clone())
     }
 
+    /// Applies the settings files, and puts ids in `after`. A job that is run again is as it was, but
+    /// it waits only if it never started, and then for the newest runs of the same jobs.
+    async fn fill_in(&self, job: &mut JobSpec, like: Option<&Record>) -> Result<()> {
+        let earlier = match like {
+            None => {
+                self.context.config.apply(job);
+                self.find_latest(&job.after).await?
+            }
+            Some(like) if like.started.is_some() => Vec::new(),
+            Some(_) => self.newest_runs(&job.after)?,
+        };
+        job.after = earlier.iter().map(JobId::to_string).collect();
+        Ok(())
+    }
+
     /// Chooses the job's launcher, and warns of what is doubtful in running the job there.
     fn launcher_for(&self, job: &mut JobSpec) -> Result<Arc<dyn Launcher>> {
         let launcher = choice::launcher(&self.context, job)?;
-        for advice in advice::of(job).into_iter().chain(launcher.advice(job)) {
-            self.context.notify(Notice::Advice(advice));
+        let mut advice = advice::of(job);
+        for backend in job.backends() {
+            if let Ok((launcher, job)) = choice::variant(&self.context, job, backend) {
+                advice.extend(launcher.advice(&job));
+            }
         }
-        for ignored in self.context.config.ignored(launcher.backend()) {
-            self.context.warn(ignored);
-        }
+        advice.dedup();
+        (advice.into_iter()).for_each(|it| self.context.notify(Notice::Advice(it)));
+        let ignored = job
+            .backends()
+            .into_iter()
+            .flat_map(|it| self.context.config.ignored(it));
+        ignored.for_each(|warning| self.context.warn(warning));
         Ok(launcher)
+    }
+
+    /// Runs the hooks' first steps, and counts in `entered` those that succeed.
+    async fn enter_hooks(&self, job: &mut JobSpec, entered: &mut usize) -> Result<()> {
+        for hook in &self.hooks {
+            hook.before_launch(job).await?;
+            *entered += 1;
+        }
+        Ok(())
+    }
+
+    async fn leave_hooks(&self, job: &JobSpec, entered: usize, outcome: Result<&JobId, &Error>) {
+        for hook in self.hooks.iter().take(entered).rev() {
+            hook.after_launch(job, outcome).await;
+        }
     }
 
     async fn start(
@@ -238,27 +276,34 @@ impl Launchers {
         mode: Mode,
         cancel: impl Future<Output = ()>,
     ) -> Result<JobHandle> {
-        self.context.config.apply(&mut job);
+        if !job.sweep.is_empty() {
+            let error = Error::invalid("a job with a `sweep` is several jobs");
+            return Err(error.with_hint("start them with `launch_all`"));
+        }
+        if !job.after.is_empty() {
+            let ids = self
+                .start_all(job.into(), mode == Mode::Detached, cancel)
+                .await?;
+            return self.attach(ids.first().ok_or_else(Error::cancelled)?).await;
+        }
+        self.fill_in(&mut job, self.model()?.as_ref()).await?;
         let mut entered = 0;
         let outcome = async {
-            for hook in &self.hooks {
-                hook.before_launch(&mut job).await?;
-                entered += 1;
-            }
+            self.enter_hooks(&mut job, &mut entered).await?;
             let launcher = self.launcher_for(&mut job)?;
-            let wants_keeper = mode == Mode::Detached || self.keeper.is_some();
-            if wants_keeper && !self.without_keeper && launcher.detached(&job).keeper {
+            if self.wants_keeper(mode) && launcher.detached(&job).keeper {
                 self.start_keeper(&job, mode, cancel).await
             } else {
-                self.start_here(launcher, &job, mode, cancel).await
+                self.start_here(&job, mode, cancel).await
             }
         }
         .await;
-        for hook in self.hooks.iter().take(entered).rev() {
-            hook.after_launch(&job, outcome.as_ref().map(JobHandle::id))
-                .await;
-        }
+        (self.leave_hooks(&job, entered, outcome.as_ref().map(JobHandle::id))).await;
         outcome
+    }
+
+    fn wants_keeper(&self, mode: Mode) -> bool {
+        (mode == Mode::Detached || self.keeper.is_some()) && !self.without_keeper
     }
 }
 

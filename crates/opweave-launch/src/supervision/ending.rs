@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// Whether there may be another queue to move to.
 pub(crate) fn has_alternatives(job: &JobSpec) -> bool {
-    job.queue.as_deref().is_some_and(is_pattern)
+    job.queue.as_deref().is_some_and(is_pattern) || job.backends().len() > 1
 }
 
 pub(super) fn restart_warning(ended: &Status) -> String {
@@ -35,6 +35,11 @@ impl Supervision {
         // The backend may have run earlier attempts under this launch.
         let is_first = (self.record.launches.last()).is_some_and(|it| it.attempt == status.attempt);
         let never_started = is_first && status.reason == Some(Reason::NeverStarted);
+        // On this machine, it may have come and gone between two looks.
+        if self.native.keeper && status.exit_code.is_some() && !never_started {
+            let launched = self.record.launches.last().map(|it| it.queued);
+            self.record.started = self.record.started.or(launched);
+        }
         self.ending = Some((status, overdue));
         never_started
     }
@@ -116,16 +121,22 @@ impl Supervision {
 
     /// The launch that was due has not come about.
     pub(super) fn not_launched(&mut self, error: Error) {
-        let Some((mut status, _)) = self.ending.take() else {
-            return self
-                .actions
-                .extend([Action::Save { sync: false }, Action::Abandon(error)]);
+        let current = self.record.status.clone();
+        let status = match self.ending.take() {
+            // A job that was held has given out its id, so it stays.
+            None if self.record.holder.is_none() => {
+                return (self.actions)
+                    .extend([Action::Save { sync: false }, Action::Abandon(error)]);
+            }
+            _ if error.kind() == ErrorKind::Cancelled => Outcome::Cancelled.ending(current),
+            None => Outcome::Failed(Failure::new(Reason::NeverStarted, error)).ending(current),
+            Some((mut status, overdue)) => {
+                let why = status.message.unwrap_or_default();
+                let doing = if overdue { "moved" } else { "launched again" };
+                status.message = Some(format!("{why}; it could not be {doing}: {error}"));
+                status
+            }
         };
-        if error.kind() == ErrorKind::Cancelled {
-            return self.finish(Outcome::Cancelled.ending(self.record.status.clone()));
-        }
-        let why = status.message.unwrap_or_default();
-        status.message = Some(format!("{why}; it could not be launched again: {error}"));
         self.finish(status);
     }
 
@@ -137,6 +148,10 @@ impl Supervision {
         // A restart may not have come about.
         (self.record.attempts).retain(|it| it.status.attempt < status.attempt);
         self.record.status = status;
+        // Whoever has only just looked does not know since when it is over.
+        if self.attended || self.now.cancel.is_some() {
+            self.record.ended.get_or_insert(self.now.time);
+        }
         self.actions.push(Action::Save { sync: true });
     }
 }

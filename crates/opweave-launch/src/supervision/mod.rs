@@ -73,9 +73,19 @@ pub(crate) enum Event {
     },
     /// Whether the launch was also removed.
     Cleared(Result<bool>),
-    Placed(Result<Box<Attempt>>),
+    Placed(Result<Box<Prepared>>),
     /// With a first look at it, where that costs little.
     Launched(Result<(Locator, Option<Seen>)>),
+}
+
+/// A launch that is ready to be made.
+#[derive(Debug)]
+pub(crate) struct Prepared {
+    pub(crate) attempt: Attempt,
+    /// What its backend does by itself.
+    pub(crate) native: Detached,
+    /// Whether no other queue is left to try.
+    pub(crate) is_last: bool,
 }
 
 /// The answer to a poll.
@@ -85,6 +95,8 @@ pub(crate) struct Seen {
     /// The attempt by the backend's own count, and how those ended that it has restarted.
     pub(crate) attempt: Option<u32>,
     pub(crate) restarted: Vec<Failure>,
+    /// When it first ran and when it ended, by the backend's own account.
+    pub(crate) times: (Option<SystemTime>, Option<SystemTime>),
     /// If that was asked for too.
     pub(crate) activity: Option<Result<Activity>>,
 }
@@ -164,6 +176,10 @@ impl Supervision {
             last.locator.get_or_insert_with(|| locator.clone().into());
             return self.poll(Some(self.now.instant), false);
         }
+        if self.record.is_held() {
+            let gone = || Error::other("the process that was to launch it has ended");
+            return self.not_launched(self.now.cancel.map_or_else(gone, |_| Error::cancelled()));
+        }
         let message = "the process that was launching it ended before the backend had it";
         self.conclude(Outcome::Failed(Failure::new(Reason::Lost, message)));
         self.cleared(Ok(true));
@@ -204,8 +220,12 @@ impl Supervision {
             self.restarted_by_backend(attempt, seen.restarted);
             self.restart_clock();
         }
+        self.record.started = self.record.started.or(seen.times.0);
         let (state, message) = match seen.progress {
-            Progress::Ended(outcome) => return Some(outcome),
+            Progress::Ended(outcome) => {
+                self.record.ended = seen.times.1;
+                return Some(outcome);
+            }
             _ if self.record.stopping.is_some() => return None,
             Progress::Failing(failure) => {
                 if failure.reason != Reason::NeverStarted {
@@ -225,6 +245,7 @@ impl Supervision {
         }
         if state == State::Running && self.running.is_none() {
             self.running = Some(self.now.instant);
+            self.record.started.get_or_insert(self.now.time);
             if let Some(last) = self.record.launches.last_mut() {
                 last.running = Some(self.now.time);
             }

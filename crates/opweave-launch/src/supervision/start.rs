@@ -1,30 +1,44 @@
 //! Making a new launch the current one.
 
-use opweave_backend::{Attempt, Locator};
+use opweave_backend::Locator;
 use opweave_job::State;
 use opweave_select::JobQueue;
 use opweave_store::{Launched, Restarted};
 
 use super::ending::restart_warning;
-use super::{Action, Seen, Signals, Supervision};
+use super::{Action, Prepared, Seen, Signals, Supervision};
 use crate::{Error, Result};
 
 impl Supervision {
     /// Whether the attempt of this number has already waited in `queue`.
     pub(crate) fn has_tried(&self, number: u32, queue: &JobQueue) -> bool {
         self.record.launches.iter().any(|launched| {
-            let place = (launched.queue.as_ref(), &launched.region);
-            launched.attempt == number && place == (Some(&queue.name), &queue.region)
+            let place = (launched.queue.as_ref(), &launched.region, &launched.backend);
+            launched.attempt == number
+                && place == (Some(&queue.name), &queue.region, &queue.backend)
         })
     }
 
-    pub(super) fn placed(&mut self, attempt: Result<Box<Attempt>>) {
-        let attempt = match (attempt, self.now.cancel) {
-            (Ok(attempt), None) => attempt,
+    /// Whether the attempt of this number may go to `queue`. Once a job has run it stays on its
+    /// backend, since another would not have its checkpoints.
+    pub(crate) fn may_use(&self, number: u32, queue: &JobQueue) -> bool {
+        let has_run = number > 1 || self.record.started.is_some();
+        !has_run || (queue.backend.as_ref()).is_none_or(|it| it == self.record.backend())
+    }
+
+    pub(super) fn placed(&mut self, prepared: Result<Box<Prepared>>) {
+        let Prepared {
+            attempt,
+            native,
+            is_last,
+        } = match (prepared, self.now.cancel) {
+            (Ok(prepared), None) => *prepared,
             (Ok(_), Some(_)) => return self.not_launched(Error::cancelled()),
             (Err(error), _) => return self.not_launched(error),
         };
         let (number, queue) = (attempt.number(), attempt.queue_name());
+        let backend = attempt.queue().and_then(|queue| queue.backend.clone());
+        (self.native, self.record.ended) = (native, None);
         if let Some((ended, _)) = &self.ending {
             let (before, why) = (ended.attempt, ended.message.as_deref().unwrap_or_default());
             let (from, to) = (
@@ -32,7 +46,9 @@ impl Supervision {
                 queue.unwrap_or_default(),
             );
             if number == before {
-                self.warn(format!("moving from {from} to {to}: the job {why}"));
+                let on = backend.as_ref().map(|it| format!(" on {it}"));
+                let on = on.unwrap_or_default();
+                self.warn(format!("moving from {from} to {to}{on}: the job {why}"));
             } else {
                 (self.record.attempts).push(Restarted::new(ended.clone(), false));
                 self.warn(restart_warning(ended));
@@ -42,6 +58,7 @@ impl Supervision {
         launched.queued = self.now.time;
         launched.queue = attempt.queue().map(|queue| queue.name.clone());
         launched.region = attempt.queue().and_then(|queue| queue.region.clone());
+        (launched.backend, launched.is_last_choice) = (backend, is_last);
         self.record.launches.push(launched);
         self.record.origin = attempt.origin().to_str().map(str::to_owned);
         let status = &mut self.record.status;
@@ -56,7 +73,7 @@ impl Supervision {
         // an earlier launch, or a place on a cluster.
         let sync = self.ending.is_some();
         self.actions
-            .extend([Action::Save { sync }, Action::Launch(attempt)]);
+            .extend([Action::Save { sync }, Action::Launch(Box::new(attempt))]);
     }
 
     pub(super) fn launched(&mut self, outcome: Result<(Locator, Option<Seen>)>) {

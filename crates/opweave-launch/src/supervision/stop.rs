@@ -53,6 +53,12 @@ impl Supervision {
             // The backend restarts it at its limit, which stopping it here would prevent.
             (None, Some(_)) if is_carried_on => None,
             (None, Some(running)) => running.checked_add(job.timeout?),
+            (None, None)
+                if job.keep_waiting == Some(true)
+                    && self.record.launches.last()?.is_last_choice =>
+            {
+                None
+            }
             (None, None) => self.queued.checked_add(job.pending_timeout?),
         }
     }

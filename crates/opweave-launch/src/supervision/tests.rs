@@ -47,11 +47,15 @@ struct World {
 }
 
 impl World {
-    fn attempt(&self, record: &Record, number: u32) -> Box<Attempt> {
+    fn attempt(&self, record: &Record, number: u32) -> Box<Prepared> {
         let (id, queue) = (record.status.id.clone(), JobQueue::new("gpu"));
         let first = Attempt::first(id, self.job.clone(), Some(queue), Placement::default());
         let attempt = first.recorded(&Store::new("/state"), record, "/".into());
-        Box::new(attempt.numbered(number, Restarts::default()))
+        Box::new(Prepared {
+            attempt: attempt.numbered(number, Restarts::default()),
+            native: Detached::default(),
+            is_last: false,
+        })
     }
 
     fn save(&mut self, record: &Record) -> TestCaseResult {
@@ -133,6 +137,7 @@ impl World {
                 progress,
                 attempt: None,
                 restarted: Vec::new(),
+                times: (None, None),
                 activity: Some(Ok(Activity::default())),
             },
             asked: Some(self.now.instant),

@@ -195,3 +195,74 @@ async fn a_job_that_is_put_back_in_its_queue_waits_on_the_pending_timeout_again(
     let status = handle.wait().await.unwrap();
     assert_eq!(status.reason, Some(Reason::NeverStarted), "{status}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_job_may_stay_in_the_last_queue() {
+    for last in ["b", "b-closed"] {
+        let mut late = vec![queued("busy"); 60];
+        late.push(succeeded());
+        let backend = Scripted::new([vec![queued("busy")], late]);
+        backend.world().queues = vec![queue("a", 4, 0), queue(last, 4, 1)];
+        let spec = job().queue("*").pending_timeout(seconds(5)).keep_waiting();
+        let handle = backend.launchers().launch(spec).await.unwrap();
+        assert_eq!(handle.wait().await.unwrap().state, State::Succeeded);
+        assert_eq!(backend.world().attempts.len(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_crosses_backends_under_one_id_but_stays_where_it_has_run() {
+    let near = Scripted::new([vec![queued("busy")]]);
+    let mut far = Scripted::new([
+        vec![Ok(Progress::Running), failed(Reason::Exited)],
+        vec![succeeded()],
+    ]);
+    far.name = "far-cluster";
+    near.world().queues = vec![queue("gpu", 0, 0)];
+    far.world().queues = vec![queue("gpu", 4, 1)];
+    let launchers = near
+        .launchers()
+        .register(far.clone())
+        .absent("gone", "none");
+    let spec = job().on("gone,far-cluster,cluster").queue("gpu");
+    let handle = launchers
+        .launch(spec.pending_timeout(seconds(5)).retries(1))
+        .await
+        .unwrap();
+    let status = handle.wait().await.unwrap();
+    assert_eq!(
+        (status.state, status.attempt, status.id.backend()),
+        (State::Succeeded, 2, "cluster")
+    );
+    assert!(near.warnings().contains("gone is ruled out: "));
+    launchers
+        .attach(&status.id)
+        .await
+        .unwrap()
+        .remove()
+        .await
+        .unwrap();
+    assert!(near.world().attempts.is_empty() && far.world().attempts.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_members_of_a_sweep_count_against_each_other() {
+    let backend = Scripted::new(vec![vec![succeeded()]; 8]);
+    backend.world().queues = vec![queue("a", 0, 0), queue("b", 0, 0)];
+    let launchers = backend.launchers();
+    let ids = launchers
+        .launch_all(job().queue("*").sweep("n", 1..=8))
+        .await
+        .unwrap();
+    let ended = launchers.wait_all(&ids).await.unwrap();
+    let queues = Vec::from_iter(ended.iter().map(|it| it.queue.as_deref().unwrap()));
+    assert_eq!(queues.concat(), "aabbabab");
+    assert_eq!(
+        backend
+            .calls()
+            .iter()
+            .filter(|it| it.starts_with("queues"))
+            .count(),
+        2
+    );
+}

@@ -157,7 +157,7 @@ impl Launcher for Scripted {
     }
 
     fn has_queues(&self) -> bool {
-        self.name == "cluster"
+        self.name.ends_with("cluster")
     }
 
     async fn queues(&self, query: &QueueQuery) -> Result<Listing> {

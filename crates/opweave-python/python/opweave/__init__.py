@@ -20,7 +20,21 @@ from opweave._errors import (
 from opweave._exec import Job, join
 from opweave._future import Future
 from opweave._graph import Graph, Plan, Timeline
-from opweave._launch import JobHandle, LogChunk, Status, attach, dry_run, jobs, launch, queues, run
+from opweave._launch import (
+    JobHandle,
+    Jobs,
+    LogChunk,
+    Status,
+    attach,
+    attach_all,
+    dry_run,
+    jobs,
+    launch,
+    launch_all,
+    queues,
+    rank,
+    run,
+)
 from opweave._native import VERSION as __version__
 from opweave._runs import Caller, InStep
 from opweave._select import Dropped, Environment, InstanceType, JobQueue, Queues
@@ -39,6 +53,7 @@ __all__ = [
     "JobHandle",
     "JobQueue",
     "JobSpec",
+    "Jobs",
     "LaunchError",
     "LogChunk",
     "Mount",
@@ -58,11 +73,14 @@ __all__ = [
     "WaitTimeout",
     "__version__",
     "attach",
+    "attach_all",
     "dry_run",
     "jobs",
     "join",
     "launch",
+    "launch_all",
     "queues",
+    "rank",
     "register_codec",
     "run",
 ]

@@ -6,13 +6,18 @@ import contextlib
 import json
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from datetime import datetime
 from signal import Signals
+from typing import Any, overload
 
 from opweave import _native
+from opweave._errors import UsageError
 from opweave._select import Queues
 from opweave._spec import JobSpec
+
+_STATES = ("queued", "starting", "running", "succeeded", "failed", "cancelled")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +34,14 @@ class Status:
     failed_rank: int | None = None
     message: str | None = None
     folder: str | None = None
+    backend: str | None = field(default=None, compare=False)
+    backend_id: str | None = field(default=None, compare=False)
+    command: Sequence[str] | None = field(default=None, compare=False)
+    submitted: datetime | None = field(default=None, compare=False)
+    started: datetime | None = field(default=None, compare=False)
+    ended: datetime | None = field(default=None, compare=False)
+    attempts: Sequence[Status] = field(default=(), compare=False)
+    sweep: Mapping[str, str] = field(default_factory=dict, compare=False)
     _sentence: str = field(default="", repr=False, compare=False)
 
     @property
@@ -94,10 +107,18 @@ class JobHandle:
         return self._native.silence()
 
     def logs(
-        self, *, rank: int | None = None, attempt: int | None = None, follow: bool = False
+        self,
+        *,
+        rank: int | None = None,
+        attempt: int | None = None,
+        follow: bool = False,
+        tail: int | None = None,
     ) -> Iterator[LogChunk]:
-        """The job's output so far, or with `follow` until the job has ended."""
-        for writer, is_error, data in self._native.logs(rank, attempt, follow):
+        """The job's output so far, or with `follow` until the job has ended.
+
+        With `tail`, it begins with each worker's last lines.
+        """
+        for writer, is_error, data in self._native.logs(rank, attempt, follow, tail):
             yield LogChunk(rank=writer, stream="stderr" if is_error else "stdout", data=data)
 
     def follow(self) -> Status:
@@ -132,9 +153,45 @@ class JobHandle:
         return f"<opweave.JobHandle {self.id}>"
 
 
-def run(job: JobSpec) -> Status:
+class Jobs(Sequence[JobHandle]):
+    """Several jobs, such as the members of a sweep. It comes from `launch_all` or `attach_all`."""
+
+    def __init__(self, handles: Iterable[_native.Handle], launchers: _native.Launchers) -> None:
+        self._jobs = [JobHandle(handle, launchers) for handle in handles]
+        self._ids, self._launchers = [job.id for job in self._jobs], launchers
+
+    def wait(self, timeout: float | None = None) -> list[Status]:
+        """Waits for every outcome. A timeout or Ctrl-C ends the wait, and not the jobs."""
+        with _warning(self._launchers):
+            self._launchers.wait_all(self._ids, timeout)
+        return [job.poll() for job in self]
+
+    def terminate(self, grace: float | None = None) -> list[Status]:
+        """Cancels them all, so that none starts in the place of another."""
+        with _warning(self._launchers):
+            self._launchers.terminate_all(self._ids, grace)
+        return [job.poll() for job in self]
+
+    def rerun(self, *, failed: bool = False, detach: bool = False) -> Jobs:
+        """Launches them again as new jobs, or only those that have `failed`."""
+        ids = [job.id for job in self if not failed or job.poll().state == "failed"]
+        with _warning(_launchers()) as launchers:
+            return Jobs(launchers.rerun_all(ids, detach), launchers)
+
+    @overload
+    def __getitem__(self, index: int) -> JobHandle: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[JobHandle]: ...
+    def __getitem__(self, index: int | slice) -> JobHandle | list[JobHandle]:
+        return self._jobs[index]
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+
+def run(job: JobSpec, *, profile: str | None = None) -> Status:
     """Launches `job`, shows its output, and returns its outcome. Ctrl-C cancels it."""
-    handle = launch(job)
+    handle = launch(job, profile=profile)
     try:
         return handle.follow()
     except BaseException:
@@ -142,19 +199,39 @@ def run(job: JobSpec) -> Status:
         raise
 
 
-def launch(job: JobSpec, *, detach: bool = False) -> JobHandle:
-    """Launches `job`, and returns once its backend has it.
+def launch(job: JobSpec, *, detach: bool = False, profile: str | None = None) -> JobHandle:
+    """Launches `job`, and returns once its backend has it, or at once if it comes `after` others.
 
     Without `detach`, a job on this machine is cancelled when this process ends.
     """
-    with _warning(_launchers()) as launchers:
+    with _warning(_launchers(profile)) as launchers:
         return JobHandle(launchers.launch(job.to_json(), detach), launchers)
 
 
-def dry_run(job: JobSpec) -> str:
+def launch_all(job: JobSpec, *, detach: bool = False, profile: str | None = None) -> Jobs:
+    """Launches a job for each combination in `job.sweep`, each in its turn."""
+    with _warning(_launchers(profile)) as launchers:
+        return Jobs(launchers.launch_all(job.to_json(), detach), launchers)
+
+
+def dry_run(job: JobSpec, *, profile: str | None = None) -> str:
     """What `launch` would send to the backend, after the files of any `code`. Creates nothing."""
-    with _warning(_launchers()) as launchers:
+    with _warning(_launchers(profile)) as launchers:
         return launchers.dry_run(job.to_json())
+
+
+def rank(job: JobSpec, *, profile: str | None = None) -> Queues:
+    """The queues of all the job's backends, as `launch` would rank them."""
+    with _warning(_launchers(profile)) as launchers:
+        ranked = Queues()._with(launchers.rank(job.to_json()))
+    ranked._job = job.to_json()
+    return ranked
+
+
+def attach_all(*jobs: str) -> Jobs:
+    """Finds jobs by ids, names and patterns. A pattern passes over one that has been run again."""
+    with _warning(_launchers()) as launchers:
+        return Jobs(launchers.find_all(list(jobs)), launchers)
 
 
 def attach(job: str) -> JobHandle:
@@ -163,10 +240,13 @@ def attach(job: str) -> JobHandle:
         return JobHandle(launchers.find(job), launchers)
 
 
-def jobs(*, on: str | None = None) -> list[Status]:
+def jobs(pattern: str = "*", *, on: str | None = None, state: str | None = None) -> list[Status]:
     """The jobs that `opweave list` shows."""
+    if state not in (None, *_STATES):
+        raise UsageError(f"unknown state {state!r}", hint=f"the states are {', '.join(_STATES)}")
     with _warning(_launchers()) as launchers:
-        return [_status(report) for report in launchers.list(on)]
+        found = map(_status, launchers.list(on, pattern))
+    return [status for status in found if state in (None, status.state)]
 
 
 def queues(pattern: str = "*", *, on: str, regions: Iterable[str] = ()) -> Queues:
@@ -176,9 +256,9 @@ def queues(pattern: str = "*", *, on: str, regions: Iterable[str] = ()) -> Queue
         return Queues()._with(launchers.queues(on, pattern, regions).get_matching(pattern))
 
 
-def _launchers() -> _native.Launchers:
+def _launchers(profile: str | None = None) -> _native.Launchers:
     # -P, so that a file in the working folder cannot stand in for a module of the keeper's.
-    return _native.Launchers([sys.executable, "-P", "-m", "opweave", "keeper"])
+    return _native.Launchers([sys.executable, "-P", "-m", "opweave", "keeper"], profile)
 
 
 @contextlib.contextmanager
@@ -191,6 +271,12 @@ def _warning(launchers: _native.Launchers) -> Iterator[_native.Launchers]:
 
 
 def _status(report: tuple[str, str]) -> Status:
-    keys = json.loads(report[0])
-    known = {key.name: keys[key.name] for key in fields(Status) if key.name in keys}
-    return Status(**known, _sentence=report[1])
+    return _from_keys(json.loads(report[0]), report[1])
+
+
+def _from_keys(keys: dict[str, Any], sentence: str) -> Status:
+    known = {key.name: keys[key.name] for key in fields(Status) if keys.get(key.name) is not None}
+    for key in known.keys() & {"submitted", "started", "ended"}:
+        known[key] = datetime.fromisoformat(known[key])
+    known["attempts"] = [_from_keys(it, it["message"] or "") for it in known.get("attempts", ())]
+    return Status(**known, _sentence=sentence)

@@ -35,6 +35,7 @@ class Environment:
     _: KW_ONLY
     max_vcpus: int
     used_vcpus: int = 0
+    used_gpus: int | None = None
     enabled: bool = True
     disabled_reason: str | None = None
     multi_node: bool = True
@@ -50,6 +51,8 @@ class JobQueue:
     name: str
     _: KW_ONLY
     region: str | None = None
+    backend: str | None = None
+    max_seconds: int | None = None
     enabled: bool = True
     disabled_reason: str | None = None
     priority: int = 0

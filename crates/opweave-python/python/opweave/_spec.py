@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from datetime import timedelta
 from typing import Any, Literal
@@ -18,7 +18,15 @@ Path = str | os.PathLike[str]
 
 _RESOURCES = ("cpus", "memory", "gpus", "instance_type", "devices")
 _DURATIONS = ("timeout", "pending_timeout", "stall_timeout", "grace")
-_KEYS = ("name", "on", "queue", "code", "retries", "requeue", *_DURATIONS)
+_PLACING = ("on", "queue", "order_by", "keep_waiting", "after", "max_running", "sweep")
+_KEYS = ("name", *_PLACING, "code", "retries", "requeue", *_DURATIONS)
+
+
+class _Unsaid(int):
+    """A 0 that the settings files may replace."""
+
+
+_NO_GPUS = _Unsaid()
 
 
 @dataclass
@@ -49,7 +57,7 @@ class Role:
     secret_env: Sequence[str] = ()
     cpus: float | None = None
     memory: str | None = None
-    gpus: int = 0
+    gpus: int = _NO_GPUS
     instance_type: str | None = None
     devices: Mapping[str, int] = field(default_factory=dict)
     mounts: Sequence[Mount] = ()
@@ -62,8 +70,13 @@ class JobSpec:
     roles: Role | Sequence[Role]
     _: KW_ONLY
     name: str | None = None
-    on: str | None = None
+    on: str | Sequence[str] | None = None
     queue: str | None = None
+    order_by: str | None = None
+    keep_waiting: bool | None = None
+    after: str | Sequence[str] | None = None
+    sweep: Mapping[str, str | Iterable[object]] | None = None
+    max_running: int | None = None
     code: Path | None = None
     retries: int | None = None
     requeue: int | None = None
@@ -76,10 +89,12 @@ class JobSpec:
     @classmethod
     def read(cls, path: Path) -> JobSpec:
         """Reads a job file in TOML, JSON or YAML."""
-        file = json.loads(_native.read_job(path))
-        roles = []
-        for role in file.pop("role"):
+        text, gpus_given = _native.read_job(path)
+        file, roles = json.loads(text), []
+        for role, has_gpus in zip(file.pop("role"), gpus_given, strict=True):
             resources = role.pop("resources", {})
+            if not has_gpus:
+                del resources["gpus"]
             mounts = [Mount(**mount) for mount in role.pop("mounts", [])]
             roles.append(Role(**role, **resources, mounts=mounts))
         keys = {key: file.pop(key) for key in _KEYS if key in file}
@@ -89,6 +104,11 @@ class JobSpec:
         """The job file."""
         file = {key: getattr(self, key) for key in _KEYS if getattr(self, key) is not None}
         file.update({key: _duration(file[key]) for key in _DURATIONS if key in file})
+        if self.sweep:
+            file["sweep"] = {
+                key: values if isinstance(values, str) else [str(value) for value in values]
+                for key, values in self.sweep.items()
+            }
         roles = [self.roles] if isinstance(self.roles, Role) else self.roles
         file.update(self.settings, role=[_table(role) for role in roles])
         return json.dumps(file, indent=1, ensure_ascii=False, default=_plain)
@@ -101,6 +121,8 @@ def _table(role: Role) -> dict[str, Any]:
             hint='for one, use ["sh", "-c", text]',
         )
     table = {key: value for key, value in vars(role).items() if value is not None}
+    if isinstance(role.gpus, _Unsaid):
+        del table["gpus"]
     if role.workers == 1:
         del table["workers"]
     table["resources"] = {key: table.pop(key) for key in _RESOURCES if key in table}

@@ -7,6 +7,8 @@ mod outcomes;
 mod output;
 mod running;
 mod settings;
+mod sweeps;
+mod team;
 mod terminal;
 mod workers;
 

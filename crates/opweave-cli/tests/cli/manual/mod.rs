@@ -119,6 +119,9 @@ fn job_files_and_settings_are_accepted() {
                     _ => "--image trainer",
                 };
                 reader.is_understood(&format!("opweave run --on {on} {flags} -- python"));
+            } else if text.contains("[profile.") {
+                reader.write("opweave.toml", text);
+                reader.succeeds("opweave run --profile debug -- python");
             } else {
                 assert!(text.starts_with("[dependencies]"), "untested:\n{text}");
             }
@@ -151,7 +154,10 @@ fn json_is_what_the_commands_read_and_write() {
         } else if shown.get("state").is_some() {
             reader.types("opweave run -n 3 --name train -- sh -c '[ $RANK != 2 ] || exit 3'");
             let mut status = run("opweave status train --json", &shown);
-            status["id"] = shown["id"].clone();
+            for key in ["id", "command", "submitted", "started", "ended"] {
+                assert!(!status[key].is_null(), "{key}");
+                status[key] = shown[key].clone();
+            }
             assert_eq!(status, shown);
         } else {
             assert!(shown.get("Statement").is_some(), "untested:\n{text}");

@@ -7,6 +7,7 @@ mod partitions;
 mod resources;
 mod restarts;
 mod signals;
+mod sweeps;
 
 use std::fs::{self, File};
 use std::path::PathBuf;

@@ -142,7 +142,7 @@ async fn a_pattern_picks_a_local_queue_where_kueue_is_installed() {
     config["current-context"] = json!("other");
     std::fs::write(world.kubeconfig(), config.to_string()).unwrap();
     let job = world.launchers.attach(&id).await.unwrap();
-    fails(&job, Reason::NeverStarted, "no other queue fits").await;
+    fails(&job, Reason::NeverStarted, "every matching queue is busy").await;
     std::fs::write(world.kubeconfig(), before).unwrap();
 
     // Admitted, preempted and admitted again, by an older Kueue.

@@ -7,6 +7,8 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::{self, BoxFuture};
 use opweave_job::{JobId, JobSpec};
 use opweave_store::Record;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
@@ -90,6 +92,42 @@ impl Launchers {
         keeper.launched().await.map(drop)
     }
 
+    /// Returns once a keeper holds the jobs too. What it returns ends when the caller may go.
+    pub(in crate::launchers) async fn keep_all(
+        &self,
+        name: String,
+        ids: Vec<JobId>,
+        mode: Mode,
+    ) -> Result<BoxFuture<'static, ()>> {
+        let mut deaf = self.clone();
+        deaf.context.input = None;
+        let (mut keeper, mut orders, state_dir) = deaf.spawn_keeper()?;
+        let is_detached = mode == Mode::Detached;
+        send(
+            &mut orders,
+            &Order::Hold {
+                name,
+                ids,
+                state_dir,
+                is_detached,
+            },
+        )
+        .await?;
+        keeper.next_step().await?;
+        if !is_detached {
+            // Its input stays open for as long as this process cares.
+            tokio::spawn(async move { (keeper.ended().await, orders) }.map(drop));
+            return Ok(future::ready(()).boxed());
+        }
+        Ok(Box::pin(async move {
+            // With the keeper gone, the records say what became of each job.
+            if let Err(error) = keeper.next_step().await {
+                keeper.context.warn(error);
+            }
+            let _ = send(&mut orders, &Order::Detach).await;
+        }))
+    }
+
     /// Also gives the state folder, for the first order.
     fn spawn_keeper(&self) -> Result<(Keeper, ChildStdin, Vec<u8>)> {
         let state_dir = self.context.store()?.dir().as_os_str().as_bytes().to_vec();
@@ -171,6 +209,14 @@ impl Keeper {
         };
         self.ended().await;
         Err(error)
+    }
+
+    async fn next_step(&mut self) -> Result<()> {
+        match self.report().await {
+            Some(Report::Holding | Report::Settled) => Ok(()),
+            Some(Report::Failed(error)) => Err(error),
+            _ => Err(gone()),
+        }
     }
 
     async fn ended(&mut self) {

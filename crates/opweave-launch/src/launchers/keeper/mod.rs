@@ -1,4 +1,4 @@
-//! The keeper: a process that supervises one job on this machine, in a session of its own.
+//! The keeper: a process that supervises jobs, in a session of its own.
 //!
 //! Client and keeper talk in lines of JSON over the keeper's standard input and output. The keeper
 //! inherits the client's environment and working directory, so secrets need not be sent. If its
@@ -7,6 +7,7 @@
 //! is given no fourth descriptor. All else goes through the job's record.
 //!
 //! A keeper may instead attach to a cluster's job that has been detached. That one it never cancels.
+//! Or it may launch and supervise many jobs in turn, of which it cancels those on this machine.
 
 mod client;
 mod serve;
@@ -34,6 +35,13 @@ enum Order {
         id: JobId,
         state_dir: Vec<u8>,
     },
+    /// Likewise: take over the holder of this name, and launch its jobs.
+    Hold {
+        name: String,
+        ids: Vec<JobId>,
+        state_dir: Vec<u8>,
+        is_detached: bool,
+    },
 }
 
 /// From keeper to client, which passes over what it does not know.
@@ -43,6 +51,10 @@ enum Report {
     Notice(Notice),
     Launched(JobId),
     Failed(Error),
+    /// The keeper has the holder.
+    Holding,
+    /// It has launched all that need not wait.
+    Settled,
     /// The record has changed.
     Changed,
     /// For a client that may not be able to read it: just before `Launched`, and with an outcome

@@ -1,5 +1,6 @@
 //! The keeper's side.
 
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, Write};
@@ -11,13 +12,15 @@ use std::sync::{OnceLock, mpsc};
 use std::thread;
 
 use futures::FutureExt;
+use opweave_job::JobId;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::{Order, Report};
+use crate::launchers::many::Turns;
 use crate::launchers::{Launchers, Mode};
 use crate::{Error, Result, UserSignals, choice};
 
-/// A process is the keeper of one job at most.
+/// A keeper has one client at most.
 static TO_CLIENT: OnceLock<mpsc::Sender<Option<Report>>> = OnceLock::new();
 
 impl Launchers {
@@ -30,8 +33,8 @@ impl Launchers {
         }
     }
 
-    /// Serves as the [keeper](Launchers::keeper) of the one job that comes on standard input, and
-    /// returns when that has ended. `shutdown` cancels it, unless it is a cluster's.
+    /// Serves as the [keeper](Launchers::keeper) of the jobs that come on standard input, and
+    /// returns when they have ended. `shutdown` cancels them, unless they are a cluster's.
     ///
     /// This takes over the process: its standard streams, its session, SIGUSR1 and SIGUSR2.
     pub async fn keep(self, shutdown: impl Future<Output = ()>) -> Result<()> {
@@ -79,6 +82,17 @@ impl Launchers {
                     () = shutdown => Ok(()),
                 };
             }
+            Some(Order::Hold {
+                name,
+                ids,
+                state_dir,
+                is_detached,
+            }) => {
+                let launchers = self.state_dir(OsString::from_vec(state_dir));
+                let left = abandoned(&mut orders);
+                return (launchers.keep_many(&name, ids, is_detached, reports, left, shutdown))
+                    .await;
+            }
             _ => {
                 let message = "the keeper was sent no job; `opweave run` starts it";
                 return Err(Error::invalid(message));
@@ -94,22 +108,17 @@ impl Launchers {
             .input(input)
             .on_notice(move |notice| notify(Report::Notice(notice)));
 
-        let abandoned = async {
-            if matches!(orders.recv().await, Some(Order::Detach)) {
-                std::future::pending().await
-            }
-        };
         let shutdown = shutdown.shared();
         let cancel = async {
             tokio::select! {
-                () = abandoned => {}
+                () = abandoned(&mut orders) => {}
                 () = shutdown.clone() => {}
             }
         };
         let mut cancel = pin!(cancel.shared());
-        let launcher = choice::launcher(&launchers.context, &mut job)?;
+        choice::launcher(&launchers.context, &mut job)?;
         let handle = launchers
-            .start_here(launcher, &job, Mode::Attached, cancel.clone())
+            .start_here(&job, Mode::Attached, cancel.clone())
             .await?;
         report(Report::Record(Box::new(
             handle.job.record().as_ref().clone(),
@@ -142,6 +151,51 @@ impl Launchers {
             }
         }
         Ok(())
+    }
+
+    async fn keep_many(
+        self,
+        name: &str,
+        ids: Vec<JobId>,
+        is_detached: bool,
+        reports: &mpsc::Sender<Option<Report>>,
+        abandoned: impl Future<Output = ()>,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<()> {
+        let holder = self.context.store()?.hold(name)?;
+        let sender = reports.clone();
+        let report = move |report| drop(sender.send(Some(report)));
+        report(Report::Holding);
+        let notify = report.clone();
+        let launchers = self.on_notice(move |notice| notify(Report::Notice(notice)));
+        let turns = Turns::new(launchers.clone(), is_detached, move || {
+            report(Report::Settled)
+        });
+        let mut turns = pin!(turns.take(holder, ids.clone()));
+        let (mut abandoned, mut shutdown) = (pin!(abandoned.fuse()), pin!(shutdown.fuse()));
+        loop {
+            let is_shutdown = tokio::select! {
+                () = &mut turns => return Ok(()),
+                () = &mut abandoned => false,
+                () = &mut shutdown => true,
+            };
+            let has_cluster_jobs = Cell::new(false);
+            launchers.request_stops(&ids, None, |record| {
+                let is_here = launchers.is_on_this_machine(record);
+                has_cluster_jobs.set(has_cluster_jobs.get() || !is_here);
+                is_here
+            })?;
+            if is_shutdown && has_cluster_jobs.get() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// Returns if the client goes without a word.
+async fn abandoned(orders: &mut UnboundedReceiver<Order>) {
+    if matches!(orders.recv().await, Some(Order::Detach)) {
+        std::future::pending().await
     }
 }
 

@@ -1,0 +1,9 @@
+//! Choosing a job's backends, and then its queue among all of theirs.
+
+mod backends;
+mod placed;
+mod queues;
+
+pub(crate) use self::backends::{launcher, variant};
+pub(crate) use self::placed::Placed;
+pub(crate) use self::queues::{Chooser, explain};
