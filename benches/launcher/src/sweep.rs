@@ -16,16 +16,17 @@ const SUBMITIT_JOBS: usize = 48;
 const RUNS: usize = 3;
 
 /// Its server and worker are up before the clock starts. Like a job of ours, each task has its output kept.
-const HYPERQUEUE: &str = "import sys, time
+/// Its client looks only once a second, so the clock stops at the start of the last task.
+const HYPERQUEUE: &str = "import glob, os, sys, time
 from hyperqueue import Job, LocalCluster
 from hyperqueue.cluster import WorkerConfig
 with LocalCluster() as cluster:
     cluster.start_worker(WorkerConfig(cores=8))
-    client, job, began = cluster.client(), Job(), time.perf_counter()
+    client, job, began = cluster.client(), Job(), time.time()
     for index in range(int(sys.argv[1])):
         job.program(['true', str(index)])
     assert client.wait_for_jobs([client.submit(job)])
-    print(time.perf_counter() - began)";
+    print(max(map(os.path.getmtime, glob.glob('job-*/*'))) - began)";
 
 const SUBMITIT: &str = "import sys, time, submitit
 executor, running, began = submitit.LocalExecutor('logs'), [], time.perf_counter()

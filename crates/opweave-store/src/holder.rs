@@ -5,10 +5,8 @@ use std::path::{Path, PathBuf};
 
 use opweave_job::JobId;
 
-use crate::store::{io_error, open_private, private_folder};
+use crate::store::{AWAITED, io_error, open_private, private_folder};
 use crate::{Error, Store};
-
-pub(crate) const AWAITED: &str = "awaited";
 
 /// A promise that lasts until it is dropped, or its process ends.
 #[derive(Debug)]

@@ -13,12 +13,12 @@ use opweave_job::JobId;
 use serde::Deserialize;
 use tempfile::NamedTempFile;
 
-use crate::holder::AWAITED;
 use crate::record::VERSION;
 use crate::{Error, Record};
 
 const RECORD: &str = "record.json";
 const STOP: &str = "stop-";
+pub(crate) const AWAITED: &str = "awaited";
 const SPARE: &str = "spare";
 /// By how much a record may grow before it has its outcome.
 const SPARE_BYTES: usize = 8 << 10;

@@ -19,7 +19,7 @@ fn user() -> User {
         let plural = format!("{}s", kind.to_lowercase());
         let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
         json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-               "metadata": {"name": format!("{plural}.kueue.x-k8s.io")},
+               "metadata": {"name": format!("{plural}.kueue.x-k8s.io"), "labels": {"stand-in": "kueue"}},
                "spec": {"group": "kueue.x-k8s.io", "scope": scope, "names": {"kind": kind, "plural": plural},
                         "versions": [{"name": "v1beta2", "served": true, "storage": true, "schema": schema}]}})
     };

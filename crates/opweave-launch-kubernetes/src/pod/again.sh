@@ -5,7 +5,7 @@
 #   ow_retries, ow_requeue   are the restarts that the launch may make
 #   ow_timeout               is the job's, in seconds, or nothing
 #   ow_leader, ow_others     are the hosts of the first replica and of the rest, if there are any
-#   ow_python                is link.py
+#   ow_python                is peers.py
 #
 # Each pod shows one line on a port. The leader reads the others' `ID FAILURES INTERRUPTIONS PHASE`,
 # and they read its `VERDICT FAILURES INTERRUPTIONS ID...`. A pod that does not answer is no news, so

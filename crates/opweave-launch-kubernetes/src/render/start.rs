@@ -16,7 +16,7 @@ use crate::settings::Table;
 const START: &str = include_str!("../pod/start.sh");
 const ONCE: &str = include_str!("../pod/once.sh");
 const AGAIN: &str = include_str!("../pod/again.sh");
-const LINK: &str = include_str!("../pod/link.py");
+const LINK: &str = include_str!("../pod/peers.py");
 const EXEC: &str = include_str!("../pod/exec.sh");
 
 const SHELL: &str = "/bin/sh";

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use opweave_job::JobSpec;
+use opweave_select::Order;
 
 use crate::context::Context;
-use crate::{Error, Launcher, Result};
+use crate::{Error, Launcher, Result, need};
 
 /// Checks the job, and fills in its backend and that backend's default queue. Of several backends,
 /// it gives the first that can honour the job.
@@ -14,7 +15,7 @@ pub(crate) fn launcher(context: &Context, job: &mut JobSpec) -> Result<Arc<dyn L
     context.config.check_backends(&backends)?;
     job.check_backends(&backends)?;
     job.validate()?;
-    super::queues::order(job)?;
+    order(job)?;
     let launcher = match job.backends()[..] {
         [] => first_default(context, job)?,
         [backend] => context.launcher(backend)?,
@@ -144,4 +145,12 @@ fn needs_queues(launchers: &[Arc<dyn Launcher>], message: &str) -> Error {
         names => format!("leave out the queue, or run on {}", names.join(", ")),
     };
     Error::invalid(message).with_hint(hint)
+}
+
+pub(super) fn order(job: &JobSpec) -> Result<Order> {
+    let name = job.order_by.as_deref().unwrap_or("soonest");
+    Order::from_name(name, &need(job)).ok_or_else(|| {
+        let hint = format!("the orders are {}", Order::NAMES.join(", "));
+        Error::invalid(format_args!("unknown `order_by` {name:?}")).with_hint(hint)
+    })
 }

@@ -7,10 +7,11 @@ use futures::future::join_all;
 use opweave_backend::Placement;
 use opweave_backend::calls::traced;
 use opweave_job::JobSpec;
-use opweave_select::{JobQueue, Order, Selection, book, choose, get_matching, is_pattern};
+use opweave_select::{JobQueue, Selection, book, choose, get_matching, is_pattern};
 use tokio::time::Instant;
 
-use super::{Placed, variant};
+use super::Placed;
+use super::backends::{order, variant};
 use crate::context::Context;
 use crate::{Error, ErrorKind, QueueQuery, Result, need};
 
@@ -222,14 +223,6 @@ pub(crate) async fn explain(context: &Context, job: &JobSpec) -> Result<Selectio
         }
     }
     Ok(selection)
-}
-
-pub(super) fn order(job: &JobSpec) -> Result<Order> {
-    let name = job.order_by.as_deref().unwrap_or("soonest");
-    Order::from_name(name, &need(job)).ok_or_else(|| {
-        let hint = format!("the orders are {}", Order::NAMES.join(", "));
-        Error::invalid(format_args!("unknown `order_by` {name:?}")).with_hint(hint)
-    })
 }
 
 /// The queues of the job's backends, and the warnings about them. Of several backends only the

@@ -61,9 +61,20 @@ fn a_failover_has_the_launchs_environment_or_is_refused() {
     let hold = r#"[ $1 = --test-only ] || ! mkdir "$home/held" 2>/dev/null || set -- --hold "$@"; real "$@""#;
     wrap(&user, "sbatch", hold);
     user.write_script("bin/program", "echo $API_KEY");
-    let options = "--queue gpu-* --pending-timeout 3s";
+    // A keeper would have the environment anyway, so the client is killed instead.
+    let abandoned = |name: &str| {
+        let options = format!("--name {name} --queue gpu-* --pending-timeout 6s");
+        let mut client = user.job(&options, "program").spawn().unwrap();
+        until("the launch", || {
+            let mut jobs = user.jobs().into_iter();
+            jobs.any(|job| job["name"] == name && job["backend_id"].is_string())
+        });
+        client.kill().unwrap();
+        client.wait().unwrap();
+        user.status(name)["id"].as_str().unwrap().to_owned()
+    };
 
-    let id = user.detach(options, "program");
+    let id = abandoned("kept");
     let held = slurm(
         MAIN,
         "scontrol",
@@ -78,7 +89,7 @@ fn a_failover_has_the_launchs_environment_or_is_refused() {
     assert_eq!(user.logs(&id), format!("{SECRET}\n"));
 
     fs::remove_dir(user.path("held")).unwrap();
-    let id = user.detach(options, "program");
+    let id = abandoned("lost");
     fs::remove_file(folder(&id).join("environment")).unwrap();
     Ran::of(&mut elsewhere(&user, &["wait", &id])).fails(1, "first launch is no longer known");
 }
