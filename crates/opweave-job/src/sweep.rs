@@ -51,7 +51,7 @@ impl Sweep {
         for item in text.split(',').map(str::trim) {
             let ends = item.split_once("..");
             match ends.map(|(first, last)| (first, first.parse::<i64>(), last.parse::<i64>())) {
-                _ if item.is_empty() => return Err(bad("has an empty value")),
+                _ if item.is_empty() => return Err(Error::new("a value of the sweep is empty")),
                 Some((written, Ok(first), Ok(last))) if first <= last => {
                     let width = if written.starts_with('0') {
                         written.len()

@@ -38,7 +38,7 @@ fn the_settings_file_gives_every_role_its_defaults_and_has_profiles() {
 #[test]
 fn flags_say_what_only_a_file_could() {
     let user = user();
-    let flags = r#"--on slurm --queue q --dry-run --image a.sif --set slurm.container=apptainer --timeout 1-12:00:00 --grace 0:00:35 --mount /a:b:/data:ro --set slurm.account=007 --set slurm.sbatch=["--nice"]"#;
+    let flags = r#"--on slurm --queue q --dry-run --image a.sif --set slurm.bin_dir=/nowhere --set slurm.container=apptainer --timeout 1-12:00:00 --grace 0:00:35 --mount /a:b:/data:ro --set slurm.account=007 --set slurm.sbatch=["--nice"]"#;
     let ran = user.run(flags, "true");
     for part in [
         "--time=2161",

@@ -60,7 +60,12 @@ impl Turns {
     /// Returns when no job is left that needs this process.
     pub(in crate::launchers) async fn take(mut self, holder: Holder, ids: Vec<JobId>) {
         for id in &ids {
-            match self.turn(id, ids.len() > 1).await {
+            let outcome = self.turn(id, ids.len() > 1).await;
+            // The first launch may upload code or pull an image, which the rest then find there.
+            if Some(id) == ids.first() {
+                self.await_launches().await;
+            }
+            match outcome {
                 // One that was removed meanwhile is not missed.
                 Err(error) if error.kind() != ErrorKind::NotFound => {
                     self.launchers.context.warn(error.context(id));
@@ -165,8 +170,12 @@ impl Turns {
 
     async fn settle(&mut self) {
         if self.on_settled.is_some() {
-            drop(self.launching.acquire_many(LAUNCHES_AT_ONCE).await);
+            self.await_launches().await;
             self.on_settled.take().into_iter().for_each(|tell| tell());
         }
+    }
+
+    async fn await_launches(&self) {
+        drop(self.launching.acquire_many(LAUNCHES_AT_ONCE).await);
     }
 }
