@@ -7,7 +7,8 @@ use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Error, JobSpec};
+use crate::weight::MAX_MIB;
+use crate::{Error, JobSpec, Role};
 
 /// The most jobs that one sweep may have.
 const MAX_MEMBERS: usize = 10_000;
@@ -85,7 +86,7 @@ impl Sweep {
         self.0.iter().map(|(key, _)| key.as_str())
     }
 
-    pub(crate) fn check(&self) -> Result<(), Fault> {
+    pub(crate) fn check(&self, roles: &[Role]) -> Result<(), Fault> {
         for (key, Values(values)) in &self.0 {
             let is_name = key.starts_with(|c: char| !c.is_ascii_digit())
                 && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
@@ -97,13 +98,27 @@ impl Sweep {
             };
             return Err(Fault::new(format_args!("{} in `sweep` {why}", quoted(key))).under(key));
         }
-        match self.count() {
-            ..=MAX_MEMBERS => Ok(()),
+        if self.count() > MAX_MEMBERS {
+            return Err(Fault::new(too_many()));
+        }
+        let longest = |(_, values): &(_, Values)| values.0.iter().map(String::len).max();
+        let longest = self.0.iter().filter_map(longest).max().unwrap_or(0);
+        let texts = roles
+            .iter()
+            .flat_map(|role| role.command.iter().chain(role.env.values()));
+        let places: usize = texts.map(|text| text.matches('{').count()).sum();
+        match (places + roles.len() * self.0.len()).saturating_mul(longest + 64) {
+            _ if self.is_empty() => Ok(()),
+            bytes if bytes <= MAX_MIB << 20 => Ok(()),
             _ => Err(Fault::new(format_args!(
-                "the `sweep` has more combinations than the limit of {MAX_MEMBERS}"
+                "the values of the `sweep`, filled in, may be past the limit of {MAX_MIB} MiB"
             ))),
         }
     }
+}
+
+fn too_many() -> String {
+    format!("the `sweep` has more combinations than the limit of {MAX_MEMBERS}")
 }
 
 /// Or such a number with the `=` of Rust's ranges.
@@ -182,8 +197,14 @@ impl<'de> Visitor<'de> for Sweep {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut table: A) -> Result<Self, A::Error> {
-        while let Some(entry) = table.next_entry()? {
-            self.0.push(entry);
+        let mut count = 1;
+        while let Some((key, Values(values))) = table.next_entry()? {
+            // At once, since a few bytes of a file can stand for thousands of values.
+            count *= values.len().max(1);
+            if count > MAX_MEMBERS {
+                return Err(de::Error::custom(too_many()));
+            }
+            self.0.push((key, Values(values)));
         }
         Ok(self)
     }
@@ -229,7 +250,6 @@ impl schemars::JsonSchema for Sweep {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Role;
 
     #[test]
     fn values_are_lists_and_ranges() {
@@ -252,6 +272,21 @@ mod tests {
             "0..99999999999",
         ] {
             assert!(Sweep::parse_values(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_short_file_cannot_stand_for_a_huge_sweep() {
+        let keys = String::from_iter((0..20_000).map(|n| format!("k{n} = '1..9999'\n")));
+        let long = format!(
+            "k = ['{}']\n[[role]]\ncommand = ['{}']",
+            "x".repeat(100_000),
+            "{k}".repeat(100_000)
+        );
+        for table in [keys, long] {
+            let source = opweave_text::Source::from_bytes("job.toml", format!("[sweep]\n{table}"));
+            let error = JobSpec::from_source(&source.unwrap()).unwrap_err();
+            assert!(error.message().contains("the limit of"), "{error}");
         }
     }
 

@@ -105,7 +105,9 @@ pub(crate) fn check_values(job: &JobSpec) -> Result<(), Fault> {
     (job.after.iter()).try_for_each(|name| check_name("after", name))?;
     let is_zero = job.max_running == Some(0);
     require!(!is_zero, "max_running", "`max_running` must be at least 1");
-    job.sweep.check().map_err(|fault| fault.under("sweep"))?;
+    job.sweep
+        .check(&job.roles)
+        .map_err(|fault| fault.under("sweep"))?;
     for key in job.sweep.keys() {
         let is_secret = (job.roles.iter()).any(|role| role.secret_env.iter().any(|it| it == key));
         let objection = is_secret.then_some("is in both `sweep` and `secret_env`");

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::{Error, JobSpec, Role};
 
-const MAX_MIB: usize = 64;
+pub(crate) const MAX_MIB: usize = 64;
 /// About what a value, and a table, take beside their text.
 const VALUE_BYTES: usize = 64;
 const TABLE_BYTES: usize = 1024;
