@@ -138,7 +138,11 @@ pub(crate) fn of_ended(record: Option<&Record>, history: &History, log: &str, di
         _ => logged(),
     };
     // Slurm's state also goes by what an earlier attempt did.
-    let ending = ending.filter(|it| *it != Ending::OutOfMemory || history.restarted.is_empty());
+    let is_earlier = |ending: &Ending| match ending {
+        Ending::Preempted => notes.preempted == Some(false) && notes.end.is_some(),
+        ending => *ending == Ending::OutOfMemory,
+    };
+    let ending = ending.filter(|it| history.restarted.is_empty() || !is_earlier(it));
     // Before 24.05, a job that ends within its GraceTime is recorded as if nothing had happened.
     let ending = match ending {
         Some(Ending::Cancelled) => ending,
@@ -319,6 +323,15 @@ mod tests {
             matches!(progress(&record("RUNNING"), &notes), Progress::Failing(_))
         });
         assert_eq!(is_failing, [false, false, true]);
+    }
+
+    #[test]
+    fn an_earlier_attempts_preemption_is_not_this_ones() {
+        let mut history = history(&notes(None, Some(0)));
+        history.restarted.push(history.failure("preempted"));
+        history.notes.preempted = Some(false);
+        let facts = of_ended(Some(&record("PREEMPTED")), &history, "", Path::new("/job"));
+        assert_eq!(facts.verdict(), Progress::Ended(Outcome::Succeeded));
     }
 
     #[test]

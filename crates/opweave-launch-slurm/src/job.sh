@@ -119,10 +119,8 @@ while ow_try; [[ $ow_payer && ! $ow_has_left ]] && ow_is_whole; do
 done
 [[ $ow_has_left || ! $ow_reason ]] || ow_leave
 
-# What Slurm records is then true too.
+# What Slurm records is then true too, and it starts no job that comes after this one.
 [[ $ow_preempted == yes || $ow_reason == requeued ]] && ow_status=143
-# Slurm starts the jobs that come after this one if it exits with 0.
-read -r ow_kind 2>/dev/null <"$ow_now/preempted" && [[ $ow_kind$ow_status == yes0 ]] && ow_status=1
 read -r ow_kind _ _ ow_code 2>/dev/null <"$ow_now/cause" || exit "$ow_status"
 [[ $ow_kind == stop ]] && scancel --quiet "$ow_job"
 [[ $ow_kind == timeout || $ow_kind == limit ]] && exit 124

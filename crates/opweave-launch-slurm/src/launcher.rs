@@ -17,7 +17,7 @@ use crate::cluster::Cluster;
 use crate::environment::Environment;
 use crate::options::{self, Options};
 use crate::run::{Place, SlurmRun};
-use crate::{BACKEND, advice, nesting, partitions, placement, script, search, submit};
+use crate::{BACKEND, advice, following, nesting, partitions, placement, script, search, submit};
 
 /// Launches jobs on the Slurm cluster that `sbatch` reaches from this machine. Its partitions are
 /// the queues.
@@ -113,12 +113,8 @@ impl Launcher for SlurmLauncher {
         let Ok((cluster, options)) = self.open(&job.settings) else {
             return false;
         };
-        let here = cluster.name().await.ok();
-        let is_here = |it: &Locator| {
-            it.parse::<Place>()
-                .is_ok_and(|it| Some(&*it.cluster) == here)
-        };
-        options::given(&options.sbatch, "dependency").is_none() && earlier.iter().all(is_here)
+        options::given(&options.sbatch, "dependency").is_none()
+            && following::is_sound(cluster, earlier).await == Ok(true)
     }
 
     fn render(&self, attempt: &Attempt) -> Result<String> {

@@ -22,6 +22,7 @@ mod commands;
 mod environment;
 mod facts;
 mod folder;
+mod following;
 #[cfg(fuzzing)]
 mod fuzzing;
 mod history;

@@ -120,8 +120,8 @@ fn a_preempted_job_reads_preempted_and_is_retried(cluster: &str) {
         hurry(cluster, &id, "the end", || {
             client.try_wait().unwrap().is_some()
         });
-        assert!(client.wait().unwrap().success());
         let said = fs::read_to_string(user.path("said")).unwrap();
+        assert!(client.wait().unwrap().success(), "{said}");
         assert!(said.contains("attempt 2: Slurm preempted"), "{said}");
     }
 

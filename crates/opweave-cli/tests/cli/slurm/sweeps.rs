@@ -94,6 +94,13 @@ fn slurm_itself_holds_a_job_until_the_one_before_has_succeeded_through_its_resta
         id
     };
     let (second, never) = (after("first"), after("doomed"));
+    // Slurm would misjudge this one after a preemption, so a keeper waits for it.
+    let shaky = user.detach(
+        r#"--queue cancel-low --requeue 1 --set slurm.sbatch=["--hold"]"#,
+        "true",
+    );
+    let ran = user.run(&format!("--detach --after {shaky}"), "true");
+    ran.fails(0, "depend on a keeper process");
     user.await_ready(&doomed, 1);
     user.write("open", "");
     user.opweave("cancel doomed").success();
