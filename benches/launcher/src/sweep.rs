@@ -26,7 +26,7 @@ with LocalCluster() as cluster:
     for index in range(int(sys.argv[1])):
         job.program(['true', str(index)])
     assert client.wait_for_jobs([client.submit(job)])
-    print(max(map(os.path.getmtime, glob.glob('job-*/*'))) - began)";
+    print(max(map(os.path.getmtime, glob.glob('*.stdout'))) - began)";
 
 const SUBMITIT: &str = "import sys, time, submitit
 executor, running, began = submitit.LocalExecutor('logs'), [], time.perf_counter()

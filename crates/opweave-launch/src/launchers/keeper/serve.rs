@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, Write};
-use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::pin::pin;
@@ -14,16 +13,12 @@ use std::thread;
 
 use futures::FutureExt;
 use opweave_job::JobId;
-use tokio::runtime;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::{Order, Report};
 use crate::launchers::many::Turns;
 use crate::launchers::{Launchers, Mode};
 use crate::{Error, Result, UserSignals, choice};
-
-/// Of a keeper of many jobs.
-const THREADS: usize = 4;
 
 /// A keeper has one client at most.
 static TO_CLIENT: OnceLock<mpsc::Sender<Option<Report>>> = OnceLock::new();
@@ -176,16 +171,12 @@ impl Launchers {
         let turns = Turns::new(launchers.clone(), is_detached, move || {
             report(Report::Settled)
         });
-        // On threads, so that one job's wait for the disk does not hold up its siblings.
-        let mut builder = runtime::Builder::new_multi_thread();
-        let threads = builder.worker_threads(THREADS).enable_all().build();
-        let threads = threads.map_err(|cause| Error::cannot("start a runtime", cause))?;
-        // It lasts until the process ends, which is next.
-        let mut turns = ManuallyDrop::new(threads).spawn(turns.take(holder, ids.clone()));
+        // On this thread alone: several make each fork so costly that a local sweep is slower.
+        let mut turns = pin!(turns.take(holder, ids.clone()));
         let (mut abandoned, mut shutdown) = (pin!(abandoned.fuse()), pin!(shutdown.fuse()));
         loop {
             let is_shutdown = tokio::select! {
-                outcome = &mut turns => return outcome.map_err(Error::other),
+                () = &mut turns => return Ok(()),
                 () = &mut abandoned => false,
                 () = &mut shutdown => true,
             };
