@@ -78,15 +78,16 @@ async fn create_all(
         manifest
     };
 
-    if let Some(code) = launch.attempt().code() {
-        code::upload(api, code, &owner, launch).await?;
-    }
     if let Some(service) = manifests.service() {
         api.create::<Service>(&owned(service)).await?;
     }
     launch.check_cancelled()?;
     if let Some(secret) = manifests.secret(launch) {
         api.create::<Secret>(&owned(secret)).await?;
+    }
+    // After the Secret, since this is slow, and a pod that misses its Secret waits long to try again.
+    if let Some(code) = launch.attempt().code() {
+        code::upload(api, code, &owner, launch).await?;
     }
     for jobs in others.chunks(CALLS_AT_ONCE) {
         launch.check_cancelled()?;

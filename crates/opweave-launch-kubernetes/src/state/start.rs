@@ -99,13 +99,12 @@ impl Unstarted<'_> {
             let why = quote(reason, wait.message.as_deref().unwrap_or_default());
             let launch = marks::label(pod, marks::LAUNCH).unwrap_or_default();
             let lower = why.to_lowercase();
+            // The attempt's own Secret is created just after its first Job.
+            let is_early = why.contains(&format!("secret \"{launch}\""));
             let is_final = match reason {
                 "" | "ContainerCreating" | "PodInitializing" => continue,
                 "InvalidImageName" | "ErrImageNeverPull" => true,
-                // The attempt's own Secret is created just after its first Job.
-                "CreateContainerConfigError" => {
-                    !why.contains(&format!("secret \"{launch}\"")) && !why.contains("timed out")
-                }
+                "CreateContainerConfigError" => !is_early && !why.contains("timed out"),
                 "ErrImagePull" | "ImagePullBackOff" => {
                     PULL_REFUSALS.iter().any(|words| lower.contains(words))
                 }
@@ -124,7 +123,12 @@ impl Unstarted<'_> {
                     None => starting(&why),
                 };
             }
-            let since = note_of(&["Failed", "InspectFailed"]).and_then(|note| note.since);
+            let note = note_of(&["Failed", "InspectFailed"]);
+            let (since, until) = note.map_or((None, None), |it| (it.since, it.until));
+            // The status keeps the error until the kubelet has tried again, 15 s later or more.
+            if is_early && !(since < until && self.has_lasted(since, until)) {
+                return starting(&why);
+            }
             return self.unless_lasting(starting(&why), since, &why);
         }
 

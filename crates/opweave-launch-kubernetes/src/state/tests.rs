@@ -244,6 +244,29 @@ fn only_pulls_that_keep_failing_end_a_gang() {
 }
 
 #[test]
+fn a_pod_that_came_before_its_secret_gets_another_try() {
+    let seen = |last: i64| {
+        let message = "secret \"mine\" not found";
+        let event = json!({
+            "metadata": {}, "involvedObject": { "uid": "0" }, "reason": "Failed", "message": message,
+            "firstTimestamp": time(300), "lastTimestamp": time(last),
+        });
+        let waiting = json!({ "reason": "CreateContainerConfigError", "message": message });
+        let mut early = pod(0, json!({ "waiting": waiting }), json!({}));
+        let labels = early.metadata.labels.get_or_insert_default();
+        labels.insert(crate::marks::LAUNCH.into(), "mine".into());
+        let objects = Objects {
+            jobs: vec![job(json!({}))],
+            pods: vec![early, running(1, json!({}))],
+            notes: Note::of_events(vec![serde_json::from_value(event).unwrap()]).into(),
+        };
+        judge(&objects, &Deletions::default(), true, at(600)).progress
+    };
+    assert!(matches!(seen(300), Progress::Starting(_)));
+    assert_eq!(cause(seen(340)), (Reason::NeverStarted, Some(0), false));
+}
+
+#[test]
 fn a_pod_that_was_seen_to_be_deleted_is_no_success_whatever_its_job_counts() {
     let mut deletions = Deletions::default();
     deletions.note(&running(1, deleted(5)));
