@@ -6,7 +6,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -58,12 +58,24 @@ impl ProgressFile {
             } else if moved.elapsed() >= self.limit / 2 {
                 written = Some(Instant::now());
                 if let Some(line) = blame(&meeting, &registry) {
-                    has_noted = fs::write(&note, line).is_ok();
+                    has_noted = overwrite(&note, &line).is_ok();
                 }
             }
             true
         })
     }
+}
+
+/// Emptied first, the file would say nothing for as long as a busy disk takes.
+fn overwrite(note: &Path, line: &str) -> io::Result<()> {
+    let mut options = File::options();
+    let mut file = options
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(note)?;
+    file.write_all(line.as_bytes())?;
+    file.set_len(line.len() as u64)
 }
 
 fn blame(meeting: &Meeting, registry: &Registry) -> Option<String> {
