@@ -70,7 +70,7 @@ impl Cli {
         }
         match self.command {
             Command::Jobs(command) => block_on(command.run(self.verbose)),
-            Command::Queues(command) => command.run(),
+            Command::Queues(command) => block_on(command.run()),
             Command::Planning(command) => command.run(),
             Command::Ping(command) => command.run(),
             Command::Completions(args) => completions::run(&args),

@@ -223,6 +223,11 @@ impl Config {
         all.cloned().collect()
     }
 
+    /// The backend, or several with commas, for a job that names none.
+    pub fn on(&self) -> Option<&str> {
+        self.layers.iter().find_map(|layer| layer.on.as_deref())
+    }
+
     /// The queue's name or pattern for a job on `backend` that names none.
     pub fn queue(&self, backend: &str) -> Option<&str> {
         self.layers.iter().find_map(|layer| {

@@ -5,9 +5,9 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use opweave_backend::Env;
+use opweave_backend::{Detached, Env};
 use opweave_job::{Config, JobSpec, Settings};
-use opweave_store::Store;
+use opweave_store::{Record, Store};
 use opweave_text::closest;
 
 use crate::{Error, Launcher, Notice, Result};
@@ -41,6 +41,12 @@ impl Context {
 
     pub(crate) fn backends(&self) -> Vec<&str> {
         self.launchers.iter().map(|one| one.backend()).collect()
+    }
+
+    /// What the job's present backend does by itself. It needs a `keeper` if it runs on this machine.
+    pub(crate) fn native(&self, record: &Record) -> Detached {
+        let both = (self.launcher(record.backend()).ok()).zip(record.job.as_ref());
+        both.map_or_else(Detached::default, |(launcher, job)| launcher.detached(job))
     }
 
     pub(crate) fn store(&self) -> Result<Store> {

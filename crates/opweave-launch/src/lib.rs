@@ -37,6 +37,7 @@ mod job;
 mod launchers;
 mod supervision;
 
+pub use choice::order;
 pub use handle::{JobHandle, StatusStream, Summary, UserSignals};
 pub use hook::Hook;
 pub use launchers::{Launchers, Many};

@@ -136,7 +136,7 @@ impl Launchers {
     }
 
     fn rank(&self, py: Python<'_>, job: String) -> PyResult<Selection> {
-        block_on(py, self.launchers.rank(parse_job(job)?, None), None).map(Selection)
+        block_on(py, self.launchers.rank(&mut parse_job(job)?, None), None).map(Selection)
     }
 
     fn queues(

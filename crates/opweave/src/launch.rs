@@ -21,7 +21,7 @@ use opweave_job::{JobSpec, Status};
 pub use opweave_launch::{
     Error, ErrorKind, Feed, Hook, JobHandle, Launcher, Launchers, Listing, LogChunk, LogQuery,
     LogStream, Many, Notice, QueueQuery, Result, StatusStream, Stream, Summary, UserSignal,
-    UserSignals, need,
+    UserSignals, need, order,
 };
 #[cfg(feature = "aws-batch")]
 pub use opweave_launch_aws_batch::AwsBatchLauncher;

@@ -1,21 +1,22 @@
-//! The job that `run`'s file and flags describe.
+//! The job that a file and the flags of `run` or `queues` describe.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::builder::PossibleValuesParser;
-use opweave::job::{JobSpec, Mount, Role, Size, Sweep, Workers, parse_duration};
+use opweave::job::{
+    Config, JobSpec, MAX_REPLICAS, Mount, Role, Size, Sweep, Workers, parse_duration,
+};
+use opweave::launch::Launchers;
 use opweave::select::Order;
 
 use crate::failure::{Failure, Result};
 
 #[derive(clap::Args)]
-pub(super) struct JobFlags {
-    /// A job file in TOML, JSON or YAML; flags beat it
-    #[arg(value_name = "JOB.toml")]
-    file: Option<PathBuf>,
+pub(crate) struct JobFlags {
     /// How many replicas to run, such as one for each host [default: 1]
     #[arg(short = 'n', long, value_name = "REPLICAS")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_REPLICAS)))]
     replicas: Option<u32>,
     /// How many copies of the command each replica runs; `gpus` is one for each GPU [default: 1]
     #[arg(long, value_name = "N|gpus")]
@@ -31,7 +32,7 @@ pub(super) struct JobFlags {
     order_by: Option<String>,
     /// Look for queues in this AWS region; may be repeated
     #[arg(long = "region", value_name = "REGION")]
-    regions: Vec<String>,
+    pub(crate) regions: Vec<String>,
     /// Set a key of a backend's table, such as slurm.account=lab
     #[arg(long = "set", value_name = "BACKEND.KEY=VALUE")]
     settings: Vec<String>,
@@ -54,7 +55,7 @@ pub(super) struct JobFlags {
     #[arg(long)]
     image: Option<String>,
     /// CPUs for each replica
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_cpus)]
     cpus: Option<f64>,
     /// Memory for each replica, such as 16GiB
     #[arg(long, value_name = "SIZE")]
@@ -62,6 +63,9 @@ pub(super) struct JobFlags {
     /// GPUs for each replica
     #[arg(long, value_name = "N")]
     gpus: Option<u32>,
+    /// Other devices for each replica, such as neuron=16; may be repeated
+    #[arg(long = "device", value_name = "NAME=N", value_parser = parse_device)]
+    devices: Vec<(String, u32)>,
     /// The kind of host, by the backend's name for it
     #[arg(long, value_name = "NAME")]
     instance_type: Option<String>,
@@ -98,22 +102,30 @@ pub(super) struct JobFlags {
     /// The time from SIGTERM to SIGKILL [default: 10s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     grace: Option<Duration>,
+    /// Take the defaults in [profile.NAME] of opweave.toml
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
     /// The program and its arguments; there is no shell
     #[arg(last = true)]
     command: Vec<String>,
 }
 
 impl JobFlags {
-    /// `has_queues` says which backends a file's queue means anything on.
-    pub(super) fn into_job(self, has_queues: impl Fn(&str) -> bool) -> Result<JobSpec> {
-        let mut job = match &self.file {
-            Some(file) => read(file)?,
-            None if self.command.is_empty() => {
-                return Err(Failure::usage("there is no command to run")
-                    .with_hint("give a job file, or a command after `--`"));
-            }
-            None => JobSpec::default(),
-        };
+    /// The settings files, with the profile on top.
+    pub(crate) fn config(&self) -> Result<Config> {
+        let mut profile = self.profile.as_deref().into_iter();
+        Ok(profile.try_fold(Config::load()?, Config::profile)?)
+    }
+
+    /// The job in `file`, or an empty one, with the flags on top. It may have no command.
+    pub(crate) fn into_job(
+        self,
+        file: Option<&Path>,
+        launchers: &Launchers,
+        config: &Config,
+    ) -> Result<JobSpec> {
+        let mut job = file.map(read).transpose()?.unwrap_or_default();
+        let has_queues = |backend| launchers.get(backend).is_ok_and(|it| it.has_queues());
         // One file serves every backend: its queue is for the backend that it names itself.
         if job.on.is_some()
             && job.on != self.on
@@ -125,12 +137,6 @@ impl JobFlags {
             job.queue = None;
         }
         if job.roles.is_empty() {
-            if let Some(file) = self.file.as_ref().filter(|_| self.command.is_empty()) {
-                return Err(Failure::usage(format_args!(
-                    "{}: the job has no `role` with a `command`",
-                    file.display()
-                )));
-            }
             job.roles.push(Role::default());
         }
         if job.roles.len() > 1 && (self.replicas.is_some() || !self.command.is_empty()) {
@@ -139,7 +145,8 @@ impl JobFlags {
             ));
         }
         job.roles.iter_mut().for_each(|role| self.apply_to(role));
-        set_regions(&mut job, &self.regions)?;
+        job.on = self.on.or(job.on);
+        set_regions(&mut job, &self.regions, config)?;
         (self.settings.iter()).try_for_each(|setting| job.settings.assign(setting))?;
         for (index, (key, values)) in self.sweep.iter().enumerate() {
             if self.sweep[..index].iter().any(|(before, _)| before == key) {
@@ -153,7 +160,6 @@ impl JobFlags {
         job.order_by = self.order_by.or(job.order_by);
         job.keep_waiting = self.keep_waiting.then_some(true).or(job.keep_waiting);
         job.name = self.name.or(job.name);
-        job.on = self.on.or(job.on);
         job.queue = self.queue.or(job.queue);
         job.retries = self.retries.or(job.retries);
         job.requeue = self.requeue.or(job.requeue);
@@ -184,6 +190,7 @@ impl JobFlags {
         resources.cpus = self.cpus.or(resources.cpus);
         resources.memory = self.memory.or(resources.memory);
         self.gpus.inspect(|&gpus| resources.set_gpus(gpus));
+        resources.devices.extend(self.devices.iter().cloned());
         resources.instance_type = self
             .instance_type
             .clone()
@@ -192,12 +199,34 @@ impl JobFlags {
 }
 
 /// In place of those in the job or in the settings files.
-pub(crate) fn set_regions(job: &mut JobSpec, regions: &[String]) -> Result {
-    if let [first, more @ ..] = regions {
-        job.settings.set("aws-batch", "region", first)?;
-        job.settings.set("aws-batch", "regions", more)?;
+fn set_regions(job: &mut JobSpec, regions: &[String], config: &Config) -> Result {
+    let [first, more @ ..] = regions else {
+        return Ok(());
+    };
+    let on = job.on.as_deref().or(config.on());
+    if !on.is_some_and(|on| on.split(',').any(|it| it.trim() == "aws-batch")) {
+        let on = on.unwrap_or("this machine");
+        let hint = match on {
+            "kubernetes" => "set `context` or `namespace` in [kubernetes]",
+            _ => "--region is for --on aws-batch",
+        };
+        let failure = Failure::usage(format_args!("there are no regions to look in on {on}"));
+        return Err(failure.with_hint(hint));
     }
-    Ok(())
+    job.settings.set("aws-batch", "region", first)?;
+    Ok(job.settings.set("aws-batch", "regions", more)?)
+}
+
+fn parse_cpus(text: &str) -> std::result::Result<f64, &'static str> {
+    let cpus = text.parse().ok();
+    let cpus = cpus.filter(|cpus: &f64| cpus.is_finite() && *cpus >= 0.0);
+    cpus.ok_or("expected a number, such as 4 or 0.5")
+}
+
+fn parse_device(text: &str) -> std::result::Result<(String, u32), &'static str> {
+    let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
+    let pair = pair.and_then(|(name, count)| Some((name.to_owned(), count.parse().ok()?)));
+    pair.ok_or("expected a name and a count, such as neuron=16")
 }
 
 fn parse_sweep(text: &str) -> std::result::Result<(String, Vec<String>), String> {

@@ -1,10 +1,9 @@
 //! Commands on several jobs at once: a sweep, and whatever patterns match.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::pin::pin;
 use std::time::Duration;
 
-use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt, stream};
 use opweave::job::{JobId, JobSpec, State, Status};
 use opweave::launch::{Launchers, Many, Summary, UserSignals};
@@ -41,36 +40,25 @@ pub(super) fn announce(job: &JobSpec) {
 }
 
 pub(super) async fn run(launchers: &Launchers, jobs: Many, detach: bool) -> Result {
-    let (mut interrupts, _ignored) = (Interrupts::new()?, UserSignals::new()?);
+    let (mut interrupts, mut signals) = (Interrupts::new()?, UserSignals::new()?);
     let ids = launchers.start_all(jobs, detach, interrupts.next()).await;
     progress::clear();
     let ids = ids?;
     if detach {
         return output::line(Vec::from_iter(ids.iter().map(JobId::to_string)).join("\n"));
     }
-    let (mut following, mut stops) = (pin!(follow(launchers, &ids)), FuturesUnordered::new());
-    let mut graces = [
-        (None, "cancelling; interrupt again to kill the jobs at once"),
-        (Some(Duration::ZERO), "killing the jobs"),
-    ]
-    .into_iter();
-    let mut is_interrupted = false;
-    loop {
-        tokio::select! {
-            outcome = &mut following => return match outcome {
-                Err(_) if is_interrupted => Err(Failure::silent(interrupt::EXIT_CODE)),
-                outcome => outcome,
-            },
-            Some(stopped) = stops.next() => drop::<Vec<Status>>(stopped?),
-            () = interrupts.next() => {
-                let (grace, what) = graces.next().ok_or_else(|| {
-                    Failure::new(interrupt::EXIT_CODE, "some jobs may not have stopped yet")
-                })?;
-                output::note(what);
-                is_interrupted = true;
-                stops.push(launchers.terminate_all(&ids, grace));
-            }
-        }
+    let is_interrupted = Cell::new(false);
+    let stop = |grace| {
+        is_interrupted.set(true);
+        launchers.terminate_all(&ids, grace)
+    };
+    tokio::select! {
+        outcome = follow(launchers, &ids) => match outcome {
+            Err(_) if is_interrupted.get() => Err(Failure::silent(interrupt::EXIT_CODE)),
+            outcome => outcome,
+        },
+        never = launchers.pass_signals(&mut signals, &ids) => never,
+        failure = interrupts.stop("the jobs", "some job", None, stop) => Err(failure),
     }
 }
 
@@ -174,8 +162,8 @@ async fn polled(launchers: &Launchers, ids: &[JobId]) -> Result<Vec<Status>> {
 /// Shows how the jobs stand until all have ended, and then their table.
 async fn follow(launchers: &Launchers, ids: &[JobId]) -> Result {
     let mut board = Board {
-        unseen: ids.len(),
-        ..Board::default()
+        total: ids.len(),
+        jobs: BTreeMap::new(),
     };
     let mut changes = launchers.changes(ids.to_vec());
     let mut redraw = tokio::time::interval(REDRAW_INTERVAL);
@@ -227,30 +215,23 @@ fn jobs(count: usize) -> String {
     format!("{count} job{}", if count == 1 { "" } else { "s" })
 }
 
-#[derive(Default)]
 struct Board {
+    total: usize,
+    /// All but those that wait for their launch.
     jobs: BTreeMap<JobId, Summary>,
-    /// Those that wait for their launch.
-    unseen: usize,
 }
 
 impl Board {
     fn take_in(&mut self, mut job: Summary, status: Status) {
         job.status = status;
-        if self.jobs.insert(job.status.id.clone(), job).is_none() {
-            self.unseen = self.unseen.saturating_sub(1);
-        }
+        self.jobs.insert(job.status.id.clone(), job);
     }
 
     fn counts(&self) -> String {
         let count = |state| {
             let seen = self.jobs.values().filter(|it| it.status.state == state);
-            let count = seen.count()
-                + if state == State::Queued {
-                    self.unseen
-                } else {
-                    0
-                };
+            let held = (state == State::Queued).then(|| self.total - self.jobs.len());
+            let count = seen.count() + held.unwrap_or(0);
             (count > 0).then(|| format!("{count} {state}"))
         };
         Vec::from_iter(STATES.into_iter().filter_map(count)).join(", ")

@@ -15,9 +15,8 @@ use opweave::job::{Config, State, parse_duration};
 use opweave::launch::{self, ErrorKind, Launchers, LogQuery, UserSignal};
 use opweave::select::is_pattern;
 
-pub(crate) use self::flags::set_regions;
+pub(crate) use self::flags::JobFlags;
 use self::interrupt::Interrupts;
-pub(crate) use self::run::config;
 pub(crate) use self::table::brief;
 use crate::failure::{Failure, Result};
 use crate::output::{self, progress};

@@ -4,18 +4,16 @@ use std::env;
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::pin::pin;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
-use opweave::job::{Config, JobSpec, Status};
+use opweave::job::{Config, JobSpec, Role, Status};
 use opweave::launch::{self, ErrorKind, JobHandle, Launchers, UserSignals};
 use rustix::process::getpgrp;
 use rustix::termios::tcgetpgrp;
 
 use super::flags::JobFlags;
-use super::interrupt::{self, Interrupts};
+use super::interrupt::Interrupts;
 use super::{join, many, report};
 use crate::failure::{Failure, Result};
 use crate::output::{self, progress};
@@ -25,13 +23,13 @@ const OUTPUT_CLOSED: u8 = 141;
 
 #[derive(clap::Args)]
 pub(crate) struct Run {
+    /// A job file in TOML, JSON or YAML; flags beat it
+    #[arg(value_name = "JOB.toml")]
+    file: Option<PathBuf>,
     #[command(flatten)]
     job: JobFlags,
     #[command(flatten)]
     how: How,
-    /// Take the defaults in [profile.NAME] of opweave.toml
-    #[arg(long, value_name = "NAME")]
-    profile: Option<String>,
     /// As each replica of an outer job: start local workers that join that job
     #[arg(long, conflicts_with_all = ["detach", "on", "queue", "image", "gpus", "retries", "requeue", "code", "sweep", "after", "profile"])]
     join: bool,
@@ -50,27 +48,31 @@ pub(crate) struct How {
 impl Run {
     pub(super) async fn run(self, verbose: bool) -> Result {
         let mut launchers = launch::launchers().on_notice(progress::on_notice);
-        let job = self.job.into_job(|backend| {
-            launchers
-                .get(backend)
-                .is_ok_and(|launcher| launcher.has_queues())
-        })?;
+        let config = match self.join {
+            true => Config::default(),
+            false => self.job.config()?,
+        };
+        let job = (self.job).into_job(self.file.as_deref(), &launchers, &config)?;
+        if matches!(&job.roles[..], [Role { command, .. }] if command.is_empty()) {
+            return Err(match self.file {
+                Some(file) => Failure::usage(format_args!(
+                    "{}: the job has no `role` with a `command`",
+                    file.display()
+                )),
+                None => Failure::usage("there is no command to run")
+                    .with_hint("give a job file, or a command after `--`"),
+            });
+        }
         if self.join {
             if let Some(input) = input() {
                 launchers = launchers.input(input);
             }
             return join::run(launchers, job, self.how.dry_run).await;
         }
-        let launchers = launchers.config(config(self.profile.as_deref())?);
-        self.how.launch(launchers, job, verbose).await
+        self.how
+            .launch(launchers.config(config), job, verbose)
+            .await
     }
-}
-
-/// The settings files, with a profile on top.
-pub(crate) fn config(profile: Option<&str>) -> Result<Config> {
-    Ok(profile
-        .into_iter()
-        .try_fold(Config::load()?, Config::profile)?)
 }
 
 impl How {
@@ -113,43 +115,19 @@ impl How {
     }
 }
 
-/// Shows the job's output until it ends. The first interrupt cancels it with `grace`, the second
-/// kills it, and the third leaves it to the backend.
+/// Shows the job's output until it ends. An interrupt cancels it with `grace`.
 pub(super) async fn follow(
     job: &JobHandle,
     interrupts: &mut Interrupts,
     signals: &mut UserSignals,
     grace: Option<Duration>,
 ) -> Result<Status> {
-    let mut following =
-        pin!(job.follow(progress::above(io::stdout()), progress::above(io::stderr())));
-    let mut tracking = pin!(progress::track(job));
-    let mut passing = pin!(signals.pass_to(job));
-    let mut stops = FuturesUnordered::new();
-    let mut graces = [
-        (grace, "cancelling; interrupt again to kill the job at once"),
-        (Some(Duration::ZERO), "killing the job"),
-    ]
-    .into_iter();
-    let outcome = loop {
-        tokio::select! {
-            outcome = &mut following => break outcome,
-            never = &mut tracking => break never,
-            never = &mut passing => break never,
-            Some(stopped) = stops.next() => {
-                if let Err(refusal) = stopped {
-                    break Err(refusal);
-                }
-            }
-            () = interrupts.next() => {
-                let Some((grace, what)) = graces.next() else {
-                    let message = format!("{} may not have stopped yet", job.id());
-                    let failure = Failure::new(interrupt::EXIT_CODE, message);
-                    return Err(failure.with_hint("`opweave cancel` waits until it has"));
-                };
-                output::note(what);
-                stops.push(job.terminate(grace));
-            }
+    let outcome = tokio::select! {
+        outcome = job.follow(progress::above(io::stdout()), progress::above(io::stderr())) => outcome,
+        never = progress::track(job) => never,
+        never = signals.pass_to(job) => never,
+        failure = interrupts.stop("the job", job.id(), grace, |grace| job.terminate(grace)) => {
+            return Err(failure);
         }
     };
     progress::clear();

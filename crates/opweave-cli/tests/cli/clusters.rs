@@ -4,6 +4,7 @@ use opweave_testing::{User, variable};
 use serde_json::{Value, json};
 
 const RUN: &str = "--on slurm,kubernetes,aws-batch --queue *gpu*";
+const IMAGE: &str = "--image trainer --set slurm.container=none";
 
 /// Somebody with all three, where Kueue has a queue with one flavor of 64 GPUs.
 fn user() -> User {
@@ -48,8 +49,7 @@ fn user() -> User {
 #[ignore = "needs Slurm, Kubernetes and moto"]
 fn one_pattern_ranks_every_cluster_and_run_agrees_with_queues() {
     let user = user();
-    let table =
-        user.opweave("queues *gpu* --on slurm,kubernetes,aws-batch --gpus 2 --timeout 1:00:00");
+    let table = user.opweave(&format!("queues {RUN} {IMAGE} --gpus 2 --timeout 1:00:00"));
     for part in [
         "BACKEND",
         "64 of 64",
@@ -72,19 +72,13 @@ fn one_pattern_ranks_every_cluster_and_run_agrees_with_queues() {
         ),
     ] {
         let ranked = user
-            .opweave(&format!(
-                "queues {} {size} --json",
-                RUN.replace("--queue ", "")
-            ))
+            .opweave(&format!("queues {RUN} {IMAGE} {size} --json"))
             .json();
         assert_eq!(
             [&ranked[0]["backend"], &ranked[0]["name"]],
             [backend, queue]
         );
-        let id = user.detach(
-            &format!("{RUN} {size} --image trainer --set slurm.container=none"),
-            "true",
-        );
+        let id = user.detach(&format!("{RUN} {IMAGE} {size}"), "true");
         let status = user.status(&id);
         assert!(id.starts_with(backend), "{id}");
         assert_eq!([&status["backend"], &status["queue"]], [backend, queue]);
@@ -95,6 +89,10 @@ fn one_pattern_ranks_every_cluster_and_run_agrees_with_queues() {
     }
 
     // Without an image only Slurm can honour the job, and with no way to Slurm nobody can.
+    let ranked = user
+        .opweave(&format!("queues {RUN} --gpus 1 --json"))
+        .json();
+    assert!((ranked.as_array().unwrap().iter()).all(|it| it["backend"] == "slurm"));
     let ran = user.run(&format!("{RUN} --gpus 1"), "echo $SLURM_JOB_PARTITION");
     assert!(ran.success().starts_with("gpu-"), "{ran:?}");
     assert!(ran.stderr.contains("kubernetes is ruled out: "), "{ran:?}");

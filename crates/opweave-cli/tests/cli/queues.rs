@@ -124,6 +124,56 @@ fn this_machine_is_a_queue() {
         .fails(1, "local: a replica needs 100000 CPUs");
 }
 
+#[cfg(all(feature = "aws-batch", feature = "kubernetes", feature = "slurm"))]
+#[test]
+fn what_run_refuses_it_refuses_in_the_same_words() {
+    let user = user();
+    user.write("opweave.toml", "[profile.far]\non = 'kubernetes'");
+    for (flags, saying) in [
+        ("--on kubernetes,aws-batch --queue q", "needs an `image`"),
+        ("--on kubernetes,aws-batch --image i", "names no queue"),
+        ("--on aws-batch --image i -- true", "needs a queue"),
+        ("--on local --mount /a:/b -- true", "cannot have `mounts`"),
+        ("--workers gpus -- true", "it has no `gpus`"),
+        (
+            "--on kubernetes --region r",
+            "no regions to look in on kubernetes\nhint: set `context`",
+        ),
+        (
+            "--profile far --region r",
+            "no regions to look in on kubernetes",
+        ),
+        ("--on slurm,kubernetes --region r", "for --on aws-batch"),
+        ("--region r", "no regions to look in on this machine"),
+    ] {
+        let shown = user.opweave(&format!("queues {flags}"));
+        let launched = user.opweave(&format!(
+            "run {} -- true",
+            flags.trim_end_matches(" -- true")
+        ));
+        shown.fails(2, saying);
+        assert_eq!((launched.code, &launched.stderr), (2, &shown.stderr));
+    }
+}
+
+#[test]
+fn a_size_alone_is_ranked_and_a_launch_that_would_be_refused_is_named() {
+    let user = user();
+    let ran = user.opweave("queues --on local --image i --json");
+    ran.fails(0, "a launch would be refused: ");
+    ran.fails(0, "a local process cannot run in an `image`");
+    assert_eq!(ran.names(), ["local"]);
+    assert_eq!(user.opweave("queues --cpus 0 --json").names(), ["local"]);
+    assert_eq!(user.opweave("queues -n 2 --env A=1").stderr, "");
+    user.write("job.toml", "[[role]]\ncommand = ['true']");
+    user.opweave("queues job.toml")
+        .fails(1, "pass --job job.toml");
+    assert_eq!(
+        user.opweave("queues --job job.toml --json").names(),
+        ["local"]
+    );
+}
+
 #[cfg(feature = "aws-batch")]
 #[test]
 fn aws_says_what_to_set() {

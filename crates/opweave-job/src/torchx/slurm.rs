@@ -57,7 +57,8 @@ impl Sbatch {
         {
             return;
         }
-        if self.timeout.is_some() {
+        // A `timeout` would hold on the job's other backends too.
+        if self.timeout.is_some() && job.backends().len() < 2 {
             job.timeout = self.timeout;
             return;
         }

@@ -302,6 +302,19 @@ fn options_of_sbatch_are_merged_one_by_one() {
 }
 
 #[test]
+fn slurms_time_holds_on_none_of_the_jobs_other_backends() {
+    let job = on(
+        "slurm",
+        "on = ['slurm', 'aws-batch']",
+        &["[slurm]\ntime = 5"],
+    )
+    .unwrap();
+    let expected = json!({"sbatch": ["--time=5"]});
+    assert_eq!(job.settings.get::<Value>("slurm").unwrap(), expected);
+    assert_eq!(job.timeout, None);
+}
+
+#[test]
 fn time_is_read_in_each_of_slurms_forms() {
     let with = |time| on("slurm", "", &[&format!("[slurm]\ntime = {time}")]);
     for (time, seconds) in [

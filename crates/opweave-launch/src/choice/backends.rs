@@ -45,10 +45,7 @@ pub(crate) fn variant(
     if job.backends().len() > 1 {
         own.on = Some(backend.to_owned());
         own.queue = own.queue.or(job.settings.queue(backend).map(Into::into));
-        // A job that is only to be ranked has nothing but its size.
-        if own.roles.iter().any(|role| !role.command.is_empty()) {
-            check(context, launcher.as_ref(), &own)?;
-        }
+        check(context, launcher.as_ref(), &own)?;
         if own.queue.is_none() {
             return Err(Error::invalid("the job names no queue for it"));
         }
@@ -147,7 +144,8 @@ fn needs_queues(launchers: &[Arc<dyn Launcher>], message: &str) -> Error {
     Error::invalid(message).with_hint(hint)
 }
 
-pub(super) fn order(job: &JobSpec) -> Result<Order> {
+/// The order that `job` puts its queues in, for the selectors.
+pub fn order(job: &JobSpec) -> Result<Order> {
     let name = job.order_by.as_deref().unwrap_or("soonest");
     Order::from_name(name, &need(job)).ok_or_else(|| {
         let hint = format!("the orders are {}", Order::NAMES.join(", "));

@@ -7,7 +7,7 @@ use futures::future::join_all;
 use opweave_backend::Placement;
 use opweave_backend::calls::traced;
 use opweave_job::JobSpec;
-use opweave_select::{JobQueue, Selection, book, choose, get_matching, is_pattern};
+use opweave_select::{JobQueue, book, choose, get_matching, is_pattern};
 use tokio::time::Instant;
 
 use super::Placed;
@@ -114,7 +114,7 @@ impl Chooser {
         Err(Error::new(ErrorKind::NoQueue, message))
     }
 
-    async fn ask(
+    pub(super) async fn ask(
         &mut self,
         context: &Context,
         job: &JobSpec,
@@ -198,36 +198,9 @@ impl Placed {
     }
 }
 
-/// The ranking that a launch would go by, with every queue described in full.
-pub(crate) async fn explain(context: &Context, job: &JobSpec) -> Result<Selection> {
-    let in_full = |pattern: &str, job: &JobSpec| {
-        let mut query = QueueQuery::new(pattern);
-        (query.settings, query.need) = (job.settings.clone(), Some(need(job)));
-        query
-    };
-    let (queues, warnings) = list(context, job, in_full).await?;
-    warnings.iter().for_each(|warning| context.warn(warning));
-    let pattern = job.queue.as_deref().filter(|_| job.backends().len() == 1);
-    let mut selection = choose(queues, pattern.unwrap_or("*"), &need(job), order(job)?);
-    let is_sketch = job.roles.iter().all(|role| role.command.is_empty());
-    while let Some(best) = selection.kept().first().cloned() {
-        let is_among_several = best.backend.is_some();
-        match Chooser::default().ask(context, job, Some(best), None).await {
-            Err(error)
-                if error.kind() == ErrorKind::NoQueue || (is_among_several && !is_sketch) =>
-            {
-                selection.pass_over("place", error.message());
-            }
-            Err(error) if !is_sketch => return Err(error),
-            _ => break,
-        }
-    }
-    Ok(selection)
-}
-
 /// The queues of the job's backends, and the warnings about them. Of several backends only the
 /// matching queues are given, and one that has none shows as a disabled queue, with the reason.
-async fn list(
+pub(super) async fn list(
     context: &Context,
     job: &JobSpec,
     query: fn(&str, &JobSpec) -> QueueQuery,

@@ -85,7 +85,7 @@ impl JobHandle {
 
     /// Whether it runs on this machine, as on `local` and `docker`, and not on a cluster.
     pub fn is_on_this_machine(&self) -> bool {
-        (self.spec()).is_some_and(|spec| self.job.launcher.detached(spec).keeper)
+        self.job.context.native(&self.job.record()).keeper
     }
 
     /// Where the job stands. Never waits for the job.

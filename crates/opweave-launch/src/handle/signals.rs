@@ -36,15 +36,18 @@ impl UserSignals {
     /// Passes each on to `job`'s workers, and never returns. One that cannot be passed on is a
     /// [warning](crate::Notice::Warning).
     pub async fn pass_to<Never>(&mut self, job: &JobHandle) -> Never {
-        let [first, second] = &mut self.0;
         loop {
-            let signal = tokio::select! {
-                _ = first.recv() => UserSignal::Usr1,
-                _ = second.recv() => UserSignal::Usr2,
-            };
-            if let Err(error) = job.signal(signal).await {
+            if let Err(error) = job.signal(self.next().await).await {
                 job.job.context.warn(error);
             }
+        }
+    }
+
+    pub(crate) async fn next(&mut self) -> UserSignal {
+        let [first, second] = &mut self.0;
+        tokio::select! {
+            _ = first.recv() => UserSignal::Usr1,
+            _ = second.recv() => UserSignal::Usr2,
         }
     }
 }

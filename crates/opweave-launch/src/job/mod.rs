@@ -43,10 +43,8 @@ pub(crate) struct Job {
     driven: AtomicBool,
     /// Set once this process is to delete the job.
     is_doomed: AtomicBool,
-    /// Set in the process that made the job's first launch.
-    is_at_home: AtomicBool,
-    /// Set in a keeper, which has been there for the job since its launch.
-    pub(crate) is_kept: AtomicBool,
+    /// Set in the process that made the job's first launch, and in the keeper that it left.
+    pub(crate) is_at_home: AtomicBool,
 }
 
 /// What handles see.
@@ -79,7 +77,6 @@ impl Job {
             driven: AtomicBool::new(false),
             is_doomed: AtomicBool::new(false),
             is_at_home: AtomicBool::new(false),
-            is_kept: AtomicBool::new(false),
             store,
         }))
     }

@@ -37,8 +37,9 @@ pub(crate) struct Supervisor {
 
 impl Supervisor {
     pub(crate) fn new(job: Arc<Job>, lease: Lease, record: Record) -> Self {
-        let mut state = Supervision::new(record.clone(), native(&job, &record), now(&job));
-        let is_kept = job.is_kept.load(Ordering::Acquire);
+        let mut state = Supervision::new(record.clone(), job.context.native(&record), now(&job));
+        // Only a keeper is at home before it has launched anything.
+        let is_kept = job.is_at_home.load(Ordering::Acquire);
         state.attended = is_kept;
         Self {
             saved: record,
@@ -78,7 +79,7 @@ impl Supervisor {
 
     /// What the job's backend does by itself.
     pub(crate) fn native(&self) -> Detached {
-        native(&self.job, &self.state.record)
+        self.job.context.native(&self.state.record)
     }
 
     /// Writes the record of a job that is to be launched later, and gives up the lease.
@@ -299,8 +300,8 @@ impl Supervisor {
             )?;
             let (cancel, cancelled) = watch::channel(false);
             let launch = Launch::new(attempt, secrets, job.context.clone(), cancelled);
-            let is_at_home = [&job.is_at_home, &job.is_kept].map(|it| it.load(Ordering::Acquire));
-            let launch = (launch.detached(self.is_detached)).at_home(is_at_home.contains(&true));
+            let is_at_home = job.is_at_home.load(Ordering::Acquire);
+            let launch = launch.detached(self.is_detached).at_home(is_at_home);
             let launching = launch.hiding_secrets(job.call("launch", launcher.launch(&launch)));
             let relay = async {
                 job.stop_requested(None).await;
@@ -355,14 +356,6 @@ impl Supervisor {
         }
         self.is_unsaved = written.is_err();
     }
-}
-
-fn native(job: &Job, record: &Record) -> Detached {
-    let launcher = job.context.launcher(record.backend()).ok();
-    let both = launcher.zip(job.spec.as_ref());
-    both.map_or_else(Detached::default, |(launcher, spec)| {
-        launcher.detached(spec)
-    })
 }
 
 fn now(job: &Job) -> Now {

@@ -14,7 +14,7 @@ use super::{Launchers, Mode};
 use crate::choice::{Chooser, Placed};
 use crate::code::Source;
 use crate::job::{Job, Supervisor};
-use crate::supervision::has_alternatives;
+use crate::supervision::fails_over;
 use crate::{Error, JobHandle, Result};
 
 impl Launchers {
@@ -179,7 +179,6 @@ pub(super) fn kept_warning(backend: &str, duties: &str) -> String {
 
 /// What `job` needs, and its backend does not do `alone`.
 pub(super) fn duties(alone: Detached, job: &JobSpec) -> Vec<&'static str> {
-    let fails_over = job.pending_timeout.is_some() && has_alternatives(job);
     let duties = [
         (
             "stopping the other replicas when one fails",
@@ -190,7 +189,7 @@ pub(super) fn duties(alone: Detached, job: &JobSpec) -> Vec<&'static str> {
             "`pending_timeout`",
             job.pending_timeout.is_some() && !alone.pending_timeout,
         ),
-        ("failover to another queue", fails_over),
+        ("failover to another queue", fails_over(job)),
         ("`retries`", job.retries > Some(0) && !alone.retries),
         ("`requeue`", job.requeue > Some(0) && !alone.retries),
         (

@@ -24,51 +24,18 @@ impl Launchers {
 
     /// The job with this id, or the only recorded one with this name, slug or id on its backend.
     pub async fn find(&self, id_or_name: &str) -> Result<JobHandle> {
-        let id = id_or_name.parse::<JobId>();
-        if let Ok(id) = &id {
-            return self.attach(id).await;
+        if let Ok(id) = id_or_name.parse() {
+            return self.attach(&id).await;
         }
-        let records = self.context.store()?.list()?.into_iter().flatten();
-        let is_meant = |record: &Record| {
-            record.status.name == id_or_name || record.status.id.slug() == id_or_name
-        };
-        let (mut meant, mut others): (Vec<Record>, Vec<Record>) = records.partition(is_meant);
-        if meant.is_empty() {
-            let has_it = |record: &Record| {
-                (record.launches.iter()).any(|it| it.backend_id.as_deref() == Some(id_or_name))
-            };
-            (meant, others) = others.into_iter().partition(has_it);
-        }
-        if meant.len() > 1 {
-            let ids: Vec<String> = meant
-                .iter()
-                .map(|record| format!("\n  {} ({})", record.status.id, record.status.state))
-                .collect();
-            let error = Error::invalid(format_args!(
-                "{} jobs are called `{id_or_name}`:{}",
-                ids.len(),
-                ids.concat()
-            ));
-            return Err(error.with_hint("give one of these ids"));
-        }
-        match (meant.pop(), id) {
-            (Some(record), _) => Job::new(&self.context, record).map(JobHandle::new),
-            (None, Err(bad_id)) if id_or_name.contains("://") => Err(bad_id.into()),
-            (None, _) => {
-                let hint = match closest(
-                    id_or_name,
-                    others.iter().map(|record| record.status.name.as_str()),
-                ) {
-                    Some(name) => format!("did you mean `{name}`?"),
-                    None => "`opweave list` shows the jobs".to_owned(),
-                };
-                Err(Error::new(
-                    ErrorKind::NotFound,
-                    format_args!("there is no job `{id_or_name}`"),
-                )
-                .with_hint(hint))
-            }
-        }
+        let record = called(&self.records()?, id_or_name)?.clone();
+        Job::new(&self.context, record).map(JobHandle::new)
+    }
+
+    /// Those that can be read, oldest first.
+    fn records(&self) -> Result<Vec<Record>> {
+        Ok(Vec::from_iter(
+            self.context.store()?.list()?.into_iter().flatten(),
+        ))
     }
 
     /// The jobs that these words mean, each once. A word is what [`Launchers::find`] takes, or a
@@ -83,29 +50,31 @@ impl Launchers {
     }
 
     async fn find_each(&self, words: &[String], with_replaced: bool) -> Result<Vec<JobId>> {
+        let records = match words.iter().all(|word| word.parse::<JobId>().is_ok()) {
+            true => Vec::new(),
+            false => self.records()?,
+        };
+        let replaced: HashSet<_> = records.iter().flat_map(|it| &it.rerun_of).collect();
         let mut ids = Vec::new();
         for word in words {
             if !is_pattern(word) {
-                ids.push(self.find(word).await?.id().clone());
+                ids.push(match word.parse() {
+                    Ok(id) => self.attach(&id).await?.id().clone(),
+                    Err(_) => called(&records, word)?.status.id.clone(),
+                });
                 continue;
             }
-            let mut records = Vec::from_iter(self.context.store()?.list()?.into_iter().flatten());
-            let replaced: HashSet<_> = records
-                .iter()
-                .filter_map(|it| it.rerun_of.clone())
-                .collect();
-            let matches = name_matches(word);
-            records.retain(|it| {
-                matches(&it.status.name) && (with_replaced || !replaced.contains(&it.status.id))
-            });
-            if records.is_empty() {
+            let (matches, before) = (name_matches(word), ids.len());
+            let meant = (records.iter().map(|record| &record.status))
+                .filter(|it| matches(&it.name) && (with_replaced || !replaced.contains(&it.id)));
+            ids.extend(meant.map(|it| it.id.clone()));
+            if ids.len() == before {
                 let error = Error::new(
                     ErrorKind::NotFound,
                     format_args!("no job's name matches `{word}`"),
                 );
                 return Err(error.with_hint("`opweave list` shows the jobs"));
             }
-            ids.extend(records.into_iter().map(|record| record.status.id));
         }
         let mut seen = HashSet::new();
         ids.retain(|id| seen.insert(id.clone()));
@@ -117,8 +86,7 @@ impl Launchers {
         if ids.is_empty() {
             return Ok(Vec::new());
         }
-        let records = self.context.store()?.list()?.into_iter().flatten();
-        let mut next: HashMap<_, _> = records
+        let mut next: HashMap<_, _> = (self.records()?.into_iter())
             .filter_map(|it| Some((it.rerun_of?, it.status.id)))
             .collect();
         let newest = |id: &String| {
@@ -175,26 +143,13 @@ impl Launchers {
         Ok(summaries)
     }
 
-    /// The queues as a launch of `job` would rank them, with the reasons against the others. A
-    /// `pattern` takes the place of the job's own. The job may have no command, and is then only a size.
-    pub async fn rank(&self, mut job: JobSpec, pattern: Option<&str>) -> Result<Selection> {
-        let context = &self.context;
-        context.config.apply(&mut job);
-        let has_queues = job
-            .backends()
-            .iter()
-            .any(|it| self.get(it).is_ok_and(|it| it.has_queues()));
-        job.queue = pattern.filter(|_| has_queues).map(Into::into).or(job.queue);
-        if job.roles.iter().any(|role| !role.command.is_empty()) {
-            choice::launcher(context, &mut job)?;
-        } else {
-            context.config.check_backends(&context.backends())?;
-            job.check_backends(&context.backends())?;
-            let on = job.on.get_or_insert_with(|| "local".to_owned()).clone();
-            context.config.apply_on(&on, &mut job)?;
-        }
-        job.queue = pattern.map(Into::into).or(job.queue);
-        choice::explain(context, &job).await
+    /// The queues as a launch of `job` would rank them, with the reasons against the others. This
+    /// fills the job in as a launch does, and refuses what that would. A `pattern` beats the job's.
+    ///
+    /// A job without a command is only a size. On one backend its queues are then ranked even if a
+    /// launch would refuse it, and all of them unless it names some. A warning says how a launch differs.
+    pub async fn rank(&self, job: &mut JobSpec, pattern: Option<&str>) -> Result<Selection> {
+        choice::rank(&self.context, job, pattern).await
     }
 
     /// A backend's queues, looked up with the settings files below the query's own settings.
@@ -226,6 +181,38 @@ impl Launchers {
                 (self.context).warn(format_args!("{id} is shown as last seen: {error}"));
                 Some(known)
             }
+        }
+    }
+}
+
+/// The only record that has `word` as its name or slug, or else as its id on its backend.
+fn called<'a>(records: &'a [Record], word: &str) -> Result<&'a Record> {
+    let is_named = |it: &&Record| it.status.name == word || it.status.id.slug() == word;
+    let has_id =
+        |it: &&Record| (it.launches.iter()).any(|it| it.backend_id.as_deref() == Some(word));
+    let mut meant = Vec::from_iter(records.iter().filter(is_named));
+    if meant.is_empty() {
+        meant.extend(records.iter().filter(has_id));
+    }
+    match (meant.as_slice(), word.parse::<JobId>()) {
+        ([only], _) => Ok(only),
+        ([], Err(bad_id)) if word.contains("://") => Err(bad_id.into()),
+        ([], _) => {
+            let hint = match closest(word, records.iter().map(|it| it.status.name.as_str())) {
+                Some(name) => format!("did you mean `{name}`?"),
+                None => "`opweave list` shows the jobs".to_owned(),
+            };
+            let error = Error::new(
+                ErrorKind::NotFound,
+                format_args!("there is no job `{word}`"),
+            );
+            Err(error.with_hint(hint))
+        }
+        (all, _) => {
+            let each = (all.iter()).map(|it| format!("\n  {} ({})", it.status.id, it.status.state));
+            let (count, ids) = (all.len(), each.collect::<String>());
+            let error = Error::invalid(format_args!("{count} jobs are called `{word}`:{ids}"));
+            Err(error.with_hint("give one of these ids"))
         }
     }
 }

@@ -169,7 +169,7 @@ impl Launchers {
         let mut chooser = Chooser::new();
         let candidates = chooser.candidates(context, &job).await?;
         let best = candidates.first().cloned().flatten();
-        let placed = match chooser.place(context, &job, candidates, None).await {
+        let mut placed = match chooser.place(context, &job, candidates, None).await {
             Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Denied) => {
                 context.warn(format_args!(
                     "a real launch may differ, since a look-up failed: {error}"
@@ -178,6 +178,7 @@ impl Launchers {
             }
             placed => placed?,
         };
+        placed.earlier = self.rehearse_wait(&job).await;
         let mut record = placed.new_record(job, like.as_ref())?;
         let launcher = Arc::clone(&placed.launcher);
         if let Some(code) = code {

@@ -8,8 +8,13 @@ use opweave_store::Restarted;
 use super::{Action, Supervision};
 use crate::{Error, ErrorKind, Result};
 
+/// Whether the job leaves a queue for another once it has waited too long.
+pub(crate) fn fails_over(job: &JobSpec) -> bool {
+    job.pending_timeout.is_some() && has_alternatives(job)
+}
+
 /// Whether there may be another queue to move to.
-pub(crate) fn has_alternatives(job: &JobSpec) -> bool {
+fn has_alternatives(job: &JobSpec) -> bool {
     job.queue.as_deref().is_some_and(is_pattern) || job.backends().len() > 1
 }
 

@@ -20,7 +20,7 @@ use opweave_job::{Reason, State, Status};
 use opweave_store::Record;
 use tokio::time::Instant;
 
-pub(crate) use self::ending::has_alternatives;
+pub(crate) use self::ending::fails_over;
 use self::stall::Quiet;
 use self::stop::Signals;
 pub(crate) use self::stop::grace;

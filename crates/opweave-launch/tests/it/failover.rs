@@ -1,8 +1,9 @@
 //! Picking a queue, and moving on from it.
 
 use opweave_backend::{Outcome, Progress};
-use opweave_job::{Reason, State};
+use opweave_job::{Config, Reason, State};
 use opweave_launch::ErrorKind;
+use opweave_text::Source;
 use tokio::time::sleep;
 
 use crate::scripted::{Scripted, failed, job, queue, queued, seconds, succeeded};
@@ -243,6 +244,63 @@ async fn a_job_crosses_backends_under_one_id_but_stays_where_it_has_run() {
         .await
         .unwrap();
     assert!(near.world().attempts.is_empty() && far.world().attempts.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_without_its_command_is_ranked_as_it_is_launched() {
+    let near = Scripted::new([vec![succeeded()]]);
+    let mut far = Scripted::new([]);
+    far.name = "far-cluster";
+    near.world().queues = vec![queue("busy", 4, 1), queue("closed", 0, 0)];
+    far.world().queues = vec![queue("idle", 0, 0)];
+    let launchers = near.launchers().register(far);
+    let mut spec = job().on("far-cluster,cluster").queue("*");
+    spec.roles[0].image = Some("far-cluster".into());
+
+    let mut size = spec.clone();
+    size.roles[0].command.clear();
+    let ranked = launchers.rank(&mut size, None).await.unwrap();
+    assert_eq!(
+        Vec::from_iter(ranked.kept().iter().map(|it| &it.name)),
+        ["busy"]
+    );
+    assert!(near.warnings().contains("far-cluster says no"));
+    let status = launchers.launch(spec).await.unwrap().wait().await.unwrap();
+    assert_eq!(status.queue.unwrap(), "busy");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_ranking_says_where_a_launch_would_not_go_by_it() {
+    let backend = Scripted::new([]);
+    backend.world().queues = vec![queue("a", 4, 1), queue("b", 0, 0)];
+    let file = Source::from_bytes("opweave.toml", b"queue = 'a*'").unwrap();
+    let with_queue = backend
+        .launchers()
+        .config(Config::default().then_file(&file).unwrap());
+    for (launchers, has_command, first, warning) in [
+        (&with_queue, true, "a", ""),
+        (
+            &with_queue,
+            false,
+            "b",
+            "a launch would keep to the settings' queue, `a*`",
+        ),
+        (
+            &backend.launchers(),
+            true,
+            "b",
+            "the job names no queue, so a launch would leave the choice to cluster",
+        ),
+    ] {
+        let mut spec = job();
+        spec.roles[0].command.retain(|_| has_command);
+        let ranked = launchers.rank(&mut spec, None).await.unwrap();
+        assert_eq!(
+            (ranked.kept()[0].name.as_str(), backend.warnings().as_str()),
+            (first, warning)
+        );
+        backend.world().warnings.clear();
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -144,9 +144,15 @@ impl Launcher for Scripted {
         self.name
     }
 
-    /// Takes only jobs whose program is not its own name.
+    /// Takes only jobs whose program and image are not its own name.
     fn accepts(&self, job: &JobSpec) -> Result<()> {
-        match job.roles[0].command.iter().any(|word| word == self.name) {
+        let role = &job.roles[0];
+        match role
+            .command
+            .iter()
+            .chain(&role.image)
+            .any(|word| word == self.name)
+        {
             true => Err(Error::invalid(format_args!("{} says no", self.name))),
             false => Ok(()),
         }

@@ -61,7 +61,7 @@ fn huge_counts_are_refused_before_anything_is_built() {
             "opweave plan wide.csv",
             "more cells than the limit of 32000000",
         ),
-        ("opweave run -n 4000000000 -- true", "limit of 100000"),
+        ("opweave run -n 4000000000 -- true", "100000"),
         ("opweave queues -n 4000000000", "100000"),
         (
             "opweave pipeline gpipe --ranks 9000000000000000000 --microbatches 9",

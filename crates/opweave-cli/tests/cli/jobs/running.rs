@@ -66,7 +66,7 @@ fn bad_input_is_named_and_creates_nothing() {
         ("run missing.toml", 2, "missing.toml: cannot be read"),
         ("run train.sh", 2, "a command goes after `--`"),
         ("run two.yaml -n 2", 2, "several roles"),
-        ("run -n 0 -- true", 2, "`replicas` must be at least 1"),
+        ("run -n 0 -- true", 2, "0 is not in 1..=100000"),
         ("run --memory 12 -- true", 2, "it needs a unit"),
         ("run --env NAME -- true", 2, "KEY=VALUE"),
         ("run --on locl -- true", 2, "did you mean `local`?"),

@@ -101,6 +101,28 @@ fn only_so_many_run_and_a_pattern_removes_none_that_has_not_ended() {
 }
 
 #[test]
+fn a_signal_to_run_reaches_the_members_that_are_running() {
+    let user = user();
+    let script = "[ $n = 3 ] && exit; trap 'echo $n >> got; exit' USR1; echo $n >> ready; while :; do sleep 0.05; done";
+    let mut client = user.job("--name s --sweep n=1..3 --max-running 2", script);
+    let mut client = client
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    until("two that listen", || {
+        read(&user, "ready").lines().count() == 2
+            && states(&user) == ["running", "running", "queued"]
+    });
+    signal(client.id(), Signal::USR1);
+    until("both to hear it", || {
+        read(&user, "got").lines().count() == 2
+    });
+    assert_eq!(sorted(&read(&user, "got")), ["1", "2"]);
+    client.wait().unwrap();
+}
+
+#[test]
 fn killing_the_client_or_the_keeper_runs_no_member_twice_and_leaves_every_status_true() {
     for victim in ["client", "keeper", "interrupt"] {
         let user = user();
@@ -169,6 +191,8 @@ fn a_job_starts_after_others_have_succeeded_or_names_the_one_that_has_not() {
     user.detach("--name d --after c", "echo d");
     let unwanted = user.detach("--after b", "touch never");
     assert_eq!(user.status("b")["message"], "waits for 2 jobs to succeed");
+    user.run("--after bad --dry-run", "true")
+        .fails(0, &format!("would launch it once {bad} has succeeded"));
     user.opweave(&["cancel", &unwanted]).success();
     user.write("open", "");
 
@@ -176,6 +200,8 @@ fn a_job_starts_after_others_have_succeeded_or_names_the_one_that_has_not() {
     user.opweave("wait c")
         .fails(1, &format!("after bad ({bad}), which failed"));
     assert_eq!(user.outcome("d")["reason"], "never-started");
+    user.run("--after bad --dry-run", "true")
+        .fails(0, "it would never start: it was to start after bad");
     assert_eq!(user.run("--after b", "echo now").success(), "now\n");
     assert!(!user.path("never").exists());
 

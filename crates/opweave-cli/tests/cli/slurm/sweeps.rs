@@ -94,6 +94,8 @@ fn slurm_itself_holds_a_job_until_the_one_before_has_succeeded_through_its_resta
         id
     };
     let (second, never) = (after("first"), after("doomed"));
+    let ran = user.run("--dry-run --after first", "true");
+    assert!(ran.success().contains("--dependency=afterok:"), "{ran:?}");
     // Slurm would misjudge this one after a preemption, so a keeper waits for it.
     let shaky = user.detach(
         r#"--queue cancel-low --requeue 1 --set slurm.sbatch=["--hold"]"#,

@@ -72,7 +72,7 @@ impl Launchers {
             Some(Order::Attach { id, state_dir }) => {
                 let launchers = self.state_dir(OsString::from_vec(state_dir));
                 let handle = launchers.attach(&id).await?;
-                handle.job.is_kept.store(true, Ordering::Release);
+                handle.job.is_at_home.store(true, Ordering::Release);
                 handle.job.drive();
                 // So that it has the lease before the client returns.
                 tokio::task::yield_now().await;
@@ -182,7 +182,7 @@ impl Launchers {
             };
             let has_cluster_jobs = Cell::new(false);
             launchers.request_stops(&ids, None, |record| {
-                let is_here = launchers.is_on_this_machine(record);
+                let is_here = launchers.context.native(record).keeper;
                 has_cluster_jobs.set(has_cluster_jobs.get() || !is_here);
                 is_here
             })?;

@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::job::unmet;
 use crate::launchers::Launchers;
-use crate::supervision::has_alternatives;
-use crate::{ErrorKind, Result};
+use crate::supervision::fails_over;
+use crate::{ErrorKind, Notice, Result};
 
 /// The most jobs that a backend is asked to wait for.
 const MOST_LEFT_TO_BACKEND: usize = 100;
@@ -21,6 +21,25 @@ const MOST_LEFT_TO_BACKEND: usize = 100;
 const LOOK_LIFE: Duration = Duration::from_secs(2);
 /// The pause after a job could not be followed, as while its backend is away.
 const PAUSE: Duration = Duration::from_secs(5);
+
+impl Launchers {
+    /// For a dry run: the launches that the job's backend would wait for. Tells of any other wait.
+    pub(in crate::launchers) async fn rehearse_wait(&self, job: &JobSpec) -> Vec<Locator> {
+        let advice = match Earlier::default().look(self, job).await {
+            Ok(Some(left_to_the_backend)) => return left_to_the_backend,
+            Ok(None) => match job.after.as_slice() {
+                [only] => format!("this machine would launch it once {only} has succeeded"),
+                all => format!(
+                    "this machine would launch it once {} jobs have succeeded",
+                    all.len()
+                ),
+            },
+            Err(error) => format!("it would never start: {error}"),
+        };
+        self.context.notify(Notice::Advice(advice));
+        Vec::new()
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Earlier {
@@ -113,11 +132,10 @@ impl Earlier {
 /// The launch in which an earlier job stays to its end, if that is on the only backend of `later`.
 fn lasting_launch(record: &Record, later: &JobSpec) -> Option<Locator> {
     let job = record.job.as_ref()?;
-    let may_move = job.pending_timeout.is_some() && has_alternatives(job);
     let launched = record
         .launches
         .last()
-        .filter(|it| !it.removed && !may_move)?;
+        .filter(|it| !it.removed && !fails_over(job))?;
     let is_near = later.backends() == [record.backend()] && record.stopping.is_none();
     launched.locator.clone().filter(|_| is_near).map(Into::into)
 }

@@ -14,7 +14,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use opweave_job::{JobId, JobSpec, Status};
+use opweave_job::{JobId, JobSpec, State, Status};
 use opweave_store::{Holder, Record};
 
 pub(super) use self::turns::Turns;
@@ -23,11 +23,12 @@ use super::{Launchers, Mode};
 use crate::choice::Chooser;
 use crate::code::Source;
 use crate::supervision::grace;
-use crate::{Error, Feed, Result, StatusStream};
+use crate::{Error, Feed, Result, StatusStream, UserSignals};
 
 /// How many jobs one process follows at once, at two open files each.
 const FOLLOWED_AT_ONCE: usize = 400;
-const CANCELLED_AT_ONCE: usize = 100;
+/// How many are cancelled or signalled at once.
+const CALLS_AT_ONCE: usize = 100;
 
 /// Several jobs to launch. It is made from a [`JobSpec`], or from a list of ids.
 #[derive(Clone, Debug)]
@@ -161,10 +162,24 @@ impl Launchers {
     ) -> Result<Vec<Status>> {
         self.request_stops(ids, grace, |_| true)?;
         let stop = |id: JobId| async move { self.attach(&id).await?.terminate(grace).await };
-        let stops = stream::iter(ids.to_vec())
-            .map(stop)
-            .buffered(CANCELLED_AT_ONCE);
+        let stops = stream::iter(ids.to_vec()).map(stop).buffered(CALLS_AT_ONCE);
         stops.collect::<Vec<_>>().await.into_iter().collect()
+    }
+
+    /// [`UserSignals::pass_to`], for those of these jobs that are running at the time.
+    pub async fn pass_signals<Never>(&self, signals: &mut UserSignals, ids: &[JobId]) -> Never {
+        loop {
+            let signal = signals.next().await;
+            let pass = async |id| {
+                let job = self.attach(id).await?;
+                match job.poll().await?.state {
+                    State::Running => job.signal(signal).await,
+                    _ => Ok(()),
+                }
+            };
+            let warn = async |id| pass(id).await.unwrap_or_else(|it| self.context.warn(it));
+            (stream::iter(ids).for_each_concurrent(CALLS_AT_ONCE, |id| warn(id))).await;
+        }
     }
 
     /// Asks whoever supervises those that are `meant` to cancel them, the last first.
@@ -180,11 +195,6 @@ impl Launchers {
             store.request_stop(&record.status.id, chosen.unwrap_or(grace(&record)))?;
         }
         Ok(())
-    }
-
-    pub(super) fn is_on_this_machine(&self, record: &Record) -> bool {
-        let both = self.get(record.backend()).ok().zip(record.job.as_ref());
-        both.is_some_and(|(launcher, job)| launcher.detached(job).keeper)
     }
 
     async fn record_all(&self, jobs: Many, held: &mut Held) -> Result<()> {
@@ -282,12 +292,11 @@ impl Launchers {
         let last = ids
             .last()
             .and_then(|id| self.context.store().ok()?.read(id).ok());
-        let last = last.filter(|it| !self.is_on_this_machine(it) && !it.status.state.is_final());
+        let last = last.filter(|it| !self.context.native(it).keeper && !it.status.state.is_final());
         let Some((record, job)) = last.as_ref().and_then(|it| Some((it, it.job.as_ref()?))) else {
             return;
         };
-        let alone = self.get(record.backend()).map(|it| it.detached(job));
-        let mut duties = duties(alone.unwrap_or_default(), job);
+        let mut duties = duties(self.context.native(record), job);
         duties.extend(
             record
                 .is_held()

@@ -124,7 +124,7 @@ impl Turns {
 
     /// Waits for room among the siblings and for the jobs in `after`, and then finds a queue.
     async fn await_place(&mut self, record: &Record, job: &JobSpec) -> Result<Placed> {
-        let is_here = self.launchers.is_on_this_machine(record);
+        let is_here = self.launchers.context.native(record).keeper;
         let limit = job.max_running.or(is_here.then_some(MOST_HERE));
         let limit = limit.unwrap_or(MOST_SUPERVISED).min(MOST_SUPERVISED);
         while self.running.try_join_next().is_some() {}
