@@ -39,8 +39,8 @@ fn as_job(job: JobSpec) {
     match job.validate() {
         Ok(()) => assert!(
             job.replicas()
-                .map(|replica| replica.rank)
-                .eq(0..job.world_size())
+                .flat_map(|replica| replica.ranks())
+                .eq(0..job.rank_count())
         ),
         Err(error) => return assert_plain(error),
     }

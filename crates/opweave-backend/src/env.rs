@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 
-use opweave_job::Replica;
+use opweave_job::{Replica, Role};
 
 use crate::{Attempt, CODE_VAR, Restarts};
 
@@ -27,6 +27,18 @@ pub const TOKEN_VAR: &str = "OPWEAVE_JOB_TOKEN";
 /// back, for [`Failure::of_replica`](crate::Failure::of_replica).
 pub const RESULT_FILE_VAR: &str = "OPWEAVE_RESULT_FILE";
 
+/// What would make a service take itself for one of the gang. Its processes get none of these, even
+/// by inheritance. Where a start-up program needs some, [`unset`](crate::shell::unset) clears them.
+pub const GANG_VARS: [&str; 7] = [
+    "RANK",
+    "GROUP_RANK",
+    "NODE_RANK",
+    "PET_NODE_RANK",
+    "PET_NNODES",
+    "PET_MASTER_ADDR",
+    "PET_MASTER_PORT",
+];
+
 /// How long a torchrun in a replica lets its own workers save, unless it is told otherwise.
 const TORCHRUN_GRACE_SECONDS: f64 = 30.0;
 
@@ -36,7 +48,7 @@ impl Attempt {
     /// `PYTHONUNBUFFERED=1` unless the role sets it, since Python holds back what it writes to a pipe.
     pub fn role_env(&self, role_index: usize) -> Env {
         let (job, id) = (&self.job, self.id.to_string());
-        let replicas = job.replica_count().to_string();
+        let replicas = job.gang_replicas().to_string();
         let restarts = self.number.saturating_sub(1).to_string();
         let retries = Restarts::of(job).total().to_string();
         let mut env = pairs([
@@ -67,13 +79,13 @@ impl Attempt {
         }
         if let Some(role) = job.roles.get(role_index) {
             let workers = role.worker_count();
-            let role_size = role.replicas.saturating_mul(workers);
             env.extend(pairs([
                 ("ROLE_NAME", &role.name),
-                ("ROLE_WORLD_SIZE", &role_size.to_string()),
+                ("ROLE_WORLD_SIZE", &role.size().to_string()),
                 ("LOCAL_WORLD_SIZE", &workers.to_string()),
             ]));
             env.extend(role.env.clone());
+            keep_out_of_gang(role, &mut env);
         }
         env
     }
@@ -85,6 +97,18 @@ impl Attempt {
         let mut names = vec!["PET_NODE_RANK", "GROUP_RANK", "NODE_RANK"];
         names.retain(|&name| role.is_none_or(|role| !role.env.contains_key(name)));
         names
+    }
+
+    /// Where the services are, for every role. `address` gives that of one of their replicas.
+    pub fn service_env(&self, address: impl Fn(&Replica<'_>) -> String) -> Env {
+        let mut env = Env::new();
+        for replica in self.job.services() {
+            let ([first, all], address) = (replica.role.address_vars(), address(&replica));
+            env.entry(first).or_insert_with(|| address.clone());
+            let all = env.entry(all).and_modify(|all| all.push(',')).or_default();
+            all.push_str(&address);
+        }
+        env
     }
 
     /// For a replica's first worker: [`Attempt::role_env`], [`Attempt::index_vars`], `RANK` and
@@ -112,6 +136,19 @@ pub fn meeting_env(address: &str, master_port: u16, opweave_port: u16) -> Env {
         ("PET_MASTER_PORT", &master_port),
         ("OPWEAVE_PORT", &opweave_port.to_string()),
     ])
+}
+
+/// Takes the [`GANG_VARS`] out of `env` if `role` is a service.
+pub fn keep_out_of_gang(role: &Role, env: &mut Env) {
+    env.retain(|name, _| !hidden_from(role).any(|hidden| hidden == name));
+}
+
+/// Those of the [`GANG_VARS`] that `role` must not get.
+pub(crate) fn hidden_from(role: &Role) -> impl Iterator<Item = &'static str> {
+    let is_own = |name| role.env.contains_key(name) || role.secret_env.iter().any(|it| it == name);
+    GANG_VARS
+        .into_iter()
+        .filter(move |&name| role.service && !is_own(name))
 }
 
 fn pairs<const N: usize>(pairs: [(&str, &str); N]) -> Env {

@@ -78,6 +78,15 @@ pub trait Launcher: Send + Sync + 'static {
         false
     }
 
+    /// Whether a role may be a `service`. If not, a job that has one is refused.
+    ///
+    /// Services are the job's last roles. Every role gets [`Attempt::service_env`]. A service gets
+    /// no [`UserSignal`], and its output is no [`Activity`]. Once the gang has succeeded, either stop
+    /// them, or report them in [`Facts::services`](crate::Facts::services) to have that done.
+    fn runs_services(&self) -> bool {
+        false
+    }
+
     /// Whether it brings [`Attempt::code`] to the workers. If not, a job that has any is refused.
     fn ships_code(&self) -> bool {
         false

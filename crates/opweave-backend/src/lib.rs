@@ -50,7 +50,10 @@ pub use self::attempt::Attempt;
 pub use self::batcher::Batcher;
 pub use self::code::{CODE_VAR, CONTAINER_CODE, Code, workdir_in};
 pub use self::detached::Detached;
-pub use self::env::{Env, MASTER_PORT, OPWEAVE_PORT, RESULT_FILE_VAR, TOKEN_VAR, meeting_env};
+pub use self::env::{
+    Env, GANG_VARS, MASTER_PORT, OPWEAVE_PORT, RESULT_FILE_VAR, TOKEN_VAR, keep_out_of_gang,
+    meeting_env,
+};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::feed::Feed;
 pub use self::follow::{LogSink, LogSource, Logs, follow, idle_pause};

@@ -18,6 +18,9 @@ pub enum Progress {
     /// It cannot succeed any more, but some of it is still there: a replica has failed, or one can
     /// never start. It will be terminated, and the first such failure is kept as the cause.
     Failing(Failure),
+    /// The gang has succeeded, and so has the attempt, but some service is still there. It will be
+    /// terminated.
+    Finishing,
     /// Nothing of it runs or waits any more.
     Ended(Outcome),
 }
@@ -88,7 +91,7 @@ impl Progress {
         let (state, message) = match self {
             Self::Queued(why) => (State::Queued, why),
             Self::Starting(what) => (State::Starting, what),
-            Self::Running => return status,
+            Self::Running | Self::Finishing => return status,
             Self::Failing(failure) => (State::Running, failure.message),
             Self::Ended(outcome) => return outcome.ending(status),
         };

@@ -30,7 +30,7 @@ pub fn gpus_wanted(job: &JobSpec) -> usize {
 /// The warning for a backend on which `job`'s replicas may share a host, and then cannot reach each
 /// other's GPUs directly. `is_split` says of a role's GPUs whether they are only a part of a host's.
 pub fn nvlink_advice(job: &JobSpec, is_split: impl Fn(u32) -> bool) -> Option<String> {
-    let roles = job.roles.iter().filter(|role| role.resources.gpus > 0);
+    let roles = job.gang().filter(|role| role.resources.gpus > 0);
     let split = roles.filter(|role| is_split(role.resources.gpus));
     let replicas = split.fold(0, |sum: u32, role| sum.saturating_add(role.replicas));
     (replicas > 1).then(|| {

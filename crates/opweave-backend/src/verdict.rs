@@ -11,6 +11,10 @@ pub struct Facts {
     /// In rank order. One may stand for all where the service does not tell them apart, and one
     /// may be added for a part of the backend's own that has to succeed too.
     pub replicas: Vec<ReplicaState>,
+    /// The replicas of its services, which are not among `replicas`.
+    pub services: Vec<ReplicaState>,
+    /// When the last of `replicas` ended. If they all succeeded, a service that fails later is ignored.
+    pub gang_ended: Option<i64>,
     /// Whether some of the attempt is still there, whatever the replicas' states say.
     pub lingers: bool,
     /// How it ends, if it was stopped as a whole: by a person, a time limit or a preemption. What
@@ -71,10 +75,10 @@ impl Facts {
     }
 
     /// Where the attempt stands. It has ended only when nothing of it is left, and has succeeded
-    /// only if every replica has. The cause of a failure is the first of the [suspects](Self::suspects).
+    /// only if every replica of the gang has. The cause of a failure is the first of the [suspects](Self::suspects).
     pub fn verdict(&self) -> Progress {
         let (mut queued, mut starting, mut stuck, mut runs) = (None, None, None, false);
-        for replica in &self.replicas {
+        for replica in self.all() {
             match replica {
                 ReplicaState::Queued(why) => queued = queued.or(Some(why)),
                 ReplicaState::Starting(what) => starting = starting.or(Some(what)),
@@ -88,9 +92,12 @@ impl Facts {
             Some(_) => None,
             None => self.suspects().first().copied().or(stuck),
         };
+        let is_finishing =
+            !self.services.is_empty() && self.stopped.is_none() && self.gang_has_succeeded();
         match (cause, queued, starting) {
             (_, None, None) if !runs && !self.lingers => Progress::Ended(self.outcome(cause)),
             (Some(cause), ..) => Progress::Failing(cause.clone()),
+            _ if is_finishing => Progress::Finishing,
             (None, Some(why), _) => Progress::Queued(why.clone()),
             (None, None, Some(what)) => Progress::Starting(what.clone()),
             (None, None, None) => Progress::Running,
@@ -100,8 +107,10 @@ impl Facts {
     /// The failures that came first, in rank order. There are several where the service's clock is
     /// too coarse to tell, and none once the attempt was stopped as a whole.
     pub fn suspects(&self) -> Vec<&Failure> {
-        let faults = self.replicas.iter().filter_map(|replica| match replica {
-            ReplicaState::Failed(fault) if self.stopped.is_none() => Some(fault),
+        let end = self.gang_ended.filter(|_| self.gang_has_succeeded());
+        let is_late = |fault: &Fault| end.is_some() && fault.at > end;
+        let faults = self.all().filter_map(|replica| match replica {
+            ReplicaState::Failed(fault) if self.stopped.is_none() && !is_late(fault) => Some(fault),
             _ => None,
         });
         let mut faults: Vec<_> = faults.collect();
@@ -121,11 +130,20 @@ impl Facts {
         faults.into_iter().map(|fault| &fault.failure).collect()
     }
 
+    /// Whether every one of `replicas` has.
+    pub fn gang_has_succeeded(&self) -> bool {
+        !self.replicas.is_empty()
+            && self
+                .replicas
+                .iter()
+                .all(|it| *it == ReplicaState::Succeeded)
+    }
+
+    fn all(&self) -> impl Iterator<Item = &ReplicaState> {
+        self.replicas.iter().chain(&self.services)
+    }
+
     fn outcome(&self, cause: Option<&Failure>) -> Outcome {
-        let all_succeeded = self
-            .replicas
-            .iter()
-            .all(|it| *it == ReplicaState::Succeeded);
         let gone = || {
             Failure::new(
                 Reason::Lost,
@@ -135,7 +153,7 @@ impl Facts {
         match (cause, &self.stopped) {
             (Some(cause), _) => Outcome::Failed(cause.clone()),
             (None, Some(outcome)) => outcome.clone(),
-            (None, None) if all_succeeded && !self.replicas.is_empty() => Outcome::Succeeded,
+            (None, None) if self.gang_has_succeeded() => Outcome::Succeeded,
             (None, None) => Outcome::Failed(self.unexplained.clone().unwrap_or_else(gone)),
         }
     }

@@ -21,6 +21,7 @@ mod code;
 mod endings;
 mod lifecycle;
 mod restarts;
+mod services;
 mod signals;
 mod worker;
 mod workers;
@@ -72,6 +73,9 @@ pub enum Feature {
     Stalls,
     /// Restarting a detached job. It takes a backend that does so itself, or a [`Suite::keeper`].
     DetachedRestarts,
+    /// A role's `service`. A launcher that does not [run services](Launcher::runs_services) lacks
+    /// this without saying so.
+    Services,
 }
 
 type Test = for<'a> fn(&'a Case<'a>) -> BoxFuture<'a, Verdict>;
@@ -93,6 +97,9 @@ const CASES: &[(&str, Test)] = cases![
     workers::workers_have_torchruns_numbers,
     workers::workers_output_is_kept_apart,
     workers::the_first_worker_to_fail_is_named,
+    services::a_service_is_outside_the_gang_and_ends_with_it,
+    services::a_failed_service_fails_the_attempt,
+    services::a_service_hides_no_stall,
     signals::sigterm_reaches_a_worker_before_its_children,
     signals::a_trainer_behind_a_script_can_save,
     signals::what_a_worker_leaves_gets_sigterm,
@@ -137,6 +144,7 @@ impl Suite {
     pub fn new(launcher: impl Launcher, scratch: impl Into<PathBuf>) -> Self {
         let lacks = [
             (!launcher.runs_workers()).then_some(Feature::Workers),
+            (!launcher.runs_services()).then_some(Feature::Services),
             (!launcher.ships_code()).then_some(Feature::Code),
             (!launcher.sees_activity()).then_some(Feature::Stalls),
         ];

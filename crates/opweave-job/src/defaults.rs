@@ -19,7 +19,14 @@ pub(crate) fn fill(role: &mut Role, defaults: &Role, is_local: bool) {
             role.secret_env.push(name.clone());
         }
     }
-    let (own, theirs) = (&mut role.resources, &defaults.resources);
+    // The team's size is a trainer's, and a service would leave those GPUs idle.
+    let none = Resources::default();
+    let theirs = if role.service {
+        &none
+    } else {
+        &defaults.resources
+    };
+    let own = &mut role.resources;
     (own.cpus, own.memory) = (own.cpus.or(theirs.cpus), own.memory.or(theirs.memory));
     if let Some(gpus) = own.given_gpus().or(theirs.given_gpus()) {
         own.set_gpus(gpus);

@@ -75,8 +75,10 @@ pub(crate) fn beside(file: &Path, path: PathBuf) -> PathBuf {
 /// A top-level key that is none of `known`. `otherwise` is the hint if there is no better one.
 pub(crate) fn unknown_key(key: &str, known: &[&str], otherwise: String) -> Fault {
     let hint = match key {
-        "replicas" | "workers" | "image" | "command" | "workdir" | "env" | "secret_env"
-        | "resources" | "mounts" => format!("`{key}` belongs in a job file's `[[role]]`"),
+        "replicas" | "workers" | "service" | "image" | "command" | "workdir" | "env"
+        | "secret_env" | "resources" | "mounts" => {
+            format!("`{key}` belongs in a job file's `[[role]]`")
+        }
         "cpus" | "memory" | "gpus" | "instance_type" | "devices" => {
             format!("`{key}` belongs in a role's `resources`")
         }

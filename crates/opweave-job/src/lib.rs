@@ -20,6 +20,7 @@ mod id;
 mod origin;
 mod project;
 mod role;
+mod service;
 mod settings;
 mod spec;
 mod status;

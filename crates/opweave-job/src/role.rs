@@ -20,6 +20,9 @@ pub struct Role {
     /// How many processes each replica runs: a number, or `gpus` for one on each GPU.
     #[serde(skip_serializing_if = "Workers::is_one")]
     pub workers: Workers,
+    /// Whether it runs beside the gang, outside `RANK` and `WORLD_SIZE`, until the gang ends.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub service: bool,
     /// The container image that holds the code.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
@@ -111,6 +114,7 @@ impl Default for Role {
             name: "worker".to_owned(),
             replicas: 1,
             workers: Workers::Count(1),
+            service: false,
             image: None,
             command: Vec::new(),
             workdir: None,
@@ -158,6 +162,19 @@ impl Role {
             Workers::Count(count) => count,
             Workers::Gpus => self.resources.gpus,
         }
+    }
+
+    /// How many processes all its replicas run together.
+    pub fn size(&self) -> u32 {
+        self.replicas.saturating_mul(self.worker_count())
+    }
+
+    /// Makes it a service, which runs beside the gang and is stopped when the gang ends. If it
+    /// fails, the job fails.
+    #[must_use]
+    pub fn service(mut self) -> Self {
+        self.service = true;
+        self
     }
 
     /// Sets the container image.

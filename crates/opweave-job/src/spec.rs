@@ -85,7 +85,7 @@ pub struct JobSpec {
     #[serde(with = "optional_duration", skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
     pub grace: Option<Duration>,
-    /// The roles. Ranks are numbered through them, in order.
+    /// The roles. Ranks are numbered through them, in order, with the services last.
     #[serde(rename = "role", deserialize_with = "crate::file::roles")]
     pub roles: Vec<Role>,
     /// One table per backend, for what only that backend has.
@@ -123,7 +123,7 @@ impl JobSpec {
         Self::default().role(role)
     }
 
-    /// Adds a role, whose ranks follow the others'.
+    /// Adds a role, whose ranks follow those of the gang so far.
     #[must_use]
     pub fn role(mut self, role: Role) -> Self {
         self.roles.push(role);
@@ -236,7 +236,7 @@ impl JobSpec {
     /// The name, or else that of the first role's program.
     pub fn name_or_default(&self) -> &str {
         let program = || {
-            let program = self.roles.first()?.command.first()?;
+            let program = self.gang().next()?.command.first()?;
             Path::new(program).file_name()?.to_str()
         };
         self.name.as_deref().or_else(program).unwrap_or("job")
@@ -247,8 +247,14 @@ impl JobSpec {
         self.grace.unwrap_or(DEFAULT_GRACE)
     }
 
-    /// How many workers there are in all roles together.
+    /// How many workers the gang has. Services are not among them.
     pub fn world_size(&self) -> u32 {
+        self.gang().map(Role::size).fold(0, u32::saturating_add)
+    }
+
+    /// How many processes there are in all roles together. A service's are numbered from the
+    /// [`world_size`](Self::world_size) on, in the logs and in the status.
+    pub fn rank_count(&self) -> u32 {
         self.first_rank(self.roles.len())
     }
 
@@ -259,21 +265,35 @@ impl JobSpec {
 
     /// The rank of the first worker of the role at `role_index`.
     pub fn first_rank(&self, role_index: usize) -> u32 {
-        let before = self.roles.iter().take(role_index);
-        let sizes = before.map(|role| role.replicas.saturating_mul(role.worker_count()));
-        sizes.fold(0, u32::saturating_add)
+        self.before(role_index)
+            .map(Role::size)
+            .fold(0, u32::saturating_add)
     }
 
     /// The index of the first replica of the role at `role_index`.
     pub fn first_replica(&self, role_index: usize) -> u32 {
-        let before = self.roles.iter().take(role_index);
-        before.fold(0, |sum, role| sum.saturating_add(role.replicas))
+        self.before(role_index)
+            .fold(0, |sum, role| sum.saturating_add(role.replicas))
+    }
+
+    /// Each role and its index, in rank order.
+    fn ranked(&self) -> impl Iterator<Item = (usize, &Role)> {
+        let roles = |service| {
+            (self.roles.iter().enumerate()).filter(move |(_, role)| role.service == service)
+        };
+        roles(false).chain(roles(true))
+    }
+
+    fn before(&self, role_index: usize) -> impl Iterator<Item = &Role> {
+        let before = self
+            .ranked()
+            .take_while(move |(index, _)| *index != role_index);
+        before.map(|(_, role)| role)
     }
 
     /// Every replica, in rank order.
     pub fn replicas(&self) -> impl Iterator<Item = Replica<'_>> {
-        let roles = self.roles.iter().enumerate();
-        roles.flat_map(|(role_index, role)| {
+        self.ranked().flat_map(|(role_index, role)| {
             let (index, rank) = (self.first_replica(role_index), self.first_rank(role_index));
             (0..role.replicas).map(move |nth| {
                 let role_rank = nth.saturating_mul(role.worker_count());

@@ -69,6 +69,10 @@ impl JobSpec {
         if self.roles.is_empty() {
             return Err(Error::new("the job has no `role` with a `command`"));
         }
+        if self.gang().next().is_none() {
+            let error = Error::new("every role is a `service`, so nothing would end the job");
+            return Err(error.with_hint("leave `service` out of the role that does the work"));
+        }
         for role in &self.roles {
             let fault = match role.worker_count() {
                 _ if role.command.is_empty() => "`command` is empty or missing",
@@ -161,7 +165,7 @@ pub(crate) fn check_values(job: &JobSpec) -> Result<(), Fault> {
         };
         check().map_err(|fault| fault.in_item("role", index))?;
     }
-    Ok(())
+    crate::service::check(&job.roles)
 }
 
 fn check_name(key: &str, text: &str) -> Result<(), Fault> {

@@ -12,8 +12,8 @@ use opweave_job::Reason;
 use crate::accept::GRACE;
 use crate::clock::since;
 use crate::node::TIMED_OUT;
-use crate::restarts;
 use crate::run::{Node, Sighting};
+use crate::{ranks, restarts};
 
 /// What opweave gives TerminateJob.
 pub(crate) const STOP_REASON: &str = "Stopped by opweave";
@@ -133,6 +133,12 @@ pub(crate) fn of(sighting: &Sighting) -> Facts {
     let mut facts = Facts::new(sighting.nodes.iter().map(|node| of_node(sighting, node)));
     facts.lingers = !has_ended(job);
     if job.status() == Some(&JobStatus::Succeeded) {
+        // Batch stops the services once the main node has ended, and how they go does not count.
+        let gang = ranks::gang_nodes(job).min(facts.replicas.len());
+        facts.lingers = facts
+            .replicas
+            .split_off(gang)
+            .contains(&ReplicaState::Running);
         let mut nodes = sighting.nodes.iter().zip(&facts.replicas);
         let cut_short = nodes.find(|(_, state)| **state == ReplicaState::Stopped);
         facts.unexplained = cut_short.map(|(node, _)| {

@@ -79,6 +79,25 @@ impl Launcher for AwsBatchLauncher {
         true
     }
 
+    fn runs_services(&self) -> bool {
+        true
+    }
+
+    fn advice(&self, job: &JobSpec) -> Vec<String> {
+        let has_gpus = job.gang().any(|role| role.resources.gpus > 0);
+        let small = job
+            .roles
+            .iter()
+            .filter(|role| has_gpus && role.service && role.resources.gpus == 0);
+        let warning = |role: &opweave_job::Role| {
+            format!(
+                "each replica of the service `{}` takes a whole GPU instance, since AWS Batch runs all of a job's nodes on one type",
+                role.name
+            )
+        };
+        small.map(warning).collect()
+    }
+
     fn fetches_secrets(&self) -> bool {
         true
     }

@@ -8,11 +8,20 @@ use opweave_job::{JobSpec, Role};
 /// A parameter of the job, since the user may take all the tags that are left.
 pub(crate) const PARAMETER: &str = "opweaveWorkers";
 
+/// Likewise, of a job with services: the index of their first node.
+pub(crate) const SERVICES_PARAMETER: &str = "opweaveFirstService";
+
+/// How many of `job`'s nodes come before its services.
+pub(crate) fn gang_nodes(job: &JobDetail) -> usize {
+    let first = job.parameters().and_then(|all| all.get(SERVICES_PARAMETER));
+    first.and_then(|it| it.parse().ok()).unwrap_or(usize::MAX)
+}
+
 /// Each role's replicas and workers, as in `1x1 4x8`, unless every node has one worker.
 pub(crate) fn describe(job: &JobSpec) -> Option<String> {
     let shape = |role: &Role| format!("{}x{}", role.replicas, role.worker_count());
     let shapes: Vec<_> = job.roles.iter().map(shape).collect();
-    (job.world_size() > job.replica_count()).then(|| shapes.join(" "))
+    (job.rank_count() > job.replica_count()).then(|| shapes.join(" "))
 }
 
 /// The ranks of each of `job`'s nodes, and more after the last.

@@ -255,7 +255,7 @@ impl Run for BatchRun {
             .map_or("", |it| reports::log_group(&it.job));
         for node in sighting
             .iter()
-            .flat_map(|it| &it.nodes)
+            .flat_map(|it| it.nodes.iter().take(ranks::gang_nodes(&it.job)))
             .filter_map(Node::current)
         {
             node.started_at().inspect(|&at| activity.saw(time_of(at)));

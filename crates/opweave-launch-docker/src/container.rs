@@ -20,8 +20,10 @@ pub(crate) const WORKERS: &str = "opweave.workers";
 pub(crate) const USER: &str = "opweave.user";
 const NAME: &str = "opweave.name";
 const NUMBER: &str = "opweave.attempt-number";
-/// Counts workers. Stored containers have it under this name.
+/// Counts workers and services. Stored containers have it under this name.
 const WORLD_SIZE: &str = "opweave.replicas";
+/// Of a job with services: the first rank that is a service's.
+const FIRST_SERVICE: &str = "opweave.first-service";
 const GRACE: &str = "opweave.grace-ms";
 
 /// One replica's container, as the engine lists it.
@@ -34,6 +36,7 @@ pub(crate) struct Container {
     pub(crate) world_size: u32,
     pub(crate) rank: u32,
     pub(crate) workers: u32,
+    pub(crate) first_service: Option<u32>,
     pub(crate) grace: Option<Duration>,
     pub(crate) phase: Phase,
     pub(crate) created: i64,
@@ -59,6 +62,7 @@ impl Container {
             rank: labels.get(RANK)?.parse().ok()?,
             workers: (labels.get(WORKERS).and_then(|count| count.parse().ok()))
                 .map_or(1, NonZeroU32::get),
+            first_service: labels.get(FIRST_SERVICE).and_then(|rank| rank.parse().ok()),
             grace: labels
                 .get(GRACE)
                 .and_then(|millis| millis.parse().ok())
@@ -77,6 +81,10 @@ impl Container {
 
     pub(crate) fn ranks(&self) -> Range<u32> {
         self.rank..self.rank.saturating_add(self.workers)
+    }
+
+    pub(crate) fn is_service(&self) -> bool {
+        self.first_service.is_some_and(|first| self.rank >= first)
     }
 
     pub(crate) fn name(&self) -> String {
@@ -106,11 +114,15 @@ pub(crate) fn labels(attempt: &Attempt) -> HashMap<String, String> {
         (NAME, job.name_or_default().to_owned()),
         (ATTEMPT, attempt.name().to_owned()),
         (NUMBER, attempt.number().to_string()),
-        (WORLD_SIZE, job.world_size().to_string()),
+        (WORLD_SIZE, job.rank_count().to_string()),
         (GRACE, job.grace_or_default().as_millis().to_string()),
         (USER, user()),
     ];
-    labels.map(|(key, value)| (key.to_owned(), value)).into()
+    let services = job
+        .has_services()
+        .then(|| (FIRST_SERVICE, job.world_size().to_string()));
+    let labels = labels.into_iter().chain(services);
+    labels.map(|(key, value)| (key.to_owned(), value)).collect()
 }
 
 pub(crate) fn user() -> String {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use opweave_backend::calls::call_all;
-use opweave_backend::{ReplicaState, Result};
+use opweave_backend::{Facts, ReplicaState, Result};
 use opweave_job::{MAX_REPLICAS, Size};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -17,13 +17,32 @@ use crate::result_file;
 #[derive(Debug, Default)]
 pub(crate) struct Ends {
     exited: Mutex<HashMap<u32, (Container, ReplicaState)>>,
+    /// When the last container of the gang ended, of those that have.
+    gang_ended: Mutex<Option<i64>>,
     /// Those that were already stopping their other workers when the first failure showed.
     failing: OnceCell<HashMap<u32, Seen>>,
 }
 
 impl Ends {
+    /// What the attempt's containers say. `may_start` is as for [`facts::of`].
+    pub(crate) async fn facts(
+        &self,
+        engine: &Engine,
+        containers: &[Container],
+        world_size: u32,
+        may_start: bool,
+    ) -> Result<Facts> {
+        let replicas = self.look(engine, containers, world_size).await?;
+        let first_service = containers.first().and_then(|one| one.first_service);
+        let gang = replicas.partition_point(|(rank, _)| first_service.is_none_or(|it| *rank < it));
+        let mut facts = facts::of(replicas, may_start);
+        facts.services = facts.replicas.split_off(gang.min(facts.replicas.len()));
+        facts.gang_ended = *self.gang_ended.lock();
+        Ok(facts)
+    }
+
     /// Each replica's first rank and state, given the attempt's containers.
-    pub(crate) async fn look(
+    async fn look(
         &self,
         engine: &Engine,
         containers: &[Container],
@@ -77,6 +96,10 @@ impl Ends {
         let limit = limit.filter(|&bytes| bytes > 0).map(i64::unsigned_abs);
         let state = details.state.unwrap_or_default();
         let end = facts::of_exited(rank, &state, limit.map(Size::from_bytes), &result);
+        if !container.is_service() {
+            let mut ended = self.gang_ended.lock();
+            *ended = ended.max(Some(facts::finished(&state)));
+        }
         self.exited.lock().insert(rank, (container.clone(), end));
         Ok(())
     }

@@ -63,9 +63,15 @@ pub(crate) fn of_exited(
             None => Failure::of_replica(rank, Exit::from_status(code), result),
         },
     };
+    ReplicaState::ended(
+        failure,
+        report.as_ref().and_then(time).or(Some(finished(state))),
+    )
+}
+
+pub(crate) fn finished(state: &ContainerState) -> i64 {
     let finished = state.finished_at.as_deref().and_then(|at| at.parse().ok());
-    let finished = finished.unwrap_or(Timestamp::MAX).as_microsecond();
-    ReplicaState::ended(failure, report.as_ref().and_then(time).or(Some(finished)))
+    finished.unwrap_or(Timestamp::MAX).as_microsecond()
 }
 
 fn time(report: &Report<'_>) -> Option<i64> {

@@ -20,7 +20,7 @@ use crate::engine::{self, Engine};
 use crate::options::{self, Options};
 use crate::request::{self, Details};
 use crate::run::{DockerRun, Place};
-use crate::{BACKEND, facts, host, note, start, startup};
+use crate::{BACKEND, host, note, start, startup};
 
 /// Launches jobs whose roles all have an `image` on a Docker engine.
 ///
@@ -69,6 +69,10 @@ impl Launcher for DockerLauncher {
     }
 
     fn runs_workers(&self) -> bool {
+        true
+    }
+
+    fn runs_services(&self) -> bool {
         true
     }
 
@@ -158,10 +162,9 @@ impl Launcher for DockerLauncher {
             let Some(one) = containers.first() else {
                 continue;
             };
-            let ranks = Ends::default()
-                .look(&engine, &containers, one.world_size)
-                .await?;
-            let mut status = facts::of(ranks, true)
+            let mut status = Ends::default()
+                .facts(&engine, &containers, one.world_size, true)
+                .await?
                 .verdict()
                 .status(one.job.clone(), &one.job_name);
             (status.queue, status.attempt) = (Some(BACKEND.to_owned()), one.number);
@@ -177,7 +180,7 @@ async fn search(engine: Arc<Engine>, target: &Attach) -> Result<DockerRun> {
     let mut place = Place {
         host: engine.host.clone(),
         name: target.name().to_owned(),
-        world_size: target.job().map_or(0, JobSpec::world_size),
+        world_size: target.job().map_or(0, JobSpec::rank_count),
         older: Vec::new(),
     };
     // The note is made before anything on the engine is.

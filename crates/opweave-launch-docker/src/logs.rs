@@ -102,7 +102,9 @@ impl DockerRun {
     /// What the ends of the containers' logs show.
     pub(crate) async fn last_output(&self) -> Result<Activity> {
         let (mut activity, tail) = (Activity::default(), Activity::LINES.to_string());
-        for name in self.containers().await?.iter().map(Container::name) {
+        let mut gang = self.containers().await?;
+        gang.retain(|one| !one.is_service());
+        for name in gang.iter().map(Container::name) {
             let records = self
                 .records(&name, false, &tail)
                 .map(|it| it.and_then(Record::of));

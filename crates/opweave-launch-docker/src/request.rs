@@ -97,6 +97,7 @@ fn environment(attempt: &Attempt, options: &Options, replica: &Replica<'_>) -> E
     let mut env = meeting_env(&rank_0, MASTER_PORT, OPWEAVE_PORT);
     env.insert(RESULT_FILE_VAR.to_owned(), result_file::PATH.to_owned());
     env.extend((attempt.code()).map(|_| (CODE_VAR.to_owned(), CONTAINER_CODE.to_owned())));
+    env.extend(attempt.service_env(|it| container::name(attempt.name(), it.rank)));
     env.extend(attempt.rank_env(replica));
     env
 }

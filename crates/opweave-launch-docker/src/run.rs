@@ -20,7 +20,7 @@ use crate::container::{Container, Phase};
 use crate::ends::Ends;
 use crate::engine::{self, AT_ONCE, Engine, News};
 use crate::note::{self, Note};
-use crate::{facts, gpus, network};
+use crate::{gpus, network};
 
 /// The stored locator.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -71,7 +71,7 @@ impl DockerRun {
         let place = Place {
             host: engine.host.clone(),
             name: attempt.name().to_owned(),
-            world_size: attempt.job().world_size(),
+            world_size: attempt.job().rank_count(),
             older: Vec::new(),
         };
         Self::new(
@@ -148,11 +148,8 @@ impl Run for DockerRun {
             None => true,
         };
         let containers = self.containers().await?;
-        let ranks = (self
-            .ends
-            .look(&self.engine, &containers, self.place.world_size))
-        .await?;
-        Ok(facts::of(ranks, may_start).verdict())
+        let facts = (self.ends).facts(&self.engine, &containers, self.place.world_size, may_start);
+        Ok(facts.await?.verdict())
     }
 
     async fn changed(&self) {
@@ -162,7 +159,8 @@ impl Run for DockerRun {
 
     async fn signal(&self, signal: UserSignal) -> Result<()> {
         let (containers, signal) = (self.containers().await?, signal.to_string());
-        let running = containers.iter().filter(|one| one.phase == Phase::Running);
+        let gang = containers.iter().filter(|one| !one.is_service());
+        let running = gang.filter(|one| one.phase == Phase::Running);
         let calls = running.map(|one| self.signal_one(one, &signal));
         call_all(AT_ONCE, calls.collect()).await
     }

@@ -236,9 +236,11 @@ impl Starter {
 
     async fn start_all(&self) -> Result<()> {
         self.launch.progress("starting containers");
-        // The others look up rank 0's name, which resolves only once it has started.
+        // The others look up these names, which resolve only once they have started.
+        let job = self.launch.attempt().job();
+        in_batches(job.services().map(|one| self.start(one.rank)).collect()).await?;
         self.start(0).await?;
-        let others = self.launch.attempt().job().replicas().skip(1);
+        let others = job.replicas().take(job.gang_replicas() as usize).skip(1);
         in_batches(others.map(|one| self.start(one.rank)).collect()).await
     }
 

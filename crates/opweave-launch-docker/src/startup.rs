@@ -1,7 +1,7 @@
 //! What a container runs: the start-up program, or the command alone where that cannot be.
 
 use bollard::query_parameters::ContainerArchiveInfoOptions;
-use opweave_backend::{Attempt, Env, Error, Result, shell};
+use opweave_backend::{Attempt, Env, Error, Result, keep_out_of_gang, shell};
 use opweave_job::{JobSpec, Replica, Role};
 
 use crate::engine::{self, Engine};
@@ -30,6 +30,7 @@ impl<'a> Startup<'a> {
         env: &mut Env,
     ) -> Vec<String> {
         let Self::Script(image_env) = self else {
+            keep_out_of_gang(replica.role, env);
             return replica.role.command.clone();
         };
         let fragile = || image_env.iter().filter(|(name, _)| !shell::survives(name));

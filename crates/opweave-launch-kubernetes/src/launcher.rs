@@ -133,6 +133,10 @@ impl Launcher for KubernetesLauncher {
         true
     }
 
+    fn runs_services(&self) -> bool {
+        true
+    }
+
     fn advice(&self, job: &JobSpec) -> Vec<String> {
         Vec::from_iter(nvlink_advice(job, |gpus| gpus < LINKED_GPUS))
     }
@@ -155,6 +159,10 @@ impl Launcher for KubernetesLauncher {
             .timeout(true)
             .gang_stop(one_job || restarts)
             .retries(restarts))
+        .urgent(
+            job.has_services()
+                .then_some("stopping its services at its end"),
+        )
         .urgent((has_secret || has_link).then_some(secret))
         .urgent(needs_tools.then_some("restarts if the image has neither python3 nor busybox"))
         .urgent((restarts && has_link).then_some("restarts once a link to the bucket has expired"))

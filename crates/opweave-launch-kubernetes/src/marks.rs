@@ -26,7 +26,7 @@ pub(crate) const ID: &str = "opweave/id";
 pub(crate) const NAME: &str = "opweave/name";
 /// Annotation of a Job: the attempt's number.
 pub(crate) const ATTEMPT: &str = "opweave/attempt";
-/// Annotation of a Job: the workers of all the attempt's Jobs together.
+/// Annotation of a Job: the workers of all the attempt's Jobs together, services included.
 pub(crate) const WORLD_SIZE: &str = "opweave/world-size";
 /// Annotation of a Job: its replicas. Its spec forgets them if it is stopped while it waits.
 pub(crate) const REPLICAS: &str = "opweave/replicas";
@@ -40,6 +40,8 @@ pub(crate) const CODE: &str = "opweave/code";
 pub(crate) const FIRST_RANK: &str = "opweave/first-rank";
 /// Annotation of a Job and its pods: the workers in each replica, where they are several.
 pub(crate) const WORKERS: &str = "opweave/workers";
+/// Annotation of a Job and its pods: that they run a service.
+pub(crate) const SERVICE: &str = "opweave/service";
 /// Annotation of a Job whose spec a client has changed: whether it had gone back to its queue before.
 pub(crate) const REQUEUED: &str = "opweave/requeued";
 /// Annotation of a Job that was stopped: whether none of its workers had started.
@@ -90,6 +92,11 @@ pub(crate) fn json_annotation<T: DeserializeOwned>(
 pub(crate) fn workers(object: &impl ResourceExt) -> u32 {
     let workers = annotation(object, WORKERS).unwrap_or(1);
     workers.clamp(1, opweave_job::MAX_REPLICAS)
+}
+
+/// Whether a Job or a pod runs a service.
+pub(crate) fn is_service(object: &impl ResourceExt) -> bool {
+    annotation(object, SERVICE) == Some(true)
 }
 
 /// The nearest thing to `text` that a label may hold.

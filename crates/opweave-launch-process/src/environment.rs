@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::env;
 use std::path::PathBuf;
 
-use opweave_backend::{Attempt, Env, meeting_env};
+use opweave_backend::{Attempt, Env, keep_out_of_gang, meeting_env};
 use opweave_job::{JobSpec, Replica, Role};
 
 use crate::join::Outer;
 
 pub(crate) const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
+const LOOPBACK: &str = "127.0.0.1";
 
 pub(crate) fn result_file(attempt: &Attempt, index: u32) -> PathBuf {
     attempt.dir().join(format!("result-{index}"))
@@ -50,10 +51,12 @@ impl Layout<'_> {
     pub(crate) fn environments<'a>(&self, attempt: &'a Attempt) -> Vec<(Replica<'a>, Env)> {
         let (job, mut all) = (attempt.job(), Vec::new());
         let mut groups = self.groups(job);
-        let group_count = groups.len();
+        let group_count = groups.len() - job.services().count();
+        let services = attempt.service_env(|_| LOOPBACK.to_owned());
         for replica in job.replicas() {
             let mut shared = attempt.rank_env(&replica);
-            shared.extend(meeting_env("127.0.0.1", self.ports[0], self.ports[1]));
+            shared.extend(meeting_env(LOOPBACK, self.ports[0], self.ports[1]));
+            shared.extend(services.clone());
             let group = groups.entry(self.group_of(&replica)).or_default();
             self.add_defaults(&mut shared, job, replica.role, &group.gpus);
             for (nth, rank) in (0..).zip(replica.ranks()) {
@@ -74,6 +77,7 @@ impl Layout<'_> {
                 let mut env = shared.clone();
                 env.extend((numbers.iter()).map(|&(name, it)| (name.to_owned(), it.to_string())));
                 env.retain(|name, _| self.outer.is_none() || !Outer::gives(name));
+                keep_out_of_gang(replica.role, &mut env);
                 all.push((replica, env));
             }
         }
@@ -84,7 +88,7 @@ impl Layout<'_> {
         match (replica.role.worker_count(), replica.role.resources.gpus) {
             // Workers that join a job share their replica's GPUs.
             _ if self.outer.is_some() => Group::Pooled { gpus: 0 },
-            (1, gpus @ (0 | 1)) => Group::Pooled { gpus },
+            (1, gpus @ (0 | 1)) if !replica.role.service => Group::Pooled { gpus },
             _ => Group::Replica {
                 index: replica.index,
             },

@@ -12,8 +12,8 @@ use std::sync::Arc;
 
 use opweave_backend::support::gpus_wanted;
 use opweave_backend::{
-    Env, Error, ErrorKind, Exit, Failure, Launch, PROGRESS_FILE_VAR, RESULT_FILE_VAR, Result,
-    TOKEN_VAR,
+    Env, Error, ErrorKind, Exit, Failure, GANG_VARS, Launch, PROGRESS_FILE_VAR, RESULT_FILE_VAR,
+    Result, TOKEN_VAR,
 };
 use opweave_gpus::{Allocation, Ledger};
 use opweave_job::Replica;
@@ -171,10 +171,14 @@ impl Gang {
         let claims = claims.iter().flatten().map(|claim| claim.socket.as_fd());
         let held: Vec<_> = claims.collect();
         let job = self.launch.attempt().job();
-        let input = self.launch.input().filter(|_| job.world_size() == 1);
+        let input = self.launch.input().filter(|_| job.rank_count() == 1);
         let (shared, limits) = (gpus.as_ref().map(AsFd::as_fd), Limits::of(job));
-        let forked = (self.workers(&layout))
-            .and_then(|workers| Guard::fork(&workers, input, &log, &held, shared, limits));
+        let forked = self.workers(&layout).and_then(|workers| {
+            let dir = self.launch.attempt().dir();
+            let heard = job.has_services().then(|| Log::of(dir).create_heard());
+            let logs = (&log, heard.transpose()?);
+            Guard::fork(&workers, input, logs, &held, shared, limits)
+        });
         let error = |cause| Error::cannot("start the job's processes", cause);
         forked.map_err(|cause| error(cause).with_kind(ErrorKind::NeverStarted))
     }
@@ -202,7 +206,8 @@ impl Gang {
                 .collect();
             own.insert(RESULT_FILE_VAR.as_ref(), result.as_os_str());
             let progress = Log::of(attempt.dir()).progress_file();
-            if attempt.job().stall_timeout.is_some() {
+            let is_service = replica.role.service;
+            if attempt.job().stall_timeout.is_some() && !is_service {
                 own.insert(PROGRESS_FILE_VAR.as_ref(), progress.as_os_str());
             }
             if let Some(workdir) = &program.workdir {
@@ -210,10 +215,12 @@ impl Gang {
             }
             let kept = inherited
                 .iter()
-                .filter(|(name, _)| !own.contains_key(name.as_os_str()));
+                .filter(|(name, _)| !own.contains_key(name.as_os_str()))
+                .filter(|(name, _)| !(is_service && GANG_VARS.iter().any(|it| name == it)));
             let kept = kept.map(|(_, pair)| Ok(Arc::clone(pair)));
             Ok(Worker {
                 rank: self.rank(rank),
+                is_service,
                 path: c_path(&program.path)?,
                 workdir: program.workdir.as_deref().map(c_path).transpose()?,
                 args: replica

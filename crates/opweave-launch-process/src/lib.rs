@@ -135,6 +135,10 @@ impl Launcher for LocalLauncher {
         true
     }
 
+    fn runs_services(&self) -> bool {
+        true
+    }
+
     fn ships_code(&self) -> bool {
         self.outer.is_none()
     }
@@ -151,7 +155,7 @@ impl Launcher for LocalLauncher {
         let Settings {} = job.settings.get(BACKEND)?;
         let counts = [
             ("replicas", job.replica_count()),
-            ("workers", job.world_size()),
+            ("workers", job.rank_count()),
         ];
         if let Some((key, _)) = counts.iter().find(|(_, count)| *count > MAX_REPLICAS) {
             return Err(Error::invalid(format_args!(
@@ -181,6 +185,10 @@ impl Launcher for LocalLauncher {
                 (
                     has_gpus && role.env.contains_key(environment::VISIBLE_GPUS),
                     "`gpus` sets CUDA_VISIBLE_DEVICES, so `env` cannot",
+                ),
+                (
+                    role.service && self.outer.is_some(),
+                    "workers that join a job are all of its gang, so none can be a `service`",
                 ),
                 (
                     has_gpus && self.outer.is_some(),

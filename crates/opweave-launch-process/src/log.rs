@@ -46,7 +46,17 @@ impl Log {
     }
 
     pub(crate) fn activity(&self) -> Activity {
-        Activity::of_files([self.path.clone()], &self.progress_file())
+        let heard = Some(self.heard_file()).filter(|path| path.exists());
+        Activity::of_files([heard.unwrap_or(self.path.clone())], &self.progress_file())
+    }
+
+    /// Where services write to the log too, this file has the time of the gang's last output.
+    fn heard_file(&self) -> PathBuf {
+        self.path.with_file_name("heard")
+    }
+
+    pub(crate) fn create_heard(&self) -> io::Result<File> {
+        File::create(self.heard_file())
     }
 
     /// The file for the writer, locked.

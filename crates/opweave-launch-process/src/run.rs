@@ -124,8 +124,10 @@ async fn attend(
     news: &News,
     orders: &mut mpsc::UnboundedReceiver<Order>,
 ) -> Progress {
-    let workers = gang.launch.attempt().job().world_size() as usize;
+    let job = gang.launch.attempt().job();
+    let (workers, all) = (job.world_size() as usize, job.rank_count() as usize);
     let mut facts = Facts::new(vec![ReplicaState::Running; workers]);
+    facts.services = vec![ReplicaState::Running; all - workers];
     // The guard stays until all that the workers started has gone too.
     facts.lingers = true;
     let (mut exits, mut is_done) = (0, false);
@@ -138,7 +140,7 @@ async fn attend(
                     return Progress::Ended(Outcome::Cancelled);
                 };
                 guard.order(order);
-                if exits < workers && facts.suspects().is_empty() {
+                if !facts.gang_has_succeeded() && facts.suspects().is_empty() {
                     facts.stopped.get_or_insert(Outcome::Cancelled);
                 }
                 continue;
@@ -156,8 +158,8 @@ async fn attend(
             }
             Some(Event::TimedOut) => {
                 let failure = Failure::new(Reason::TimedOut, "ran past its timeout");
-                // A failure that came first stays the cause.
-                if facts.suspects().is_empty() {
+                // An outcome that came first stands.
+                if !facts.gang_has_succeeded() && facts.suspects().is_empty() {
                     facts.stopped = Some(Outcome::Failed(failure));
                 }
                 continue;
@@ -169,16 +171,20 @@ async fn attend(
             None => break,
         };
         exits += 1;
-        if let Some(state) = facts.replicas.get_mut(index as usize) {
-            *state = ReplicaState::ended(gang.failure(index, exit), i64::try_from(exits).ok());
+        let (at, nth) = (i64::try_from(exits).ok(), index as usize);
+        if let Some(state) = (facts.replicas.iter_mut().chain(&mut facts.services)).nth(nth) {
+            *state = ReplicaState::ended(gang.failure(index, exit), at);
+        }
+        if nth < workers {
+            facts.gang_ended = at;
         }
         news.set(facts.verdict());
     }
-    if !is_done || exits < workers {
+    if !is_done || exits < all {
         sweep(gang.launch.attempt().dir()).await;
-        facts
-            .replicas
-            .retain(|state| *state != ReplicaState::Running);
+        for states in [&mut facts.replicas, &mut facts.services] {
+            states.retain(|state| *state != ReplicaState::Running);
+        }
         facts.replicas.push(ReplicaState::Stopped);
         let message = "the process that guarded the workers was killed, and they with it";
         facts.unexplained = Some(Failure::new(Reason::Lost, message));

@@ -36,7 +36,7 @@ fn ignored_variables() -> Option<String> {
 
 fn nvlink(job: &JobSpec, options: &Options) -> Option<String> {
     let replicas_with = |gpus: fn(u32) -> bool| -> u64 {
-        let roles = job.roles.iter().filter(|role| gpus(role.resources.gpus));
+        let roles = job.gang().filter(|role| gpus(role.resources.gpus));
         roles.map(|role| u64::from(role.replicas)).sum()
     };
     let on_each = given(&options.sbatch, "ntasks-per-node");

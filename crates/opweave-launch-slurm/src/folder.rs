@@ -22,7 +22,8 @@ const LABEL: &str = "job.json";
 /// Holds Slurm's number for the job, and `URG` if the script is asked to stop with that signal.
 const STARTED: &str = "started";
 /// `timeout`, `limit`, `stop`, `term`, or `stall` and a worker's note; from a task, `exit`, `stop` or
-/// `term`, then its rank, its exit status and the code that counts.
+/// `term`, then its rank, its exit status and the code that counts. `done` is the gang's success,
+/// for which its services are stopped, and reads as no cause.
 const CAUSE: &str = "cause";
 /// Holds the exit status of `srun`.
 const END: &str = "end";
@@ -61,6 +62,8 @@ const OWN_FILES: [&str; 16] = [
     SIGNALS,
 ];
 const RANK_PREFIX: &str = "rank-";
+/// Starts the names of the notes in `services.sh`.
+const TASK_PREFIX: &str = "task-";
 
 /// How much is read of a note, a result file or Slurm's log.
 const MAX_BYTES: u64 = 64 << 10;
@@ -81,6 +84,9 @@ pub(crate) struct Label {
     /// Each role's replicas, and the workers of each. Empty if every replica has one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) roles: Vec<(u32, u32)>,
+    /// The first rank that is a service's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) first_service: Option<u32>,
     /// Those that the script may make.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) restarts: Option<Restarts>,
@@ -330,7 +336,10 @@ impl Folder {
             let name = entry.file_name().to_string_lossy().into_owned();
             if name.starts_with(RESTART_PREFIX) && entry.file_type()?.is_dir() {
                 Self(entry.path()).remove()?;
-            } else if name.starts_with(RANK_PREFIX) || OWN_FILES.contains(&name.as_str()) {
+            } else if name.starts_with(RANK_PREFIX)
+                || name.starts_with(TASK_PREFIX)
+                || OWN_FILES.contains(&name.as_str())
+            {
                 unless_missing(fs::remove_file(entry.path()))?;
             }
         }

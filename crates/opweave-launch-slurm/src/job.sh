@@ -88,6 +88,7 @@ ow_run_tasks() {
   ow_clock ow_mind_limit
   [[ $ow_timeout ]] && ow_clock ow_mind_timeout
   [[ $ow_stall ]] && ow_clock ow_mind_stall
+  [[ $ow_gang ]] && ow_clock ow_mind_gang
   # In a process group of its own, so that `scancel --full` does not reach the tasks a second time.
   set -m
   ow_tasks /bin/bash "$ow_dir/job.sh" --task &
@@ -99,6 +100,8 @@ ow_run_tasks() {
   ow_wait "$ow_srun"
   ow_status=$ow_waited ow_srun=''
   kill "${ow_clocks[@]}" 2>/dev/null
+  # A service that had to be killed takes nothing from the gang's success.
+  [[ $ow_gang ]] && grep -qsx 'done' "$ow_now/cause" && ow_status=0
 }
 
 ow_srun='' ow_record='' ow_is_ending='' ow_is_later='' ow_has_left=''
@@ -122,6 +125,7 @@ done
 # What Slurm records is then true too, and it starts no job that comes after this one.
 [[ $ow_preempted == yes || $ow_reason == requeued ]] && ow_status=143
 read -r ow_kind _ _ ow_code 2>/dev/null <"$ow_now/cause" || exit "$ow_status"
+[[ $ow_kind == "done" ]] && exit "$ow_status"
 [[ $ow_kind == stop ]] && scancel --quiet "$ow_job"
 [[ $ow_kind == timeout || $ow_kind == limit ]] && exit 124
 [[ $ow_kind == stall ]] && exit 1

@@ -73,6 +73,10 @@ impl Launcher for SlurmLauncher {
         true
     }
 
+    fn runs_services(&self) -> bool {
+        true
+    }
+
     fn advice(&self, job: &JobSpec) -> Vec<String> {
         advice::of(job)
     }

@@ -39,7 +39,7 @@ ow_mind_stall() {
   local before='' sizes since
   while ow_sleep "$ow_period"; do
     # Only opening a file makes an NFS client ask for its size.
-    sizes=`cd "$ow_now" && find . -maxdepth 1 \( -name 'rank-*' -o -name progress \) -exec wc -c {} +`
+    sizes=`cd "$ow_now" && find . -maxdepth 1 \( -name 'rank-*' -o -name progress \) "${ow_unheard[@]}" -exec wc -c {} +`
     [[ $sizes == "$before" && $since ]] || before=$sizes since=$SECONDS
     ((SECONDS - since > ow_stall)) && ow_give_up "stall `head -n 1 "$ow_now/progress.stall"`" && return 0
   done

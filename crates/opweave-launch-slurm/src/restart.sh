@@ -21,7 +21,7 @@ ow_judge() {
   # A job that somebody has cancelled must not come back.
   elif [[ $ow_is_ending || $ow_record =~ JobState=(CANCELLED|COMPLETING) ]]; then :
   elif [[ $kind == timeout || $kind == stall ]]; then echo "$kind"
-  elif [[ $kind == exit && $code == 12[67] ]] || [[ $kind$ow_status == 0 ]]; then :
+  elif [[ $kind == exit && $code == 12[67] ]] || [[ $kind == "done" || $kind$ow_status == 0 ]]; then :
   elif ow_logged 'oom[-_]kill|Out Of Memory|memory limit'; then echo memory
   else echo exit
   fi

@@ -300,8 +300,10 @@ impl Run for SlurmRun {
     }
 
     async fn activity(&self) -> Result<Activity> {
-        let (restarts, ranks) = (self.history().await?.restarted.len(), self.place.ranks);
-        let folder = self.place.folder.after(restarts);
+        let history = self.history().await?;
+        let first_service = history.label.and_then(|label| label.first_service);
+        let ranks = first_service.unwrap_or(self.place.ranks);
+        let folder = self.place.folder.after(history.restarted.len());
         folder.with(move |folder| Ok(folder.activity(ranks))).await
     }
 

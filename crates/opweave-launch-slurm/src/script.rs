@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::path::Path;
 
-use opweave_backend::shell::{REPLICA, role_vars, stall_period};
+use opweave_backend::shell::{self, REPLICA, role_vars, stall_period};
 use opweave_backend::{Attempt, Error, Locator, Restarts, Result, workdir_in};
 use opweave_job::{Mount, Role};
 
@@ -31,6 +31,7 @@ const FIRST_PARTS: &str =
 const OWN: &str = concat!(
     include_str!("task.sh"),
     include_str!("limits.sh"),
+    include_str!("services.sh"),
     include_str!("restart.sh"),
     include_str!("job.sh"),
 );
@@ -90,7 +91,8 @@ pub(crate) fn render(attempt: &Attempt) -> Result<String> {
          ow_grace={grace}\n\
          ow_timeout={timeout}\n\
          ow_stall={stall} ow_period={period}\n\
-         ow_first={first} ow_retries={retries} ow_requeue={requeue}\n\n\
+         ow_first={first} ow_retries={retries} ow_requeue={requeue}\n\
+         {services}\n\n\
          ow_tasks() {{\n{unset}  exec srun {steps}\n}}\n\n\
          ow_role() {{\n{roles}}}\n\n\
          {REPLICA}\n{OWN}",
@@ -101,7 +103,25 @@ pub(crate) fn render(attempt: &Attempt) -> Result<String> {
         stall = stall.unwrap_or_default(),
         period = stall_period(job).unwrap_or_default(),
         first = attempt.number(),
+        services = service_lines(attempt),
     ))
+}
+
+/// What `services.sh` must know. `ow_unheard` has `find` leave out the services' output.
+fn service_lines(attempt: &Attempt) -> String {
+    let job = attempt.job();
+    if !job.has_services() {
+        return "ow_gang='' ow_unheard=()".to_owned();
+    }
+    let ranks = job.world_size()..job.rank_count();
+    let unheard = Vec::from_iter(ranks.map(|rank| format!("! -name 'rank-{rank}.*'")));
+    format!(
+        "ow_gang={} ow_all={} ow_unheard=({})\now_export_hosts() {{ {}; }}",
+        job.gang_replicas(),
+        job.replica_count(),
+        unheard.join(" "),
+        shell::export_services(attempt, |task| format!("${{ow_hosts[{task}]}}")),
+    )
 }
 
 /// The lines that set a task up as a replica of `role`, if it is one.
@@ -137,7 +157,8 @@ fn role_lines(
 
     let mut env = attempt.role_env(index);
     let mut variables = String::new();
-    for name in ["RANK", "ROLE_RANK", "LOCAL_RANK"] {
+    let rank = (!role.service).then_some("RANK");
+    for name in rank.into_iter().chain(["ROLE_RANK", "LOCAL_RANK"]) {
         env.remove(name);
         let _ = write!(variables, " {prefix}{name}=${name}");
     }
@@ -158,7 +179,7 @@ fn role_lines(
         "  if ((PET_NODE_RANK < {end})); then
     {vars} ow_gpus={gpus}
     ow_worker() {{
-      cd {workdir} || exit 126
+      {deaf}{unset}cd {workdir} || exit 126
       exec env --{variables} \\
         {command}
     }}
@@ -166,6 +187,13 @@ fn role_lines(
   fi\n",
         end = attempt.job().first_replica(index + 1),
         vars = role_vars(attempt, index),
+        // Slurm's own `--signal` goes to every task.
+        deaf = if role.service {
+            "trap '' USR1 USR2; "
+        } else {
+            ""
+        },
+        unset = shell::unset(role),
         workdir = word(text(&workdir)?)?,
         command = words(command)?,
     ))

@@ -72,7 +72,7 @@ pub(crate) async fn run(
     if let Some(job) = target.job()
         && let Some(id) = folder.with(Folder::notes).await?.started
     {
-        let place = place(id, name, folder, job.world_size());
+        let place = place(id, name, folder, job.rank_count());
         return Ok(SlurmRun::new(cluster, place));
     }
     let message = format!(

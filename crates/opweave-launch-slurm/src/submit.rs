@@ -40,11 +40,12 @@ pub(crate) async fn submit(
         id: attempt.id().clone(),
         name: job.name_or_default().to_owned(),
         attempt: attempt.number(),
-        ranks: job.world_size(),
+        ranks: job.rank_count(),
         grace: job.grace_or_default(),
         roles: roles
-            .filter(|_| job.world_size() > job.replica_count())
+            .filter(|_| job.rank_count() > job.replica_count())
             .collect(),
+        first_service: job.has_services().then(|| job.world_size()),
         restarts: Some(attempt.restarts()).filter(|it| it.total() > 0),
         stall_timeout: job.stall_timeout,
         copy: attempt.code().and_then(|code| code.folder.clone()),
@@ -70,7 +71,7 @@ pub(crate) async fn submit(
         cluster: cluster_name,
         bin_dir: options.bin_dir.clone(),
         name: attempt.name().to_owned(),
-        ranks: job.world_size(),
+        ranks: job.rank_count(),
         older: Vec::new(),
         folder,
         id,

@@ -27,7 +27,7 @@ pub(crate) fn of(job: &JobSpec) -> Vec<String> {
         });
         Vec::from_iter(warnings)
     };
-    job.roles.iter().flat_map(of_role).collect()
+    job.gang().flat_map(of_role).collect()
 }
 
 /// The words of the command, those of a script for `sh -c` included, and without their folders.

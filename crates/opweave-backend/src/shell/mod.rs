@@ -12,6 +12,7 @@ mod report;
 use opweave_job::{JobSpec, Role};
 
 pub use self::report::Report;
+use crate::env::hidden_from;
 use crate::{Attempt, Env, Error, Result};
 
 /// Stops workers and their descendants in stages.
@@ -93,6 +94,24 @@ pub fn role_vars(attempt: &Attempt, role_index: usize) -> String {
     )
 }
 
+/// What `ow_worker` begins with, to keep a service out of the gang. Empty for any other role.
+pub fn unset(role: &Role) -> String {
+    match Vec::from_iter(hidden_from(role)).join(" ") {
+        names if names.is_empty() => names,
+        names => format!("unset {names}; "),
+    }
+}
+
+/// A command that exports [`Attempt::service_env`]. `address` gives what expands to the address of
+/// the replica of this index.
+pub fn export_services(attempt: &Attempt, address: impl Fn(u32) -> String) -> String {
+    let env = attempt.service_env(|replica| address(replica.index));
+    let pairs = env
+        .iter()
+        .map(|(name, value)| format!(" {name}=\"{value}\""));
+    format!("export{}", String::from_iter(pairs))
+}
+
 /// The words to put before a command so that it gets the variables of `env` that would not
 /// [survive](survives) a shell. Those are taken out of `env`.
 pub fn carry_variables(role: &Role, env: &mut Env) -> Vec<String> {
@@ -122,10 +141,11 @@ pub fn container_command(attempt: &Attempt, role_index: usize, env: &mut Env) ->
     };
     let script = format!(
         "ow_path=$PATH PATH=/usr/bin:/bin:$PATH\n{}\n{}\n\
-         ow_worker() {{ {find_env}PATH=$ow_path; exec \"$@\"; }}\n\
+         ow_worker() {{ {}{find_env}PATH=$ow_path; exec \"$@\"; }}\n\
          ow_failed() {{ ow_note; }}\now_contain \"$@\"\nexit $ow_exit",
         role_vars(attempt, role_index),
         container_program(attempt.job()),
+        role.map(unset).unwrap_or_default(),
     );
     let mut words = vec!["/bin/sh".into(), "-c".into(), script, "opweave".into()];
     words.extend(carried);

@@ -155,3 +155,35 @@ fn a_result_file_reads_alike_however_it_was_saved() {
     }
     assert_eq!(message(b"7 n\xe9"), "rank 0 reported 7: n\u{fffd}");
 }
+
+#[test]
+fn a_service_counts_only_until_the_gang_has_succeeded() {
+    use ReplicaState::{Queued, Running, Succeeded};
+    let verdict = |gang: ReplicaState, service: ReplicaState| {
+        let mut facts = Facts::new([Succeeded, gang]);
+        (facts.services, facts.gang_ended) = (vec![service], Some(10));
+        facts.verdict()
+    };
+    let died = |at| failed(2, Reason::Signalled, at);
+    let cause = Failure::of_rank(2, Reason::Signalled, "failed");
+    assert_eq!(verdict(Running, Succeeded), Progress::Running);
+    assert_eq!(
+        verdict(Running, died(Some(11))),
+        Progress::Failing(cause.clone())
+    );
+    assert_eq!(verdict(Succeeded, Running), Progress::Finishing);
+    assert_eq!(
+        verdict(Succeeded, Queued("busy".into())),
+        Progress::Finishing
+    );
+    assert_eq!(
+        verdict(Succeeded, died(Some(11))),
+        Progress::Ended(Outcome::Succeeded)
+    );
+    for at in [Some(9), None] {
+        assert_eq!(
+            verdict(Succeeded, died(at)),
+            Progress::Ended(Outcome::Failed(cause.clone()))
+        );
+    }
+}

@@ -139,7 +139,7 @@ impl JobFlags {
         if job.roles.is_empty() {
             job.roles.push(Role::default());
         }
-        if job.roles.len() > 1 && (self.replicas.is_some() || !self.command.is_empty()) {
+        if job.gang().count() > 1 && (self.replicas.is_some() || !self.command.is_empty()) {
             return Err(Failure::usage(
                 "the job has several roles, so `-n` and a command cannot say which they are for",
             ));
@@ -172,13 +172,6 @@ impl JobFlags {
     }
 
     fn apply_to(&self, role: &mut Role) {
-        if !self.command.is_empty() {
-            role.command.clone_from(&self.command);
-        }
-        role.replicas = self.replicas.unwrap_or(role.replicas);
-        role.workers = self.workers.unwrap_or(role.workers);
-        role.image = self.image.clone().or(role.image.take());
-        role.workdir = self.workdir.clone().or(role.workdir.take());
         role.env.retain(|name, _| !self.secret_env.contains(name));
         role.secret_env
             .retain(|name| self.env.iter().all(|(set, _)| set != name));
@@ -186,6 +179,19 @@ impl JobFlags {
         role.secret_env.extend(self.secret_env.iter().cloned());
         (role.mounts).retain(|old| self.mounts.iter().all(|new| new.target != old.target));
         role.mounts.extend(self.mounts.iter().cloned());
+        // A service is another program, with a size of its own.
+        if role.service {
+            role.image = role.image.take().or(self.image.clone());
+            role.workdir = role.workdir.take().or(self.workdir.clone());
+            return;
+        }
+        if !self.command.is_empty() {
+            role.command.clone_from(&self.command);
+        }
+        role.replicas = self.replicas.unwrap_or(role.replicas);
+        role.workers = self.workers.unwrap_or(role.workers);
+        role.image = self.image.clone().or(role.image.take());
+        role.workdir = self.workdir.clone().or(role.workdir.take());
         let resources = &mut role.resources;
         resources.cpus = self.cpus.or(resources.cpus);
         resources.memory = self.memory.or(resources.memory);

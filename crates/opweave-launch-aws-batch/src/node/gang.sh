@@ -5,6 +5,8 @@
 # Batch starts the main node first, stops all nodes when that one exits, and does nothing when another
 # one dies. So each other node keeps a connection to the main one, the link. Workers start once all
 # are linked, and stop when a link breaks. The main node stays until the others have succeeded.
+#
+# Services are the nodes from ow_gang on. The main node does not stay for them, so Batch stops them.
 
 # ECS gives each node a link-local interface too, which NCCL would pick. Gloo goes by the host's name,
 # which does not resolve in every VPC.
@@ -26,7 +28,7 @@ trap 'ow_cause=${ow_cause:-127}; kill $$' XFSZ
 ow_link=`
   exec 2>/dev/null
   trap '' HUP TERM USR1 USR2
-  "$@" $$ "${OPWEAVE_NODE_PORT:-29498}" $((AWS_BATCH_JOB_NUM_NODES - 1)) "$ow_start_timeout" "$AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"
+  "$@" $$ "${OPWEAVE_NODE_PORT:-29498}" $((AWS_BATCH_JOB_NUM_NODES - 1)) "$ow_start_timeout" "$AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS" "$ow_gang"
 `
 if [ -z "$ow_link" ]; then
   [ "$PET_NODE_RANK" = 0 ] || exit "$ow_stopped"
@@ -34,6 +36,8 @@ if [ -z "$ow_link" ]; then
   exit 1
 fi
 trap 'exit "${ow_cause:-$ow_stopped}"' TERM
+# shellcheck disable=SC2086 # a list of addresses
+ow_take_hosts $ow_link # services
 export MASTER_ADDR="${ow_link#* }" PET_MASTER_ADDR="${ow_link#* }"
 ow_link=${ow_link% *}
 unset OPWEAVE_NODE_PORT

@@ -30,6 +30,8 @@ if main:
     link.send(token)
     if not link.recv(1):
         sys.exit(1)
+    link.send(os.environ["PET_NODE_RANK"].encode())  # services
+    print(link.makefile().readline() or sys.exit(1), flush=True)  # services
     for number in (14, 24, 25):
         signal.signal(number, leave)
 else:
@@ -49,11 +51,21 @@ else:
     server.close()
     for link in links:
         link.send(b"1")
+    links.sort(key=lambda link: int(link.recv(9)))  # services
+    services = links[int(sys.argv[6]) - 1 :]  # services
+    hosts = " ".join(link.getpeername()[0] for link in services)  # services
+    for link in links:  # services
+        link.sendall(hosts.encode() + b"\n")  # services
+    print(hosts, flush=True)  # services
 pid = os.fork()
 if pid:
     print(pid, main or link.getsockname()[0])
     sys.exit()
 os.close(1)
+if not main:  # services
+    for link in services if os.fork() else links[: -len(services)]:  # services
+        links.remove(link)  # services
+        link.close()  # services
 try:
     while links:
         for link in select.select(links, [], [])[0]:

@@ -8,7 +8,8 @@ mod fit;
 use std::time::Duration;
 
 use opweave_backend::shell::{
-    carry_variables, compact, compact_python, container_program, quote, role_vars,
+    carry_variables, compact, compact_python, container_program, export_services, quote, role_vars,
+    unset,
 };
 use opweave_backend::{Attempt, Env, Error, MASTER_PORT, OPWEAVE_PORT, Result, meeting_env};
 use opweave_job::Role;
@@ -27,6 +28,8 @@ pub(crate) const TIMED_OUT: i32 = 214;
 const COMMAND_VAR: &str = "OPWEAVE_COMMAND";
 /// Lets nodes that share an address meet on another port.
 const PORT_VAR: &str = "OPWEAVE_NODE_PORT";
+/// Ends the lines of a script that only a job with services has room spent on.
+const FOR_SERVICES: &str = "# services";
 /// What differs between two runs of one job, and so is never in a definition.
 const PER_RUN: [&str; 4] = [
     "OPWEAVE_JOB_ID",
@@ -75,9 +78,9 @@ pub(crate) fn start(
     };
     let start = match job.replica_count() {
         1 => with_ending(compact(include_str!("alone.sh")))?,
-        _ => match with_ending(gang(options, include_str!("link.pl"))?)? {
+        _ => match with_ending(gang(attempt, options, include_str!("link.pl"))?)? {
             // Most images have Python too, so this is worth more than a refusal.
-            start if start.excess() > 0 => with_ending(gang(options, "")?)?,
+            start if start.excess() > 0 => with_ending(gang(attempt, options, "")?)?,
             start => start,
         },
     };
@@ -101,21 +104,38 @@ fn seconds(time: Option<Duration>) -> String {
     time.map_or_else(String::new, |time| time.as_secs_f64().to_string())
 }
 
-fn gang(options: &Options, perl: &str) -> Result<String> {
+fn gang(attempt: &Attempt, options: &Options, perl: &str) -> Result<String> {
+    let job = attempt.job();
+    let chosen = |script: &str| {
+        let lines = script
+            .lines()
+            .filter_map(|line| match line.strip_suffix(FOR_SERVICES) {
+                Some(code) => job.has_services().then_some(code.trim_end()),
+                None => Some(line),
+            });
+        Vec::from_iter(lines).join("\n")
+    };
+    let first = job.gang_replicas();
+    let services = job.has_services().then(|| {
+        let exports = export_services(attempt, |node| format!("${{{}}}", node - first + 1));
+        let count = job.replica_count() - first;
+        format!("ow_gang={first}\now_take_hosts() {{ {exports}; shift {count}; ow_link=$*; }}\n")
+    });
     Ok(format!(
-        "ow_start_timeout={} ow_straggler_timeout={}\now_perl={}\now_python={}\n{}",
+        "{}ow_start_timeout={} ow_straggler_timeout={}\now_perl={}\now_python={}\n{}",
+        services.unwrap_or_default(),
         options.start_timeout().as_secs().max(1),
         seconds(options.straggler_timeout()),
-        quote(&compact(perl))?,
-        quote(&compact_python(include_str!("link.py")))?,
-        compact(include_str!("gang.sh")),
+        quote(&compact(&chosen(perl)))?,
+        quote(&compact_python(&chosen(include_str!("link.py"))))?,
+        compact(&chosen(include_str!("gang.sh"))),
     ))
 }
 
 /// Adds the role's command to `env`, and moves into it the variables that must bypass the container:
 /// Batch drops those that are empty, and the script needs the image's `PATH`.
 fn pack(role: &Role, has_code: bool, env: &mut Env) -> Result<()> {
-    let mut text = String::new();
+    let mut text = unset(role);
     if has_code {
         text += "cd \"$OPWEAVE_CODE\" || exit; ";
     }

@@ -202,6 +202,7 @@ fn submission(
         "timeout": { "attemptDurationSeconds": timeout.map(seconds) },
         "parameters": {
             ranks::PARAMETER: ranks::describe(job),
+            ranks::SERVICES_PARAMETER: job.has_services().then(|| job.gang_replicas().to_string()),
             CLAIM_PARAMETER: claim(attempt, options).map(|claim| json!(claim).to_string()),
         },
         "tags": tags,

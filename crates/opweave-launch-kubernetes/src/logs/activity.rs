@@ -7,6 +7,7 @@ use kube::api::LogParams;
 use opweave_backend::{Activity, Error, Result};
 
 use crate::cluster::Api;
+use crate::marks;
 use crate::run::{CALLS_AT_ONCE, Followed};
 use crate::state::pod;
 
@@ -16,7 +17,8 @@ const MAX_BYTES: u64 = 1 << 20;
 pub(crate) async fn activity(followed: &Followed) -> Result<Activity> {
     let (objects, mut activity) = (followed.read().await?.objects, Activity::default());
     let mut reads = Vec::new();
-    for pod in objects.pods.iter().filter(|it| pod::is_running(it)) {
+    let gang = objects.pods.iter().filter(|it| !marks::is_service(*it));
+    for pod in gang.filter(|it| pod::is_running(it)) {
         pod::started_at(pod).inspect(|&at| activity.saw(at.into()));
         reads.push(tail(&followed.cluster.api, pod.name_any()));
     }

@@ -6,7 +6,6 @@
 # What it leaves in the result file is read by `state/end.rs`.
 
 ow_report=$OPWEAVE_RESULT_FILE
-ow_worker() { exec "$@"; }
 
 # ow_quit CODE WORDS
 ow_quit() {

@@ -220,7 +220,7 @@ impl<'a> Manifests<'a> {
                 marks::ID: attempt.id(),
                 marks::NAME: job.name_or_default(),
                 marks::ATTEMPT: attempt.number().to_string(),
-                marks::WORLD_SIZE: job.world_size().to_string(),
+                marks::WORLD_SIZE: job.rank_count().to_string(),
                 marks::REPLICAS: group.replicas.to_string(),
                 marks::RESTARTS: self.restarts().map(|it| json!(it).to_string()),
                 marks::CODE: self.claim().map(|it| json!(it).to_string()),
@@ -255,6 +255,12 @@ impl<'a> Manifests<'a> {
         theirs.chain(own).collect()
     }
 
+    /// The name of the pod of a replica after the first role.
+    fn later_host(&self, replica: &Replica<'_>) -> String {
+        let name = self.attempt.name();
+        format!("{name}-r{}-0.{name}", replica.rank)
+    }
+
     fn has_peers(&self) -> bool {
         self.attempt.job().replica_count() > 1
     }
@@ -267,6 +273,7 @@ impl Group<'_> {
         pruned(json!({
             marks::FIRST_RANK: self.first.rank.to_string(),
             marks::WORKERS: (workers > 1).then(|| workers.to_string()),
+            marks::SERVICE: self.first.role.service.then_some("true"),
         }))
     }
 }

@@ -1,8 +1,8 @@
 //! The pod template of one Job.
 
 use opweave_backend::{
-    CODE_VAR, CONTAINER_CODE, Env, MASTER_PORT, OPWEAVE_PORT, RESULT_FILE_VAR, Result, TOKEN_VAR,
-    meeting_env,
+    CODE_VAR, CONTAINER_CODE, Env, GANG_VARS, MASTER_PORT, OPWEAVE_PORT, RESULT_FILE_VAR, Result,
+    TOKEN_VAR, keep_out_of_gang, meeting_env,
 };
 use serde_json::{Value, json};
 
@@ -101,6 +101,8 @@ impl Manifests<'_> {
         };
         let mut plain = self.attempt.role_env(group.first.role_index);
         plain.extend(meeting_env(&master, MASTER_PORT, OPWEAVE_PORT));
+        plain.extend(self.attempt.service_env(|it| self.later_host(it)));
+        keep_out_of_gang(group.first.role, &mut plain);
         plain.insert(RESULT_FILE_VAR.to_owned(), RESULT_FILE.to_owned());
         plain.extend(
             (self.attempt.code()).map(|_| (CODE_VAR.to_owned(), CONTAINER_CODE.to_owned())),
@@ -129,6 +131,10 @@ impl Manifests<'_> {
         // Those of several workers are the start-up program's to work out.
         if first.role.worker_count() == 1 {
             numbers.extend([("RANK", first.rank), ("ROLE_RANK", first.role_rank)]);
+        }
+        // The start-up program clears them itself, once it has read them.
+        if first.role.service && !self.has_start_up_program(first.role) {
+            numbers.retain(|(name, _)| !GANG_VARS.contains(name));
         }
         let numbers = numbers.iter().map(|(name, first)| match group.replicas {
             1 => json!({ "name": name, "value": first.to_string() }),

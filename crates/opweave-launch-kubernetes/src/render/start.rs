@@ -44,11 +44,12 @@ pub(super) fn check(job: &JobSpec, role: &Role, table: &Table) -> Result<()> {
     }
 }
 
-/// Whether a detached job's pods can restart it. They all need the same tools for that.
+/// Whether a detached job's pods can restart it. They all need the same tools for that, and they
+/// end together, as a service does not.
 pub(crate) fn can_restart(job: &JobSpec, table: &Table) -> bool {
     let image = job.roles.first().map(|role| &role.image);
     let can = |role: &Role| Some(&role.image) == image && odd_secret(role).is_none();
-    table.shell != Some(false) && job.roles.iter().all(can)
+    table.shell != Some(false) && !job.has_services() && job.roles.iter().all(can)
 }
 
 /// The command that sends `signal` to a container's own process.
@@ -119,8 +120,9 @@ impl Manifests<'_> {
         let script = [
             variables,
             shell::container_program(job),
+            format!("ow_worker() {{ {}exec \"$@\"; }}", shell::unset(role)),
             compact(START),
-            self.ending()?,
+            self.ending(role)?,
         ]
         .join("\n");
         let mut words = own_shell(role).unwrap_or_else(|| vec![SHELL.to_owned()]);
@@ -131,9 +133,10 @@ impl Manifests<'_> {
     }
 
     /// The part of the script that runs the workers.
-    fn ending(&self) -> Result<String> {
+    fn ending(&self, role: &Role) -> Result<String> {
         let Some(Restarts { retries, requeue }) = self.restarts() else {
-            let lingers = self.is_detached && self.has_peers();
+            // A service's failure must show before the gang's success does.
+            let lingers = self.is_detached && self.has_peers() && !role.service;
             let linger = if lingers { LINGER } else { "" };
             return Ok(format!("ow_linger={linger}\n{}", compact(ONCE)));
         };
@@ -141,7 +144,7 @@ impl Manifests<'_> {
         let timeout = job.timeout.map(|it| it.as_secs_f64().to_string());
         let later = job.replicas().filter(|it| it.role_index > 0);
         let later: String = later
-            .map(|it| format!(" {name}-r{}-0.{name}", it.rank))
+            .map(|it| format!(" {}", self.later_host(&it)))
             .collect();
         Ok(format!(
             "ow_retries={retries} ow_requeue={requeue} ow_timeout={} ow_leader={name}-0.{name}\n\

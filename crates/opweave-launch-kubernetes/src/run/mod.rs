@@ -239,7 +239,10 @@ impl Run for KubernetesRun {
     async fn signal(&self, signal: UserSignal) -> Result<()> {
         let (api, command) = (&self.followed.cluster.api, render::signal_command(signal));
         let objects = self.followed.read().await?.objects;
-        let pods = objects.pods.iter().filter(|it| pod::is_running(it));
+        let pods = objects
+            .pods
+            .iter()
+            .filter(|it| pod::is_running(it) && !marks::is_service(*it));
         let sends = pods.map(|pod| async {
             let doing = format!("send {signal} to the pod {}", pod.name_any());
             api.exec(&pod.name_any(), &doing, &command).await

@@ -39,6 +39,7 @@ pub(super) async fn stop(
         (Progress::Ended(_), _) => return Ok(()),
         (_, Some(cause)) => Outcome::Failed(cause),
         (Progress::Failing(cause), _) => Outcome::Failed(cause.clone()),
+        (Progress::Finishing, _) => Outcome::Succeeded,
         _ => overdue.map_or(Outcome::Cancelled, |pod| {
             Outcome::Failed(end::timed_out(pod))
         }),

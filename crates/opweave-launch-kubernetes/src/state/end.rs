@@ -110,6 +110,18 @@ pub(super) fn finished_at(pod: &Pod) -> Option<Timestamp> {
     Some(pod::exit(pod)?.finished_at.as_ref()?.0)
 }
 
+/// The latest time at which a fault may have come before the last of the gang's `pods` ended.
+pub(super) fn of_gang<'a>(pods: impl Iterator<Item = &'a Pod>) -> Option<i64> {
+    let gang = pods.filter(|pod| !marks::is_service(*pod));
+    let last = gang
+        .map(finished_at)
+        .collect::<Option<Vec<_>>>()?
+        .into_iter()
+        .max()?;
+    // Its end is rounded down, and a report's time is taken as later than it says.
+    Some(last.checked_add(2 * CLOCK_ERROR).ok()?.as_millisecond())
+}
+
 /// Kubernetes gives whole seconds, and a report finer times.
 fn fault(failure: Failure, at: Option<Timestamp>) -> Fault {
     let at = at.map(Timestamp::as_millisecond);

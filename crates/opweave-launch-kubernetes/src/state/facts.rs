@@ -75,11 +75,15 @@ pub(crate) fn judge(
                 facts.unexplained =
                     Some(Failure::new(Reason::Lost, format!("its Job failed: {why}")));
             }
-            facts.replicas.push(state);
+            match marks::is_service(job) {
+                true => facts.services.push(state),
+                false => facts.replicas.push(state),
+            }
             workers = workers.saturating_add(marks::workers(job));
         }
     }
     deletions.excuse_followers(&mut facts.replicas);
+    facts.gang_ended = end::of_gang(pods.values().copied());
     if let Some(mut failure) = excused.first().cloned() {
         failure.message += ", at which Kubernetes stopped the others";
         facts.unexplained = Some(failure);

@@ -41,6 +41,7 @@ const PID_FILE: &str = "guard";
 /// One process to start.
 pub(crate) struct Worker {
     pub(crate) rank: u32,
+    pub(crate) is_service: bool,
     pub(crate) path: CString,
     pub(crate) workdir: Option<CString>,
     pub(crate) args: Vec<CString>,
@@ -154,10 +155,11 @@ pub(crate) struct Guard {
 impl Guard {
     /// Forks a guard that starts `workers` and keeps `held` open for as long as it lives. The workers
     /// inherit `shared`. What they leave behind when they have all ended gets SIGTERM, and then SIGKILL.
+    /// It touches `heard` at any output but a service's.
     pub(crate) fn fork(
         workers: &[Worker],
         input: Option<BorrowedFd<'_>>,
-        log: &File,
+        (log, heard): (&File, Option<File>),
         held: &[BorrowedFd<'_>],
         shared: Option<BorrowedFd<'_>>,
         limits: Limits,
@@ -176,6 +178,9 @@ impl Guard {
             OwnedFd::from(theirs.try_clone()?),
             OwnedFd::from(log.try_clone()?),
         );
+        let heard = heard
+            .map(|file| file.try_clone().map(OwnedFd::from))
+            .transpose()?;
         let null = OwnedFd::from(
             File::options()
                 .read(true)
@@ -193,11 +198,12 @@ impl Guard {
             .iter()
             .chain([&control, &log, &null])
             .chain(&supervisor)
+            .chain(&heard)
             .chain(&shared);
         let mut keep: Vec<_> = all.map(AsRawFd::as_raw_fd).collect();
         keep.sort_unstable();
         let input = input.map(|fd| fd.try_clone_to_owned()).transpose()?;
-        let mut watch = watch::Watch::new(workers, control, log, supervisor, limits);
+        let mut watch = watch::Watch::new(workers, control, log, heard, supervisor, limits);
         let pid = sys::fork_alone(&keep, input.as_ref().unwrap_or(&null), &null, || {
             // Only here, since a program that another thread starts must not get it.
             let _ = shared.as_ref().map(|fd| fcntl_setfd(fd, FdFlags::empty()));

@@ -39,6 +39,7 @@ pub(super) struct Watch<'a> {
     /// Watches the workers' pidfds, where the kernel has those.
     endings: Option<OwnedFd>,
     log: LogWriter,
+    heard: Option<OwnedFd>,
     grace: Duration,
     deadline: Option<Instant>,
     stack: Stack,
@@ -50,6 +51,7 @@ pub(super) struct Watch<'a> {
 
 struct Slot<'a> {
     rank: u32,
+    is_service: bool,
     exec: Exec<'a>,
     /// From its start until it is reaped, during which the id cannot be another process's.
     pid: Option<Pid>,
@@ -77,11 +79,13 @@ impl<'a> Watch<'a> {
         workers: &'a [Worker],
         control: OwnedFd,
         log: OwnedFd,
+        heard: Option<OwnedFd>,
         supervisor: Option<OwnedFd>,
         limits: Limits,
     ) -> Self {
         let slot = |worker: &'a Worker| Slot {
             rank: worker.rank,
+            is_service: worker.is_service,
             exec: Exec::new(worker),
             pid: None,
             pidfd: None,
@@ -101,6 +105,7 @@ impl<'a> Watch<'a> {
             next_stage: Instant::now(),
             stage: Stage::Running,
             control,
+            heard,
             supervisor,
             grace: limits.grace,
             deadline: limits.timeout.and_then(|it| Instant::now().checked_add(it)),
@@ -214,7 +219,8 @@ impl<'a> Watch<'a> {
         let number = read(signals, &mut info).ok().and(info.first_chunk());
         let is_it = |it: &Signal| number == Some(&it.as_raw().to_ne_bytes());
         if let Some(signal) = [Signal::USR1, Signal::USR2].into_iter().find(is_it) {
-            for pid in self.slots.iter().filter_map(|slot| slot.pid) {
+            let gang = self.slots.iter().filter(|slot| !slot.is_service);
+            for pid in gang.filter_map(|slot| slot.pid) {
                 let _ = process::kill_process(pid, signal);
             }
         }
@@ -344,6 +350,9 @@ impl<'a> Watch<'a> {
                 return false;
             }
         };
+        if let Some(heard) = self.heard.as_ref().filter(|_| !slot.is_service) {
+            let _ = pwrite(heard, b".", 0);
+        }
         if let Err(errno) = self.log.append(slot.rank, 1 + (pipe % 2) as u8, length)
             && !std::mem::replace(&mut self.log.has_failed, true)
         {

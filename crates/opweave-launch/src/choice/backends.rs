@@ -15,6 +15,8 @@ pub(crate) fn launcher(context: &Context, job: &mut JobSpec) -> Result<Arc<dyn L
     context.config.check_backends(&backends)?;
     job.check_backends(&backends)?;
     job.validate()?;
+    // Backends number replicas in the order of the roles.
+    job.roles.sort_by_key(|role| role.service);
     order(job)?;
     let launcher = match job.backends()[..] {
         [] => first_default(context, job)?,
@@ -78,11 +80,12 @@ fn check(context: &Context, launcher: &dyn Launcher, job: &JobSpec) -> Result<()
     if job.on.is_some() {
         launcher.accepts(job)?;
     }
-    if job.world_size() > job.replica_count() && !launcher.runs_workers() {
+    if job.rank_count() > job.replica_count() && !launcher.runs_workers() {
         let message = format!("`{backend}` cannot run several `workers` in a replica");
         return Err(Error::invalid(message));
     }
     let lacking = [
+        ("service", job.has_services() && !launcher.runs_services()),
         ("code", job.code.is_some() && !launcher.ships_code()),
         (
             "stall_timeout",

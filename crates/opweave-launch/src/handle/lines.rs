@@ -15,6 +15,8 @@ pub(crate) type Pieces = Vec<(Stream, Vec<u8>)>;
 
 pub(crate) struct Lines {
     prefixed: bool,
+    /// The names that follow some ranks in their prefix.
+    pub(crate) services: BTreeMap<u32, String>,
     /// The starts of lines whose ends have not come, and since when they are held.
     held: BTreeMap<(u32, Stream), (Instant, Vec<u8>)>,
     /// For each stream, whose line has been passed on in part.
@@ -26,6 +28,7 @@ impl Lines {
     pub(crate) fn new(prefixed: bool) -> Self {
         Self {
             prefixed,
+            services: BTreeMap::new(),
             held: BTreeMap::new(),
             open: [None; 2],
             ready: Vec::new(),
@@ -101,7 +104,10 @@ impl Lines {
         if open.take_if(|owner| *owner != rank).is_some() {
             out.push(b'\n');
         }
-        let prefix = format!("[{rank}] ");
+        let prefix = match self.services.get(&rank) {
+            Some(name) => format!("[{rank} {name}] "),
+            None => format!("[{rank}] "),
+        };
         for line in bytes.split_inclusive(|&byte| byte == b'\n') {
             if open.is_none() {
                 out.extend_from_slice(prefix.as_bytes());

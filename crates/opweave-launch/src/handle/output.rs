@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use opweave_backend::calls::retry;
-use opweave_job::{State, Status};
+use opweave_job::{JobSpec, State, Status};
 use opweave_store::Launched;
 use tokio::time::{Instant, timeout_at};
 
@@ -28,7 +28,7 @@ impl JobHandle {
     /// The job's output from its start, attempt after attempt. It is read only as fast as it is
     /// taken. Following supervises the job if nobody else does.
     pub fn logs(&self, query: LogQuery) -> LogStream {
-        let workers = self.spec().map(|spec| spec.world_size());
+        let workers = self.spec().map(|spec| spec.rank_count());
         if let Some((rank, workers)) = query
             .rank
             .zip(workers)
@@ -58,7 +58,8 @@ impl JobHandle {
     }
 
     /// Copies the job's output to `stdout` and `stderr`. Where it is that of several workers, each
-    /// line is prefixed with `[rank] `; otherwise it is copied byte for byte.
+    /// line is prefixed with `[rank] `, or a service's with `[rank name] `; otherwise it is copied
+    /// byte for byte.
     pub async fn write_logs(
         &self,
         query: LogQuery,
@@ -72,8 +73,9 @@ impl JobHandle {
     /// The outer error is the sinks', and the inner one the backend's.
     async fn copy_logs(&self, query: LogQuery, mut sinks: Sinks) -> Result<Result<()>> {
         let is_single =
-            query.rank.is_some() || self.spec().is_some_and(|spec| spec.world_size() == 1);
+            query.rank.is_some() || self.spec().is_some_and(|spec| spec.rank_count() == 1);
         let mut lines = Lines::new(!is_single);
+        lines.services = self.spec().map(JobSpec::service_names).unwrap_or_default();
         let mut batches = self.logs(query).ready_chunks(BATCH);
         let mut outcome = Ok(());
         loop {

@@ -215,7 +215,8 @@ impl Supervision {
     }
 
     /// Takes in one answer of the backend, and returns the outcome if that is what it is.
-    fn observe(&mut self, seen: Seen) -> Option<Outcome> {
+    fn observe(&mut self, mut seen: Seen) -> Option<Outcome> {
+        self.name_services(&mut seen);
         if let Some(attempt) = seen.attempt.filter(|&it| it > self.record.status.attempt) {
             self.restarted_by_backend(attempt, seen.restarted);
             self.restart_clock();
@@ -233,6 +234,11 @@ impl Supervision {
                 }
                 let moves_on = failure.of_queue;
                 self.begin_stop(Outcome::Failed(failure), moves_on, grace(&self.record));
+                return None;
+            }
+            Progress::Finishing => {
+                self.record.status.state = State::Running;
+                self.begin_stop(Outcome::Succeeded, false, grace(&self.record));
                 return None;
             }
             Progress::Queued(why) => (State::Queued, why),
@@ -254,6 +260,22 @@ impl Supervision {
         let message = Some(message).filter(|message| !message.is_empty());
         self.record.status.message = message.or(self.record.lost_output.clone());
         None
+    }
+
+    /// A backend knows a service only by its rank.
+    fn name_services(&self, seen: &mut Seen) {
+        let Some(job) = self.record.job.as_ref().filter(|job| job.has_services()) else {
+            return;
+        };
+        let last = match &mut seen.progress {
+            Progress::Failing(failure) | Progress::Ended(Outcome::Failed(failure)) => Some(failure),
+            _ => None,
+        };
+        for failure in seen.restarted.iter_mut().chain(last) {
+            if let Some(name) = failure.rank.and_then(|it| job.service_names().remove(&it)) {
+                failure.message = format!("service `{name}`: {}", failure.message);
+            }
+        }
     }
 
     fn restart_clock(&mut self) {

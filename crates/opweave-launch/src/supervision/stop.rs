@@ -87,6 +87,7 @@ impl Supervision {
         let cause = why.ending(self.record.status.clone());
         self.record.status.message = Some(match &cause.message {
             Some(message) if cause.state == State::Failed => format!("stopping: {message}"),
+            _ if cause.state == State::Succeeded => "stopping its services".to_owned(),
             _ => "stopping".to_owned(),
         });
         let mut stopping = Stopping::new(cause, overdue, grace);

@@ -43,7 +43,7 @@ class Mount:
 class Role:
     """Replicas that each run `workers` copies of one command, with no shell.
 
-    The resources are those of one replica.
+    The resources are those of one replica. A `service` runs beside the gang until that ends.
     """
 
     command: Sequence[Path]
@@ -51,6 +51,7 @@ class Role:
     name: str | None = None
     replicas: int = 1
     workers: int | Literal["gpus"] = 1
+    service: bool = False
     image: str | None = None
     workdir: Path | None = None
     env: Mapping[str, str] = field(default_factory=dict)
@@ -125,6 +126,8 @@ def _table(role: Role) -> dict[str, Any]:
         del table["gpus"]
     if role.workers == 1:
         del table["workers"]
+    if not role.service:
+        del table["service"]
     table["resources"] = {key: table.pop(key) for key in _RESOURCES if key in table}
     table["mounts"] = [asdict(mount) for mount in role.mounts]
     return table

@@ -6,6 +6,7 @@ mod life;
 mod outcomes;
 mod output;
 mod running;
+mod services;
 mod settings;
 mod sweeps;
 mod team;
