@@ -13,6 +13,7 @@
 //! ```
 
 mod action;
+mod copies;
 pub mod csv;
 mod error;
 mod named;

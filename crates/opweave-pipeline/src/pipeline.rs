@@ -4,13 +4,14 @@ use opweave_graph::{Graph, MAX_TASKS, Transport};
 use opweave_text::Fault;
 
 use crate::order::{self, Size};
-use crate::{Error, Named, Stage, stages};
+use crate::{Error, Named, Stage, copies};
 
 /// A named schedule for some ranks and microbatches. Nothing is checked until it is used.
 #[derive(Clone, Debug)]
 pub struct Pipeline {
     schedule: Named,
     size: Size,
+    copies: usize,
     stages: Vec<Stage>,
     transport: Transport,
     latency: f64,
@@ -28,6 +29,7 @@ impl Pipeline {
                 microbatches,
                 chunks,
             },
+            copies: 1,
             stages: vec![Stage::default()],
             transport: Transport::Host,
             latency: 0.0,
@@ -39,6 +41,17 @@ impl Pipeline {
     #[must_use]
     pub fn chunks(mut self, chunks: usize) -> Self {
         self.size.chunks = chunks;
+        self
+    }
+
+    /// Makes the graph one of so many copies of the pipeline, each with all its ranks and microbatches.
+    ///
+    /// Copy `c` has rank `r × copies + c` for each rank `r` of one pipeline, and its microbatches are
+    /// numbered likewise. Once its gradients of stage `s` are whole, its task `sRc` adds them up
+    /// with the other copies', in an all-reduce.
+    #[must_use]
+    pub fn data_parallel(mut self, copies: usize) -> Self {
+        self.copies = copies;
         self
     }
 
@@ -100,8 +113,9 @@ impl Pipeline {
         }
         let of_rank = |rank| order::of_rank(self.schedule, self.size, rank);
         let rows: Vec<_> = (0..self.size.ranks).map(of_rank).collect();
-        check_task_count(rows.iter().map(Vec::len).sum())?;
-        let mut builder = stages::builder(&rows, |stage| self.stages[stage % given]);
+        let tasks = rows.iter().map(Vec::len).sum::<usize>() + count * usize::from(self.copies > 1);
+        check_task_count(tasks.saturating_mul(self.copies))?;
+        let mut builder = copies::builder(&rows, self.copies, |stage| self.stages[stage % given]);
         builder.transport(self.transport).latency(self.latency);
         if let Some(limit) = self.memory_limit {
             builder.memory_limit(limit);
@@ -120,6 +134,7 @@ impl Pipeline {
             (ranks, "rank"),
             (microbatches, "microbatch"),
             (chunks, "chunk"),
+            (self.copies, "copy"),
         ] {
             if count == 0 {
                 return Err(Error::new(format_args!(
@@ -139,7 +154,7 @@ impl Pipeline {
         }
         // The least there can be, since each has a forward and a backward pass.
         check_task_count(
-            [ranks, microbatches, chunks]
+            [ranks, microbatches, chunks, self.copies]
                 .into_iter()
                 .fold(2, usize::saturating_mul),
         )

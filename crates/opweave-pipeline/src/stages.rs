@@ -1,8 +1,6 @@
-//! From each rank's actions to a graph: what every action reads, costs and holds.
+//! What every action reads, costs and holds.
 
 use std::collections::HashSet;
-
-use opweave_graph::{Graph, GraphBuilder, Task};
 
 use crate::{Action, Pass};
 
@@ -15,10 +13,11 @@ pub struct Stage {
     backward: Option<f64>,
     memory: f64,
     weight_memory: Option<f64>,
+    pub(crate) reduce: f64,
 }
 
 impl Default for Stage {
-    /// F, I and W cost 1, and a microbatch holds 1 from its F until its B or W.
+    /// F, I, W and R cost 1, and a microbatch holds 1 from its F until its B or W.
     fn default() -> Self {
         Self {
             forward: 1.0,
@@ -27,6 +26,7 @@ impl Default for Stage {
             backward: None,
             memory: 1.0,
             weight_memory: None,
+            reduce: 1.0,
         }
     }
 }
@@ -44,6 +44,13 @@ impl Stage {
         self
     }
 
+    /// Sets the cost of R, which adds up the gradients of the stage's copies.
+    #[must_use]
+    pub fn reduce_cost(mut self, cost: f64) -> Self {
+        self.reduce = cost;
+        self
+    }
+
     /// Sets the memory that a forward pass leaves held.
     #[must_use]
     pub fn memory(mut self, memory: f64) -> Self {
@@ -58,7 +65,7 @@ impl Stage {
         self
     }
 
-    fn cost_and_memory(self, pass: Pass) -> (f64, f64) {
+    pub(crate) fn cost_and_memory(self, pass: Pass) -> (f64, f64) {
         let kept = self.weight_memory.unwrap_or(self.memory);
         match pass {
             Pass::Forward => (self.forward, self.memory),
@@ -136,23 +143,4 @@ impl Flow {
 
 pub(crate) fn actor(rank: usize) -> String {
     format!("rank{rank}")
-}
-
-/// A graph in which rank `r` computes `rows[r]` in order.
-pub(crate) fn builder(rows: &[Vec<Action>], stage: impl Fn(usize) -> Stage) -> GraphBuilder {
-    let flow = Flow::new(rows);
-    let mut builder = Graph::builder();
-    builder.actors((0..rows.len()).map(actor));
-    for (rank, row) in rows.iter().enumerate() {
-        let actor = actor(rank);
-        builder.tasks(row.iter().map(|&action| {
-            let (cost, memory) = stage(action.stage).cost_and_memory(action.pass);
-            let inputs = flow.inputs(action).map(|input| input.to_string());
-            Task::new(action.to_string(), &actor)
-                .inputs(inputs)
-                .cost(cost)
-                .memory(memory)
-        }));
-    }
-    builder
 }

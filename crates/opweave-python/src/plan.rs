@@ -28,10 +28,12 @@ pub(crate) fn pipeline(
     ranks: usize,
     microbatches: usize,
     chunks: Option<usize>,
+    copies: usize,
 ) -> PyResult<String> {
     let pipeline = Pipeline::new(schedule.parse().map_err(usage)?, ranks, microbatches);
     let pipeline = chunks.into_iter().fold(pipeline, Pipeline::chunks);
-    Ok(pipeline.graph().map_err(usage)?.to_json())
+    let graph = pipeline.data_parallel(copies).graph();
+    Ok(graph.map_err(usage)?.to_json())
 }
 
 /// The stage, the pass and the microbatch of a named schedule's task.

@@ -24,6 +24,9 @@ pub(crate) struct Args {
     /// Stages on each rank [default: 1, or 2 where the schedule needs several]
     #[arg(long, value_name = "V")]
     chunks: Option<usize>,
+    /// Copies of the pipeline, each with P ranks and M microbatches, that add up their gradients
+    #[arg(long, value_name = "D", default_value_t = 1)]
+    data_parallel: usize,
     /// How values cross between ranks
     #[arg(long, default_value = "host", value_parser = transports())]
     transport: Transport,
@@ -46,6 +49,9 @@ pub(crate) struct Args {
     /// The whole backward pass, B [default: I + W]
     #[arg(long, value_name = "COSTS", value_delimiter = ',', help_heading = PER_STAGE)]
     backward_cost: Vec<f64>,
+    /// Adding up the copies' gradients, R [default: 1]
+    #[arg(long, value_name = "COSTS", value_delimiter = ',', help_heading = PER_STAGE)]
+    reduce_cost: Vec<f64>,
     /// What F leaves held [default: 1]
     #[arg(long, value_name = "MEMORY", value_delimiter = ',', help_heading = PER_STAGE)]
     memory: Vec<f64>,
@@ -56,6 +62,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result {
     let mut pipeline = Pipeline::new(args.schedule, args.ranks, args.microbatches)
+        .data_parallel(args.data_parallel)
         .stages(stages(args)?)
         .transport(args.transport)
         .latency(args.latency);
@@ -84,6 +91,7 @@ fn stages(args: &Args) -> Result<Vec<Stage>> {
         ("backward-cost", &args.backward_cost, |stage, cost| {
             stage.cost(Pass::Backward, cost)
         }),
+        ("reduce-cost", &args.reduce_cost, Stage::reduce_cost),
         ("memory", &args.memory, Stage::memory),
         ("weight-memory", &args.weight_memory, Stage::weight_memory),
     ];

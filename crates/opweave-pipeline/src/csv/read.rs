@@ -8,7 +8,7 @@ use opweave_text::{Fault, Source};
 
 use super::cells::{self, Cell, Row};
 use super::complete;
-use crate::stages::{self, Flow};
+use crate::stages::Flow;
 use crate::{Action, Error, Pass, Stage};
 
 /// What a schedule file holds.
@@ -53,7 +53,7 @@ fn contents(source: &Source) -> Result<Contents, opweave_text::Error> {
     }
     let ranks =
         complete::check(&computes).map_err(|(rank, message)| fault(&rows[rank], message))?;
-    let graph = stages::builder(&computes, |_| Stage::default())
+    let graph = crate::copies::builder(&computes, 1, |_| Stage::default())
         .transport(Transport::Nccl)
         .build();
     let graph =

@@ -8,7 +8,7 @@ use opweave_text::Fault;
 
 use super::cells::{CLOSING, Cell, OPENING};
 use super::{Form, complete};
-use crate::stages::{self, Flow};
+use crate::stages::Flow;
 use crate::{Action, Error, Pass, Stage};
 
 /// The plan as a file that PyTorch loads with the same `format`.
@@ -116,7 +116,7 @@ fn over_nccl(graph: &Graph, rows: &[Vec<Action>]) -> Result<Plan, Error> {
             .copied()
             .unwrap_or(0.0)
     };
-    let blocking = stages::builder(rows, |_| Stage::default())
+    let blocking = crate::copies::builder(rows, 1, |_| Stage::default())
         .transport(Transport::Nccl)
         .latency(graph.latency())
         .build()

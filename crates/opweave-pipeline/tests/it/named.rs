@@ -173,3 +173,37 @@ fn nonsense_is_refused_by_name() {
         "{error}"
     );
 }
+
+#[test]
+fn copies_add_up_each_stage_once_it_is_whole_and_cannot_hang() {
+    for &schedule in Named::ALL {
+        for (ranks, microbatches, copies) in [(1, 1, 2), (2, 5, 3), (3, 6, 2)] {
+            let one = Pipeline::new(schedule, ranks, microbatches).transport(Transport::Nccl);
+            let stages = ranks
+                * chunk_counts(schedule)
+                    .len()
+                    .min(2)
+                    .max(chunk_counts(schedule)[0]);
+            let graph = one.clone().data_parallel(copies).graph().unwrap();
+            let each = one.graph().unwrap().tasks().count() + stages;
+            assert_eq!(graph.tasks().count(), each * copies, "{schedule}");
+            plan(&graph).unwrap();
+            for actor in graph.actors() {
+                let tasks = Vec::from_iter(graph.tasks_of(actor).iter().map(|&it| graph.task(it)));
+                for (at, task) in tasks.iter().enumerate() {
+                    let Some((stage, _)) = task.name().split_once('R') else {
+                        continue;
+                    };
+                    assert!(task.collective().is_some());
+                    let is_own = |it: &opweave_graph::TaskRef<'_>| {
+                        let action = opweave_pipeline::Action::parse(it.name());
+                        action.is_some_and(|it| it.stage.to_string() == stage)
+                    };
+                    assert_eq!(tasks.iter().rposition(is_own), Some(at - 1), "{schedule}");
+                }
+            }
+        }
+    }
+    let none = Pipeline::new(Named::GPipe, 2, 2).data_parallel(0).graph();
+    assert!(none.unwrap_err().to_string().contains("at least one copy"));
+}

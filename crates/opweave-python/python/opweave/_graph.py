@@ -44,12 +44,18 @@ class Graph:
 
     @classmethod
     def pipeline(
-        cls, schedule: str, *, ranks: int, microbatches: int, chunks: int | None = None
+        cls,
+        schedule: str,
+        *,
+        ranks: int,
+        microbatches: int,
+        chunks: int | None = None,
+        data_parallel: int = 1,
     ) -> Graph:
         """A named training schedule, as `opweave pipeline` prints it."""
-        if min(ranks, microbatches, chunks or 0) < 0:
-            raise UsageError("ranks, microbatches and chunks cannot be negative")
-        return cls._of(_native.pipeline(schedule, ranks, microbatches, chunks))
+        if min(ranks, microbatches, chunks or 0, data_parallel) < 0:
+            raise UsageError("ranks, microbatches, chunks and copies cannot be negative")
+        return cls._of(_native.pipeline(schedule, ranks, microbatches, chunks, data_parallel))
 
     @property
     def tasks(self) -> list[str]:
