@@ -214,8 +214,16 @@ impl Handle {
     }
 
     #[getter]
-    fn world_size(&self) -> Option<u32> {
-        self.0.spec().map(JobSpec::world_size)
+    fn rank_count(&self) -> Option<u32> {
+        self.0.spec().map(JobSpec::rank_count)
+    }
+
+    #[getter]
+    fn services(&self) -> std::collections::BTreeMap<u32, String> {
+        self.0
+            .spec()
+            .map(JobSpec::service_names)
+            .unwrap_or_default()
     }
 
     fn poll(&self, py: Python<'_>) -> PyResult<Report> {

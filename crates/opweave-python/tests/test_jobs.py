@@ -221,3 +221,13 @@ def test_the_command_passes_on_a_workers_exit_code():
     )
     listed = subprocess.run([*OPWEAVE, "list", "--json"], capture_output=True, check=True)
     assert json.loads(listed.stdout)[0]["exit_code"] == 7
+
+
+def test_a_service_runs_beside_the_gang(tmp_path, capsys):
+    serve = ["sh", "-c", "echo serving; touch up; exec sleep 600"]
+    train = ["sh", "-c", "until [ -e up ]; do sleep 0.1; done; echo $WORLD_SIZE"]
+    board = Role(serve, name="board", service=True)
+    path = tmp_path / "job.json"
+    path.write_text(JobSpec([board, Role(train)]).to_json())
+    assert opweave.launch(JobSpec.read(path)).follow().state == "succeeded"
+    assert sorted(capsys.readouterr().out.splitlines()) == ["[0] 1", "[1 board] serving"]

@@ -124,9 +124,11 @@ class JobHandle:
     def follow(self) -> Status:
         """Copies the job's output to `sys.stdout` and `sys.stderr`, and returns its outcome."""
         unfinished: dict[tuple[int, str], bytes] = {}
+        services = self._native.services
 
         def show(rank: int, stream: str, lines: list[bytes]) -> None:
-            prefix = "" if self._native.world_size == 1 else f"[{rank}] "
+            writer = f"{rank} {services[rank]}" if rank in services else rank
+            prefix = "" if self._native.rank_count == 1 else f"[{writer}] "
             text = "".join(prefix + line.decode(errors="replace") for line in lines)
             print(text, end="", file=getattr(sys, stream), flush=True)
 

@@ -54,7 +54,8 @@ _Handles = list[Handle]
 
 class Handle:
     id: str
-    world_size: int | None
+    rank_count: int | None
+    services: dict[int, str]
     def poll(self) -> _Report: ...
     def wait(self, timeout: float | None) -> _Report: ...
     def terminate(self, grace: float | None) -> _Report: ...
