@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-os.environ["OMP_NUM_THREADS"] = "1"
+os.environ |= {"OMP_NUM_THREADS": "1", "USE_HUB_KERNELS": "0"}
 # Workers keep the memory that they free. Fresh pages for each large gradient take half their time.
 os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 pytest.register_assert_rewrite("ranks", "training")

@@ -10,7 +10,8 @@ from ranks import as_processes
 
 TESTS = Path(__file__).parent
 MANUAL = "".join(
-    (TESTS.parents[2] / "docs" / page).read_text() for page in ("python.md", "moving.md")
+    (TESTS.parents[2] / "docs" / page).read_text()
+    for page in ("python.md", "long-runs.md", "moving.md")
 )
 
 
@@ -19,6 +20,7 @@ MANUAL = "".join(
     [
         # Three steps on two ranks. Guessing among 256 tokens has a loss of 5.55.
         ("train.py", 2, r"^(\[[01]\] loss 5\.[56]\d*\n){6}$"),
+        ("resume.py", 2, r"^(\[[01]\] loss 5\.[56]\d*\n){8}$"),
         ("serve.py", 3, r"\[0\] 6\.0\n\[0\] 12\.0\n"),
         ("double.py", 3, r"\[0\] 42\n"),
         ("submit.py", 1, r"\[1\] hello from rank 1"),

@@ -1,8 +1,16 @@
 """Pipeline-parallel training of an unchanged PyTorch module."""
 
 from opweave.torch._batch import Batch
-from opweave.torch._errors import CutError, SplitError, VerifyError
+from opweave.torch._errors import CheckpointError, CutError, SplitError, VerifyError
 from opweave.torch._pipeline import Pipeline
 from opweave.torch._verify import Verified
 
-__all__ = ["Batch", "CutError", "Pipeline", "SplitError", "Verified", "VerifyError"]
+__all__ = [
+    "Batch",
+    "CheckpointError",
+    "CutError",
+    "Pipeline",
+    "SplitError",
+    "Verified",
+    "VerifyError",
+]

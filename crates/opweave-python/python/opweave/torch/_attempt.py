@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -33,6 +34,15 @@ class Attempt:
     watched: bool = False
     # Whether chance and batch statistics are taken out. Such an attempt is watched too.
     steady: bool = False
+    # Whether the copies' microbatches make up one batch, and its rows if so.
+    is_shared: bool = False
+    rows: int = 0
+    # Whether this copy has no rows that count. It runs some all the same, to keep its state.
+    is_idle: bool = False
+    # Whether each copy has a batch of its own, so that no check has seen two of them together.
+    is_own: bool = False
+    # If the model's output is wanted in place of the loss: that, on the last stage's rank.
+    outputs: list[Any] | None = None
     # In a check: its draws, which of its parts each microbatch is, and what varies its seeds.
     draws: Draws | None = None
     which: Sequence[int] = ()
@@ -45,6 +55,8 @@ class Attempt:
     refusal: Error | None = None
     # The units that have to be replayed operation by operation.
     to_open: set[int] = field(default_factory=set)
+    # Whether it lacks a weight that was placed by a guess.
+    is_misplaced: bool = False
     # Whether a stage went past its end, because the next one's modules were all left out.
     overran: bool = False
     # In a steady attempt: what its routers have done, and the types that it has computed in.
@@ -59,14 +71,18 @@ class Attempt:
     missed: list[Record] = field(default_factory=list)
     # There too, once it is over: the weights that the terms should have had.
     exact: Weighting | None = None
+    loss: float = math.nan
+    metrics: dict[str, float] = field(default_factory=dict)
+    # What each copy's gradients are to be multiplied by. Empty if no numbers make them right.
+    corrections: list[float] = field(default_factory=list)
 
     def observer(self, number: int, is_last: bool) -> Observer:
         repeat = None if self.draws is None else partial(self.draws.repeat, self.which[number])
-        return Observer(self.names, self.steady, is_last, repeat)
+        return Observer(self.names, self.steady, is_last, repeat, self.outputs)
 
     @property
     def is_spoiled(self) -> bool:
-        return self.refusal is not None or bool(self.to_open)
+        return self.refusal is not None or bool(self.to_open) or self.is_misplaced
 
 
 class Splitter(Protocol):

@@ -21,6 +21,8 @@ class Backups:
         self.changing: set[str] = set()
         # Of those, the ones that change alike in each call, and so must change once in a step.
         self.once: set[str] = set()
+        # And the ones that each call adds to, so that the copies' additions must be added up.
+        self.sums: set[str] = set()
         self._version = version
         self._tensors: dict[str, torch.Tensor] = {}
         self._versions: list[int] = []
@@ -74,6 +76,9 @@ class Backups:
 
     def has_copy(self, path: str) -> bool:
         return path in self._copies
+
+    def before(self, path: str) -> torch.Tensor:
+        return self._copies[path]
 
     def undo(self) -> None:
         pairs = [(self._tensors[path], copy) for path, copy in self._copies.items()]

@@ -7,7 +7,7 @@ import enum
 import marshal
 import operator
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -90,11 +90,15 @@ class Cutter:
         self.cuts_lists = True
         self.has_lists = False
         self.is_whole = parts == 1
+        # Whether other copies have batches of their own, whether this one's is left out then, and
+        # how many rows all have together.
+        self.is_own = self.is_idle = False
+        self.all_rows = self.rows
         # The arguments, or parts of them, that the forward pass could change.
         self.objects = mutable_in(self.as_one().batch)
         # What the model may behave differently for. A keyword's string may name a mode.
         keywords = batch.kwargs.items()
-        self.kind = (
+        self.kind: Hashable = (
             tuple(map(self._kind, batch.args)),
             tuple(
                 (key, type(one) is str and one.replace("_", "").isalpha() and one, self._kind(one))
@@ -125,12 +129,16 @@ class Cutter:
         return [*parts, *[None] * (self.parts - len(parts))]
 
     def joined(self, numbers: Sequence[int]) -> list[Part]:
-        """Some microbatches as one, and then each by itself."""
+        """Some microbatches as one, and then each by itself. A single one is taken in halves."""
         if callable(self._cut):
             larger = self._by_function(self._batch, -(-self.parts // len(numbers)))
             joined = larger[min(numbers[0] // len(numbers), len(larger) - 1)]
-            return [_part(*one) for one in (joined, *self._by_function(joined[0], len(numbers)))]
+            apart = self._by_function(joined[0], max(len(numbers), 2))
+            return [_part(*one) for one in (joined, *apart)]
         spans = [span for number, span in enumerate(self._spans()) if number in numbers]
+        if len(spans) == 1:
+            rows, half = spans[0], len(spans[0]) // 2
+            spans = [rows[:half], rows[half:]] if half else [rows, rows]
         return self._by_rows([[row for span in spans for row in span], *spans])
 
     def count(self, mask: torch.Tensor) -> list[int]:

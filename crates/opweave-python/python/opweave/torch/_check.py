@@ -16,13 +16,12 @@ import torch
 from torch import nn
 
 from opweave._errors import TaskError
+from opweave.torch import _effects, _totals
 from opweave.torch._attempt import Attempt
 from opweave.torch._batch import Cutter, Part
 from opweave.torch._draws import Draws
 from opweave.torch._errors import CutError
-from opweave.torch._journal import accumulating, alike, root_of, shown
-from opweave.torch._places import Generator
-from opweave.torch._private import WEIGHTS
+from opweave.torch._journal import shown
 from opweave.torch._trials import Found, Outcome, Trials
 from opweave.torch._weighing import Record, Weigher
 from opweave.torch._weights import Weights
@@ -38,8 +37,6 @@ WAYS_OUT = (
 FLOOR = 1e-2
 # If rounding sends a token to another expert, that is as much as float16 does.
 _COARSE = {Found.HALF: torch.half, Found.BFLOAT: torch.bfloat16, Found.CLOSE_CHOICES: torch.half}
-# Batch normalization is meant to see one microbatch, and to count each.
-_BATCHES = ".num_batches_tracked"
 
 
 class Check:
@@ -50,11 +47,21 @@ class Check:
         weigher: Weigher,
         numbers: Sequence[int],
         salt: int = 0,
+        copy: int = 0,
     ) -> None:
+        """One copy makes the check, on these microbatches of the batch that it was given."""
         self._trials, self._cutter, self._weigher, self._numbers = trials, cutter, weigher, numbers
-        self._apart = range(1, len(cutter.joined(numbers)))
+        self._copy, self._last = copy, trials.last_rank + copy
+        self._is_ours = trials.group.copy == copy
+        parts = len(cutter.joined(numbers)) if self._is_ours or not cutter.is_own else 0
+        self._apart = range(1, trials.group.share(parts, copy) if cutter.is_own else parts)
+        if cutter.is_own and len(self._apart) < 2:
+            raise CutError(
+                "`cut` gives one part, but it takes two to check that the copies' batches add up",
+                hint="pass larger batches, or `per_microbatch=True`",
+            )
         self._salt, self._draws, self._rounding = salt, Draws(), 0.0
-        self._is_last = trials.group.rank == trials.last_rank
+        self._is_last = trials.group.rank == self._last
         # Whether the model draws random numbers for its rows, and some that cannot be repeated.
         self.is_by_chance = self.is_noisy = False
         # Whether rows may mix for other data, though they do not for these.
@@ -65,11 +72,14 @@ class Check:
     def run(self) -> bool:
         """Says whether it could tell, which numbers that are not finite prevent. Else raises."""
         try:
-            return self._compare(self._weigher, may_be_noisy=True)
+            could_tell = self._compare(self._weigher, may_be_noisy=True)
         except TaskError as error:
             error.add_note("This was in a check on several microbatches together.")
             error.add_note(f"hint: {WAYS_OUT}")
             raise
+        if self._trials.group.copies > 1:
+            self._weigher.adopt(self._trials.group.share(self._weigher.known(), self._last))
+        return could_tell
 
     def _compare(self, weigher: Weigher, may_be_noisy: bool) -> bool:
         group = self._trials.group
@@ -77,7 +87,8 @@ class Check:
         attempt, whole = self._make(weigher, [0])
         self._rounding, problem = rounding(self._trials.weights, whole.found), None
         if Found.CHANGES in whole.found:
-            self._classify(whole, [self._make(weigher, [part])[1] for part in self._apart])
+            alone = [self._make(weigher, [part])[1] for part in self._apart]
+            self.is_noisy |= _effects.classify(self._trials, self._copy, whole, alone)
         apart, outcome = self._make(weigher, self._apart)
         feeds_back = any(
             not any(math.isclose(one, other, rel_tol=self._rounding) for other in attempt.fed_back)
@@ -89,8 +100,8 @@ class Check:
         self.is_noisy |= is_unmatched or Found.DRAWS in whole.found
         self.may_mix |= feeds_back or Found.QUEUES in whole.found
         if not (self.is_noisy and may_be_noisy):
-            problem = _other_buffers(whole, outcome)
-        parts, is_finite = list(apart.records.values()), True
+            problem = _effects.other_buffers(whole, outcome)
+        parts, is_finite, odd = list(apart.records.values()), True, None
         self.records = self.records or parts
         if self._is_last:
             [joined] = attempt.records.values()
@@ -103,41 +114,24 @@ class Check:
             elif weigher.is_bare_sum(joined.formula):
                 problem = problem or _BARE_SUM
             is_finite = math.isfinite(joined.whole.terms[0].value)
-        verdicts = group.gather((problem, is_finite))
-        self._refuse(next((problem for problem, _ in verdicts if problem), None))
+            odd = _totals.learn_metrics(weigher, joined, parts, tolerance)
+        verdicts = group.gather((problem, is_finite, odd))
+        self._refuse(next((problem for problem, *_ in verdicts if problem), None))
+        if (odd := verdicts[self._last][2]) is not None:
+            raise _totals.odd_metric(odd)
         if self.is_noisy and may_be_noisy:
             with eval_mode(self._trials.weights.model):
                 return self._compare(Weigher(None), may_be_noisy=False)
-        if not all(is_finite for _, is_finite in verdicts):
+        if not all(is_finite for _, is_finite, _ in verdicts):
             return False
         return not torch.is_grad_enabled() or self._compare_gradients(weigher, parts, whole)
-
-    def _classify(self, whole: Outcome, parts: list[Outcome]) -> None:
-        """What each part changes just as the whole does, must change once in a step."""
-        trials = self._trials
-        together = {change.name: change for change in whole.changes}
-        topics = set().union(*(accumulating(together, part.changes) for part in parts))
-        noisy = any(
-            change.topic in topics and not isinstance(change.place.holder, torch.Generator)
-            for change in whole.changes
-            if isinstance(change.place, Generator)
-        )
-        everyones = trials.group.gather((sorted(topics), noisy))
-        # Only the last stage sees a replayed call to its end.
-        told = [everyones[trials.last_rank]] if trials.splitter.replays else everyones
-        trials.journal.accumulating.update(topic for topics, _ in told for topic in topics)
-        self.is_noisy |= any(noisy for _, noisy in told)
-        for path, tensor in whole.changed.items():
-            is_once = all(alike(part.changed.get(path), tensor) for part in parts)
-            if is_once and path.startswith("model") and not path.endswith(_BATCHES):
-                trials.backups.once.add(path)
 
     def _compare_gradients(self, weigher: Weigher, parts: list[Record], whole: Outcome) -> bool:
         group = self._trials.group
         best = self._difference(weigher, parts, whole)
         # Where the losses of two rules are too close to call, their gradients are not.
         rivals = list(weigher.rivals(parts)) if parts else []
-        for number in range(group.share(len(rivals), self._trials.last_rank)):
+        for number in range(group.share(len(rivals), self._last)):
             trying = copy.deepcopy(weigher)
             for rival in rivals[number:][:1]:
                 trying.prefer(rival)
@@ -165,7 +159,9 @@ class Check:
         rests = gradients.norms()
         gradients.clear()
         updated = [
-            path for path in outcome.changed if _is_weight(path) and path not in whole.changed
+            path
+            for path in outcome.changed
+            if _effects.is_weight(path) and path not in whole.changed
         ]
         is_finite = all(map(math.isfinite, sizes.values()))
         everyones = group.gather((max(sizes.values(), default=0.0), is_finite, updated[:1]))
@@ -188,9 +184,8 @@ class Check:
         options = {"backward": False, "watched": True, "steady": True} | options
         options |= {"draws": self._draws, "which": which, "salt": self._salt}
         while outcome is None:
-            every = cutter.joined(self._numbers)
-            chosen: list[Part | None] = [every[at] for at in which]
-            parts = chosen + [None] * (cutter.parts - len(chosen))
+            every = cutter.joined(self._numbers) if self._is_ours else []
+            parts: list[Part | None] = [every[at] for at in which if every]
             attempt = Attempt(parts, cutter.digest, weigher, **options)
             outcome = trials.make(attempt)
         outcome.changed = {path: one.detach().clone() for path, one in outcome.changed.items()}
@@ -241,20 +236,3 @@ def relative(difference: float, scale: float) -> float:
     if difference == 0:
         return 0.0
     return difference / scale if scale > 0 and math.isfinite(difference) else math.inf
-
-
-def _is_weight(path: str) -> bool:
-    is_models = path.startswith("model") and not path.endswith(_BATCHES)
-    return is_models and path.rpartition(".")[0].endswith(WEIGHTS)
-
-
-def _other_buffers(whole: Outcome, apart: Outcome) -> str | None:
-    def buffers(outcome: Outcome) -> dict[str, Any]:
-        replaced = {one.name: one.new for one in outcome.changes if root_of(one) == "model"}
-        return {path: one for path, one in (replaced | outcome.changed).items() if _is_weight(path)}
-
-    together, separate = buffers(whole), buffers(apart)
-    for path in together | separate:
-        if not alike(together.get(path), separate.get(path)):
-            return f"leave `{shown(path)}` otherwise together than apart"
-    return None

@@ -13,3 +13,7 @@ class CutError(SplitError, UsageError):
 
 class VerifyError(Error):
     """The pipeline's loss or gradients differ from the unsplit model's."""
+
+
+class CheckpointError(Error):
+    """Weights could not be saved or loaded. What was saved before is as it was."""

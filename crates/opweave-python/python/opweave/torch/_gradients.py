@@ -33,7 +33,7 @@ class Gradients:
         self._held = {
             one.names[0]: one.tensor
             for one in weights.all
-            if one.is_parameter and weights.holds(one)
+            if one.is_parameter and weights.may_hold(one)
         }
         self._guests = {
             path: one
@@ -63,16 +63,18 @@ class Gradients:
 
     def complete(self, correction: float, reports: list[bytes], guests: list[list[str]]) -> None:
         """Makes the gradients the batch's, also where several ranks have a share of one."""
-        if abs(correction - 1) > 1e-9:
-            for _, gradient in self._present().values():
-                gradient.mul_(correction)
         weights, group = self._weights, self._weights.group
+        for tensor, gradient in self._present().values() if correction != 1 else ():
+            # The others were corrected on their way to the other copies.
+            if group.copies == 1 or (weight := weights.of(tensor)) is None or weight.ranks[1:]:
+                gradient.mul_(correction)
         for weight, flags in zip(weights.common, zip(*reports, strict=True), strict=False):
             if any(flag & HAS_GRADIENT for flag in flags):
                 ranks = {rank for rank, flag in enumerate(flags) if flag}.union(weight.users)
                 # Until its users are known for sure, all copies have to stay alike.
                 ranks = ranks if ranks == set(weight.users) else set(weight.ranks)
-                self._add_up(weight.tensor, weight.size, sorted(ranks), weights.transport)
+                everywhere = group.everywhere(sorted(ranks))
+                self._add_up(weight.tensor, weight.size, everywhere, weights.transport)
         for path in sorted({path for own in guests for path in own}):
             tensor = self._guests.get(path)
             if path not in self._alike:

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from opweave._errors import Error, PeerError
 from opweave._exec import Job
 from opweave._graph import Graph
 from opweave._runs import InStep
 
 # Large tensors go in pieces, which keeps shared memory small: a container has only 64 MB of it.
-_PIECE_BYTES = 4 << 20
+PIECE_BYTES = 4 << 20
 
 
 class Group:
-    def __init__(self, job: Job, timeout: float | None) -> None:
+    """The ranks of all copies of a pipeline. Those that run the same stages are neighbours."""
+
+    def __init__(self, job: Job, timeout: float | None, copies: int, transport: str) -> None:
         self.job, self.timeout = job, timeout
         self.rank, self.ranks = job.rank, tuple(range(job.world_size))
+        self.copies, self.copy = copies, job.rank % copies
+        # The rank of the first copy that runs the same stages as this one.
+        self.first = self.rank - self.copy
+        self.transport = transport
         self._runs: dict[tuple[Any, ...], InStep] = {}
         # What this rank is about to give. As a step's input, it would be copied twice more.
         self._outbox: list[Any] = []
@@ -27,13 +35,45 @@ class Group:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's small `value`."""
         if ("gather",) not in self._runs:
-            graph, outbox = Graph(actors=map(str, self.ranks)), self._outbox
-            given = [graph.task(f"give{rank}", str(rank), outbox.pop) for rank in self.ranks]
-            for rank in self.ranks:
-                graph.output(graph.task(f"get{rank}", str(rank), lambda *got: got, inputs=given))
-            self._start(("gather",), graph)
-        self._outbox[:] = [value]
-        return list(self._runs["gather",].step())
+            self._start(("gather",), self._gathering([self.ranks]))
+        return list(self._step(("gather",), value))
+
+    def everywhere(self, ranks: Sequence[int]) -> list[int]:
+        """These ranks of the first copy, and their like in the others."""
+        return [rank + copy for rank in ranks for copy in range(self.copies)]
+
+    def join_copies(self) -> None:
+        """After this, the copies of a rank can exchange values without the other ranks."""
+        teams = [self.everywhere([first]) for first in self.ranks[:: self.copies]]
+        self._start(("copies",), self._gathering(teams))
+        self._start(("joined",), self._collective("all-gather", self.transport, teams))
+
+    def gather_copies(self, value: Any) -> list[Any]:
+        """The small `value` of this rank in each copy."""
+        return list(self._step(("copies",), value)) if self.copies > 1 else [value]
+
+    def stack_copies(self, flat: torch.Tensor) -> torch.Tensor:
+        """A row for the tensor of this rank in each copy."""
+        return self._step(("joined",), flat).view(self.copies, -1)
+
+    @contextmanager
+    def together(self, kind: type[Error], doing: str) -> Iterator[None]:
+        """Around work of each rank's own. If it fails on one, it fails on all."""
+        own: Exception | None = None
+        try:
+            yield
+        except PeerError:
+            raise
+        except Exception as error:
+            own = error
+        failures = self.gather(own and (str(own) or repr(own), isinstance(own, kind)))
+        if isinstance(own, kind):
+            raise own
+        for rank, failure in enumerate(failures):
+            if failure:
+                raise kind(
+                    failure[0] if failure[1] else f"rank {rank} {doing}: {failure[0]}"
+                ) from own
 
     def share(self, value: Any, source: int = 0) -> Any:
         """The small `value` of rank `source`."""
@@ -76,22 +116,38 @@ class Group:
             return
         key = (kind, transport, ranks)
         if key not in self._runs:
-            graph, outbox = Graph(actors=map(str, self.ranks)), self._outbox
-            graph.output(*(graph.task(str(rank), str(rank), outbox.pop) for rank in self.ranks))
-            graph.collective(kind, map(str, ranks), transport=transport)
-            self._start(key, graph)
+            self._start(key, self._collective(kind, transport, [ranks]))
         if self.rank not in ranks:
             return
         gives = kind != "broadcast" or self.rank == ranks[0]
         takes = kind != "broadcast" or not gives
         dense = tensor.detach().contiguous()
-        for piece in dense.view(-1).split(_PIECE_BYTES // dense.element_size()):
-            self._outbox[:] = [(piece.cpu() if transport == "host" else piece) if gives else None]
-            result = self._runs[key].step()
+        for piece in dense.view(-1).split(PIECE_BYTES // dense.element_size()):
+            given = (piece.cpu() if transport == "host" else piece) if gives else None
+            result = self._step(key, given)
             if takes:
                 piece.copy_(result)
         if takes and not tensor.is_contiguous():
             tensor.copy_(dense)
+
+    def _gathering(self, teams: Sequence[Sequence[int]]) -> Graph:
+        graph = Graph(actors=map(str, self.ranks))
+        for team in teams:
+            given = [graph.task(f"give{rank}", str(rank), self._outbox.pop) for rank in team]
+            for rank in team:
+                graph.output(graph.task(f"get{rank}", str(rank), lambda *got: got, inputs=given))
+        return graph
+
+    def _collective(self, kind: str, transport: str, teams: Sequence[Sequence[int]]) -> Graph:
+        graph = Graph(actors=map(str, self.ranks))
+        graph.output(*(graph.task(str(rank), str(rank), self._outbox.pop) for rank in self.ranks))
+        for team in teams:
+            graph.collective(kind, map(str, team), transport=transport)
+        return graph
+
+    def _step(self, key: tuple[Any, ...], value: Any) -> Any:
+        self._outbox[:] = [value]
+        return self._runs[key].step()
 
     def _start(self, key: tuple[Any, ...], graph: Graph) -> None:
         self._runs[key] = self.job.in_step(graph.plan(), in_flight=2, timeout=self.timeout)

@@ -20,6 +20,7 @@ class Layout:
         self.model = model
         self.stages = len(split) + 1
         self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._order = {name: place for place, name in enumerate(self._modules)}
         self.split = split = [self._in_full(name) for name in split]
         self._places = {
             name: {child: place for place, child in enumerate(_private.child_names(module))}
@@ -57,6 +58,12 @@ class Layout:
                 last = min(last, stage - 1)
         return range(min(first, last), max(first, last) + 1)
 
+    def likely_stage(self, name: str) -> int:
+        """Most models declare their modules in the order in which they run."""
+        place, stages = self._order[name.rpartition(".")[0]], self.stages_of(name)
+        stage = sum(self._order[start] <= place for start in self.split)
+        return min(max(stage, stages[0]), stages[-1])
+
     def units(self) -> dict[nn.Module, list[nn.Module]]:
         """The largest modules that no stage begins within, each with those that it lies in."""
 
@@ -64,7 +71,7 @@ class Layout:
             for name, child in outer[-1].named_children():
                 inner = (one for one in child.modules() if one is not child)
                 is_the_model = name == _private.COMPILED_CHILD and len(outer) == 1
-                if is_the_model or _has_no_forward(child) or any(m in self.begins for m in inner):
+                if is_the_model or has_no_forward(child) or any(m in self.begins for m in inner):
                     yield from below(*outer, child)
                 else:
                     yield child, list(outer)
@@ -93,7 +100,7 @@ class Layout:
             hint = f"did you mean `{close[0]}`?" if close else "see `model.named_modules()`"
             raise SplitError(f"the model has no module `{name}`", hint=hint)
         module = self._modules[name]
-        if _has_no_forward(module):
+        if has_no_forward(module):
             raise SplitError(
                 f"`{name}` is a {type(module).__name__}, which never runs",
                 hint="name one of the modules within it",
@@ -110,5 +117,5 @@ class Layout:
         return 0
 
 
-def _has_no_forward(module: nn.Module) -> bool:
+def has_no_forward(module: nn.Module) -> bool:
     return type(module).forward is nn.Module.forward and "forward" not in vars(module)

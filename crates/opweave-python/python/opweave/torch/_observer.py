@@ -22,14 +22,19 @@ class Observer(TorchFunctionMode):
     """One microbatch in one stage. Only the last stage has `terms`."""
 
     def __init__(
-        self, names: set[str], steady: bool, is_last: bool, repeat: _steady.Repeat | None = None
+        self,
+        names: set[str],
+        steady: bool,
+        is_last: bool,
+        repeat: _steady.Repeat | None = None,
+        outputs: list[Any] | None = None,
     ) -> None:
         self.routing = Routing() if steady else None
         self.feedback = Feedback() if repeat else None
         self.terms = Terms(self.routing) if is_last else None
         # The types that its operations compute in, if it is steady.
         self.types: set[torch.dtype] = set()
-        self._names, self._repeat = names, repeat
+        self._names, self._repeat, self._outputs = names, repeat, outputs
 
     def call(
         self, func: Any, name: str, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor]
@@ -62,6 +67,9 @@ class Observer(TorchFunctionMode):
     def loss(self, function: Callable[[Any, Any], Any], output: Any, target: Any) -> Any:
         if self.routing is not None:
             self.routing.in_model = False
+        if self._outputs is not None:
+            self._outputs.append(output)
+            return torch.zeros(())
         return function(output, target)
 
     @contextmanager

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from opweave._errors import UsageError
 from opweave.torch import _private
-from opweave.torch._weights import Weight, Weights
+from opweave.torch._weights import Weights
 
 # In each of an optimizer's groups: `[format, digest of all ranks' shares, names]`, as JSON.
 _KEY, _FORMAT = "opweave", 1
@@ -31,8 +31,12 @@ class Optimizers:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._shares = zlib.crc32(repr([(w.names[0], w.ranks) for w in weights.all]).encode())
+        self._shares += weights.group.copies - 1
         self._stamps: weakref.WeakKeyDictionary[Optimizer, list[str]] = weakref.WeakKeyDictionary()
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # What a checkpoint has for weights whose ranks are not known before the first step.
+        self.pending: weakref.WeakKeyDictionary[Optimizer, Callable[[Optimizer], None]]
+        self.pending = weakref.WeakKeyDictionary()
         self._hooks = ExitStack()
         self._unhook = weakref.finalize(self, self._hooks.close)
         _open[id(self)] = self
@@ -56,6 +60,8 @@ class Optimizers:
         return any(self._weights.group.gather(here)) if self._is_ours(optimizer) else here
 
     def before_step(self, optimizer: Optimizer) -> None:
+        if finish_loading := self.pending.pop(optimizer, None):
+            finish_loading(optimizer)
         groups = optimizer.param_groups
         saved = [group.get(_KEY) for group in groups]
         if self._stamps.get(optimizer) == saved or not self._is_ours(optimizer):
@@ -76,7 +82,7 @@ class Optimizers:
             return
         pairs = list(zip(saved, tensors, strict=True))
         states = {name: optimizer.state.get(tensor) for name, tensor in pairs if name}
-        needed = {w.names[0]: w for w in map(self._weight, tensors) if w and weights.holds(w)}
+        needed = {w.names[0]: w for w in map(self._weights.of, tensors) if w and weights.holds(w)}
         mine = [name for name, state in states.items() if state], list(states), list(needed)
         # With other shares, every rank has noticed. Otherwise this may be the only one.
         together = any(shares != self._shares for _, shares, _ in stamps)
@@ -96,7 +102,7 @@ class Optimizers:
             if has and wants:
                 states[name] = group.send(states.get(name), (has[0], *wants))
         for name, tensor in pairs:
-            if name or self._weight(tensor):
+            if name or self._weights.of(tensor):
                 optimizer.state.pop(tensor, None)
         for name, weight in needed.items():
             if state := states.get(name):
@@ -105,14 +111,12 @@ class Optimizers:
         optimizer.load_state_dict(optimizer.state_dict())
 
     def _names(self, group: dict[str, Any]) -> list[str | None]:
-        return [one.names[0] if one else None for one in map(self._weight, group["params"])]
-
-    def _weight(self, tensor: torch.Tensor) -> Weight | None:
-        number = self._weights.numbers.get(id(tensor))
-        return None if number is None else self._weights.all[number]
+        return [one.names[0] if one else None for one in map(self._weights.of, group["params"])]
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
-        return any(self._weight(one) for group in optimizer.param_groups for one in group["params"])
+        return any(
+            self._weights.of(one) for group in optimizer.param_groups for one in group["params"]
+        )
 
 
 def _before_any_step(optimizer: Optimizer, *_: Any) -> None:

@@ -35,6 +35,12 @@ class _State(threading.local):
 state = _State()
 
 
+class Absent(SplitError):
+    """A forward pass has used `tensor`, which another rank holds."""
+
+    tensor: torch.Tensor | None = None
+
+
 class _Released:
     released_as: tuple[str, torch.Size]
 
@@ -46,12 +52,14 @@ class _Released:
             released = _first_released((*args, *(kwargs or {}).values()))
             weight, shape = released.released_as if released is not None else ("a weight", None)
             if shape is None or name not in _SHAPE:
-                raise SplitError(
+                error = Absent(
                     f"`{weight}` is used in a stage whose rank does not hold it",
                     hint="the modules of a Sequential or ModuleList that is split must run "
                     "once, in order, and any other weight in the stages that first used it. For a "
                     "penalty on all weights, use the optimizer's `weight_decay`",
                 )
+                error.tensor = released
+                raise error
             args = (torch.empty(shape, device="meta"), *args[1:])
         # A parameter's own way, which is a plain tensor's.
         return nn.Parameter.__torch_function__(func, (), args, kwargs or {})
@@ -77,6 +85,13 @@ def release(tensor: torch.Tensor, name: str, device: torch.device) -> None:
     replace_data(tensor, torch.empty(0, dtype=tensor.dtype, device=device))
     tensor.__class__ = _ReleasedParameter if is_parameter else _ReleasedBuffer
     tensor.released_as = (name, shape)
+
+
+def take_back(parameter: torch.Tensor) -> None:
+    """Gives a released parameter its shape again, and no values."""
+    _, shape = vars(parameter).pop("released_as")
+    parameter.__class__ = nn.Parameter
+    parameter.data = parameter.new_empty(shape)
 
 
 def is_released(tensor: torch.Tensor) -> bool:
@@ -132,9 +147,8 @@ def _hollow(what: str, released: _Released) -> UsageError:
     return UsageError(
         f"a model that is split cannot be {what} on its own: `{released.released_as[0]}` is on "
         "another rank",
-        hint="call `pipe.state_dict()` on all ranks. Rank 0 gets the whole state, "
-        "to save, to load into a new model, or for "
-        "`model.save_pretrained(folder, state_dict=state)`",
+        hint="call `pipe.predict`, `pipe.save`, `pipe.save_pretrained` or `pipe.state_dict()` on "
+        "all ranks. The last gives rank 0 the whole state, to load into a new model",
     )
 
 

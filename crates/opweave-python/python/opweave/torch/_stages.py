@@ -12,11 +12,12 @@ import torch
 
 from opweave._errors import UsageError
 from opweave._graph import Graph, Plan
-from opweave.torch import _private, _released
+from opweave.torch import _private, _released, _totals
 from opweave.torch._attempt import Attempt, Splitter
 from opweave.torch._backups import Backups
 from opweave.torch._backward import Backward, Gradients
 from opweave.torch._batch import Part
+from opweave.torch._buckets import Buckets
 from opweave.torch._crossing import Handover, Label
 from opweave.torch._errors import SplitError
 from opweave.torch._journal import Journal
@@ -24,6 +25,7 @@ from opweave.torch._observer import Observer
 from opweave.torch._random import TURN, Randomness
 from opweave.torch._schedule import Action
 from opweave.torch._weighing import record_of
+from opweave.torch._weights import Weights
 
 
 class Stages:
@@ -32,13 +34,15 @@ class Stages:
     def __init__(
         self,
         splitter: Splitter,
+        weights: Weights,
         journal: Journal,
         backups: Backups,
         randomness: Randomness,
         count: Callable[[Part], float] | None,
     ) -> None:
         self._splitter, self._journal, self._backups = splitter, journal, backups
-        self._randomness, self._count = randomness, count
+        self._randomness, self._count, self._held = randomness, count, weights
+        self._group, self.buckets = weights.group, Buckets(weights)
         # The difference shows in the time of a small stage.
         self._run_backward = _private.run_backward if splitter.replays else torch.autograd.backward
         self._last = splitter.stages - 1
@@ -49,9 +53,13 @@ class Stages:
         # The gradients of each microbatch's terms.
         self._starts: dict[int, Gradients] = {}
 
-    def plan(self, schedule: list[Action], backward: bool, transport: str) -> Plan:
-        """The schedule, and then an exchange of each rank's report."""
-        ranks = sorted({action.rank for action in schedule})
+    def plan(self, schedule: list[Action], backward: bool, is_shared: bool) -> Plan:
+        """The schedule, and then an exchange of each rank's report.
+
+        If the copies share a batch, their last stages tell the first copy's what they have found.
+        That works out the batch's loss, and every rank hears of it before it adds up gradients.
+        """
+        ranks = self._group.ranks
         graph = Graph(actors=[f"rank{rank}" for rank in ranks])
         passes: dict[str, Callable[..., Any]] = {
             "Forward": self._forward,
@@ -59,16 +67,41 @@ class Stages:
             "Input": self._inputs,
             "Weight": self._weights,
         }
+        kinds = {*passes, *["Reduce"] * is_shared} if backward else {"Forward"}
+        schedule = [action for action in schedule if action.kind in kinds]
+        lasts = [one for one in schedule if one.stage == self._last and is_shared]
+        telling = {one.rank: one for one in lasts if one.kind == "Forward"}
+        # As late as can be, so that the stage before does not wait for the other copies.
+        weighing = [one for one in lasts if one.kind in ("Forward", "Backward", "Input")]
+        weighing = [one for one in weighing if one.rank == min(telling)][-1:]
+        unaware = set(ranks if is_shared else ())
+
+        def hear(rank: int) -> None:
+            if rank in unaware:
+                unaware.remove(rank)
+                graph.task(f"hear{rank}", f"rank{rank}", self._hear, inputs=["weigh"], cost=0)
+
         for action in schedule:
-            if backward or action.kind == "Forward":
-                graph.task(
-                    action.name,
-                    f"rank{action.rank}",
-                    partial(passes[action.kind], action.stage, action.microbatch),
-                    inputs=action.inputs,
-                    cost=2 if action.kind == "Backward" else 1,
-                    transport=transport,
-                )
+            actor = f"rank{action.rank}"
+            if action.kind == "Reduce":
+                hear(action.rank)
+                self.buckets.add_tasks(graph, action)
+                continue
+            graph.task(
+                action.name,
+                actor,
+                partial(passes[action.kind], action.stage, action.microbatch),
+                inputs=action.inputs,
+                cost=2 if action.kind == "Backward" else 1,
+                transport=self._group.transport,
+            )
+            if telling.get(action.rank) is action:
+                graph.task(f"tell{action.rank}", actor, self._tell, cost=0)
+            if action in weighing:
+                told = [f"tell{rank}" for rank in sorted(telling)]
+                graph.task("weigh", actor, self._weigh_all, inputs=told, cost=0)
+        for rank in ranks:
+            hear(rank)
         ends = [graph.task(f"end{rank}", f"rank{rank}", self._end, cost=0) for rank in ranks]
         graph.collective("all-gather", ends)
         graph.output(*ends)
@@ -76,6 +109,20 @@ class Stages:
 
     def begin(self, attempt: Attempt | None, report: Callable[[], bytes] | None) -> None:
         self._attempt, self._report, self._graphs, self._starts = attempt, report, {}, {}
+        self.buckets.begin()
+
+    def _tell(self) -> str:
+        return _totals.tell(self._attempt, self._group.copy)
+
+    def _weigh_all(self, *told: str) -> str:
+        return _totals.weigh_all(self._attempt, told)
+
+    def _hear(self, verdict: str) -> None:
+        attempt = self._attempt
+        _totals.hear(attempt, verdict)
+        self.buckets.correction = (
+            attempt.corrections[self._group.copy] if attempt.corrections else 1
+        )
 
     def _end(self) -> bytes:
         return self._report()
@@ -83,14 +130,11 @@ class Stages:
     def _forward(self, stage: int, number: int, message: Any = None) -> Any:
         """Passes on nothing if the microbatch is empty, or the attempt is not going to count."""
         attempt: Attempt = self._attempt
-        part, received = attempt.parts[number], Handover()
+        part, received = attempt.parts[number] if number < len(attempt.parts) else None, Handover()
         if stage > 0:
             digest, header, *tensors = message
             if digest != attempt.digest:
-                attempt.refusal = UsageError(
-                    "the ranks were given different batches, but each needs the same one",
-                    hint="seed every rank alike, and use no DistributedSampler",
-                )
+                attempt.refusal = _totals.different_batches(attempt)
             if header is None:
                 part = None
             else:
@@ -99,15 +143,18 @@ class Stages:
             try:
                 return self._compute(attempt, stage, number, part, received)
             except (SplitError, UsageError) as refusal:
+                absent = refusal.tensor if isinstance(refusal, _released.Absent) else None
+                attempt.is_misplaced = self._held.of(absent) in self._held.guessed
                 # It may be only for want of what a unit that is to be opened has left out.
-                attempt.refusal = None if attempt.to_open else refusal
+                attempt.refusal = None if attempt.to_open or attempt.is_misplaced else refusal
         return attempt.digest, None
 
     def _compute(
         self, attempt: Attempt, stage: int, number: int, part: Part, received: Handover
     ) -> Any:
         observer = attempt.observer(number, is_last=stage == self._last)
-        with self._randomness.of(stage, number, attempt.salt):
+        among_all = number * self._group.copies + self._group.copy
+        with self._randomness.of(stage, among_all, attempt.salt):
             self._journal.enter(stage)
             self._backups.enter()
             _released.state.in_forward = True
@@ -132,7 +179,7 @@ class Stages:
             pairs = zip(result.labels, result.tensors, strict=True)
             outputs = [one for label, one in pairs if label.wants_gradient]
             message = attempt.digest, json.dumps((result.header, result.labels)), *result.tensors
-        if attempt.backward:
+        if attempt.backward and not attempt.is_idle:
             self._graphs[stage, number] = Backward(leaves, outputs, self._run_backward)
         return message
 
@@ -144,7 +191,7 @@ class Stages:
         record = record_of(part, observer.terms, loss, self._count)
         attempt.records[number] = record
         if attempt.weighting is None:
-            rows = sum(one.rows for one in attempt.parts if one)
+            rows = attempt.rows or sum(one.rows for one in attempt.parts if one)
             attempt.weighting = attempt.weigher.estimate(record, rows / part.rows)
         roots = attempt.weighting.roots(record, attempt.sign) if attempt.weighting else None
         if roots is None:

@@ -29,13 +29,24 @@ def gather(weights: Weights) -> dict[str, Any]:
     return state if group.rank == 0 else {}
 
 
+def own_part(weights: Weights) -> dict[str, Any]:
+    """This rank's share of the state dict, for it to write. The copies take turns."""
+    group = weights.group
+    _ties.reconcile(weights, group.gather(_ties.checksums(weights)))
+    (state, by_key), replaced = weights.in_state_dict(), _replaced(weights)
+
+    def writer(key: str) -> int:
+        if (weight := by_key.get(key)) is None:
+            return _owner_of_extra(weights, key)
+        turn = weights.numbers[id(weight.tensor)] % group.copies if weight.is_parameter else 0
+        return replaced.get(weight, weight.owner + turn)
+
+    return {key: value for key, value in state.items() if writer(key) == group.rank}
+
+
 def fetch_all(weights: Weights, wanted: Iterable[Weight]) -> dict[Weight, torch.Tensor | None]:
     """On rank 0, copies on the CPU."""
-    group, copies = weights.group, {}
-    own = [at for at, one in enumerate(weights.all) if weights.current(one) is not one.tensor]
-    # A buffer that the forward pass replaces is up to date in the last stage that has done so.
-    everyones = group.gather(own)
-    replaced = {weights.all[at]: rank for rank in weights.rank_of for at in everyones[rank]}
+    group, copies, replaced = weights.group, {}, _replaced(weights)
     for weight in dict.fromkeys(wanted):
         tensor = weights.current(weight)
         if weight in replaced:
@@ -52,7 +63,7 @@ def scatter(weights: Weights, state: Mapping[str, Any] | None, strict: bool) -> 
     expected, by_key = weights.in_state_dict()
     if state and not state.keys() <= expected.keys():
         state = _transformers.renamed(weights.model, state)
-    problems = _problems(by_key, state, expected, strict) if state or group.rank == 0 else ""
+    problems = misfits(by_key, state, expected, strict) if state or group.rank == 0 else ""
     reports = group.gather((bool(state), problems))
     for rank, (_, problems) in enumerate(reports):
         if problems:
@@ -74,7 +85,8 @@ def scatter(weights: Weights, state: Mapping[str, Any] | None, strict: bool) -> 
             if from_rank_0:
                 if own is None and group.rank == 0:
                     own = state[name].to(weight.tensor.dtype)
-                group.broadcast(own, weight.size, list(dict.fromkeys((0, *weight.ranks))))
+                ranks = dict.fromkeys((0, *group.everywhere(weight.ranks)))
+                group.broadcast(own, weight.size, list(ranks))
             weights.unloaded.discard(weight)
 
     # What modules save through `get_extra_state`.
@@ -84,6 +96,13 @@ def scatter(weights: Weights, state: Mapping[str, Any] | None, strict: bool) -> 
         weights.model.load_state_dict(extra, strict=False)
 
 
+def _replaced(weights: Weights) -> dict[Weight, int]:
+    """A buffer that the forward pass replaces is up to date in the last stage that has done so."""
+    own = [at for at, one in enumerate(weights.all) if weights.current(one) is not one.tensor]
+    everyones = weights.group.gather(own)
+    return {weights.all[at]: rank for rank in weights.rank_of for at in everyones[rank]}
+
+
 def _owner_of_extra(weights: Weights, key: str) -> int:
     """The rank that runs the module. The last stage replays one that may run anywhere."""
     prefix = key[: key.rfind(".") + 1]
@@ -91,7 +110,7 @@ def _owner_of_extra(weights: Weights, key: str) -> int:
     return owners.pop() if len(owners) == 1 else weights.rank_of[weights.stages_of(key)[-1]]
 
 
-def _problems(
+def misfits(
     by_key: Mapping[str, Weight],
     state: Mapping[str, Any],
     expected: Mapping[str, Any],

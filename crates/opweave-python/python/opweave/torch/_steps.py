@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from opweave._errors import TaskError
+from opweave.torch import _copies
 from opweave.torch._attempt import Attempt
 from opweave.torch._batch import Cutter
 from opweave.torch._check import WAYS_OUT, Check
@@ -28,7 +29,7 @@ from opweave.torch._weighing import Weigher
 # Each attempt that does not count has learned something, so a step needs only a few.
 _ATTEMPTS = 24
 # In so many steps, so many microbatches are checked together, without gradients.
-_FIRST_STEPS, _WIDE = 3, 4
+_FIRST_STEPS, WIDE = 3, 4
 # How often a check is repeated with other random numbers, for a trait that it has not shown.
 _DRAWS = 4
 
@@ -43,6 +44,7 @@ class Kind:
     # The places of the tensors that only happen to have as many rows as the batch.
     uncut: Collection[int] = ()
     is_whole: bool = False
+    predicts: bool = False
     is_surveyed: bool = False
     steps: int = 0
     is_noisy: bool = False
@@ -62,23 +64,28 @@ class Steps:
         # The same, if it has changed only their microbatches' copies.
         self._outdated: list[Any] = []
 
-    def run(self, cutter: Cutter, backward: bool) -> float:
+    def run(self, cutter: Cutter, backward: bool, predicts: bool = False) -> Outcome:
         if any(one is other for one in cutter.objects for other in self._outdated):
             raise _changed_argument("a list or dict that it was given before")
         with self.trials.step(cutter, backward):
-            _, outcome = self.find(cutter, backward, steady=False)
+            _, outcome = self.find(cutter, backward, steady=False, predicts=predicts)
             self.trials.keep(outcome, backward)
         has_filled = outcome.found & (Found.CHANGED_INPUT | Found.CHANGED_OBJECT)
         self.filled = cutter.objects if has_filled else []
         self._outdated = cutter.objects if Found.CHANGED_COPY in outcome.found else []
-        return outcome.loss
+        return outcome
 
-    def find(self, cutter: Cutter, backward: bool, steady: bool) -> tuple[Kind, Outcome]:
+    def find(
+        self, cutter: Cutter, backward: bool, steady: bool, predicts: bool = False
+    ) -> tuple[Kind, Outcome]:
         """Within `Trials.step`. The attempt that is right is neither kept nor undone."""
-        key = backward, steady, self.trials.weights.model.training, cutter.kind
+        key = backward, steady, predicts, self.trials.weights.model.training, cutter.kind
         try:
             # After an error, nothing that was known of the kind is trusted.
             if kind := self._kinds.pop(key, None):
+                outcome = self._attempts(kind, cutter, backward, steady)
+            elif predicts:
+                kind = self._new_kind(predicts=True)
                 outcome = self._attempts(kind, cutter, backward, steady)
             else:
                 kind, outcome = self._first_attempts(cutter, backward, steady)
@@ -93,12 +100,13 @@ class Steps:
         # Only trying shows whether a list has an item for each row, or an object is a cache.
         ways: list[dict[str, Any]] = [{}, *[{"cuts_lists": False}] * cutter.has_lists]
         # A mask that was not cut before is not cut now, when its length has come to be the rows'.
-        if cutter.whole_tensors() < (before := self._uncut.get(cutter.outline, set())):
+        was_whole = cutter.whole_tensors() < (before := self._uncut.get(cutter.outline, set()))
+        if any(self.trials.group.gather(was_whole)) if cutter.is_own else was_whole:
             ways.insert(0, {"uncut": before})
-        ways += [{"is_whole": True}] * (bool(cutter.objects) and not backward)
+        ways += [{"is_whole": True}] * (bool(cutter.objects) and not backward and not cutter.is_own)
         errors = []
-        for way in ways if cutter.parts > 1 else [{}]:
-            kind = Kind(weigher := Weigher(self.fixed_rule), Coverage(weigher), **way)
+        for way in ways if cutter.parts > 1 or cutter.is_own else [{}]:
+            kind = self._new_kind(**way)
             try:
                 outcome = self._attempts(kind, cutter, backward, steady)
             except (CutError, TaskError) as error:
@@ -109,6 +117,10 @@ class Steps:
                     return kind, outcome
             self.trials.undo()
         raise errors[0]
+
+    def _new_kind(self, **way: Any) -> Kind:
+        weigher = Weigher(self.fixed_rule)
+        return Kind(weigher, Coverage(weigher, self.trials.group.copies), **way)
 
     def _attempts(self, kind: Kind, cutter: Cutter, backward: bool, steady: bool) -> Outcome:
         trials = self.trials
@@ -127,12 +139,17 @@ class Steps:
                 self._check_widely(cutter, kind.steps)
                 checks_widely = False
             counts = not surveys and not looks_ahead
-            attempt = Attempt(cutter.cut(), cutter.digest, kind.weigher, backward and counts)
+            parts = cutter.cut()
+            is_cut = sum(map(bool, parts)) > 1 or cutter.is_own
+            attempt = Attempt(parts, cutter.digest, kind.weigher, backward and counts)
+            if kind.predicts:
+                attempt.outputs = []
+            elif trials.group.copies > 1:
+                _copies.deal(attempt, cutter, trials.group)
             attempt.watched, attempt.steady = surveys or steady, steady
             attempt.weighting = weighting if counts else None
             if (outcome := trials.make(attempt, is_new)) is None:
                 continue
-            is_cut = sum(map(bool, attempt.parts)) > 1
             if is_cut and Found.CHANGED_OBJECT in outcome.found and not self.fixed_rule:
                 raise _changed_argument("an object among its arguments, such as a cache")
             if counts and Found.NEWS not in outcome.found and outcome.correction is not None:
@@ -171,19 +188,21 @@ class Steps:
         for number in itertools.count():
             traits = coverage.traits(survey.records, cutter) if is_last else {}
             trait = next((trait for trait in traits if trait not in waived), None)
-            pair = traits.get(trait, None if number else (0, 1))
+            pair = traits.get(trait, None if number else tuple(survey.records)[:2])
             if (pair := trials.group.share(pair, trials.last_rank)) is None:
                 break
-            check = Check(trials, cutter, kind.weigher, pair, salt=number)
-            could_tell = check.run()
+            could_tell = False
+            for copy, numbers in _copies.holders(pair, cutter, trials.group).items():
+                check = Check(trials, cutter, kind.weigher, numbers, number, copy)
+                could_tell |= check.run()
+                kind.is_noisy |= check.is_noisy
+                kind.may_mix |= check.may_mix
             has_told |= could_tell
-            kind.is_noisy |= check.is_noisy
-            kind.may_mix |= check.may_mix
             if is_last:
                 tries[trait] += 1
                 records = {at: survey.records[at] for at in pair}
                 shown = {trait, *coverage.traits(records, cutter)}
-                if check.is_by_chance and tries[trait] < _DRAWS:
+                if check.is_by_chance and tries[trait] < _DRAWS and not cutter.is_own:
                     # With other random numbers, such as an empty mask, it may have shown less.
                     own = dict(zip(pair, check.records, strict=False))
                     shown = (
@@ -197,8 +216,10 @@ class Steps:
     def _check_widely(self, cutter: Cutter, step: int) -> None:
         """Two microbatches can agree by luck, as on which of their rows are the hardest."""
         present = sum(map(bool, cutter.cut()))
+        if cutter.is_own:
+            present = self.trials.group.share(present)
         if present > 1:
-            numbers = sorted({(step * _WIDE + at) % present for at in range(_WIDE)})
+            numbers = sorted({(step * WIDE + at) % present for at in range(WIDE)})
             # It only adds to the other checks, so it may fail for want of memory or gradients.
             # Autocast is off, whose rounding would hide a small difference.
             precisely = torch.autocast(self.trials.weights.device.type, enabled=False)

@@ -7,6 +7,7 @@ arithmetic on the batch's terms, and those can be put together from the microbat
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -106,6 +107,8 @@ class Terms:
         # For each call of a loss over classes, how many labels it counted.
         self.labels: list[float] = []
         self._followed: dict[int, tuple[int, torch.Tensor, Any]] = {}
+        # Python's numbers that were taken straight from a tensor, with that tensor.
+        self._items: dict[int, tuple[float, torch.Tensor]] = {}
 
     def call(
         self, function: Any, name: str, args: Any, kwargs: Any, tensors: list[torch.Tensor]
@@ -143,6 +146,15 @@ class Terms:
     def forget_from(self, first: int) -> None:
         del self.nodes[first:]
         self._followed = {key: one for key, one in self._followed.items() if one[0] < first}
+
+    def of_metric(self, name: str, value: Any) -> tuple[Formula, Formula]:
+        _, value = self._items.get(id(value), (None, value))
+        if isinstance(value, numbers.Real):
+            term = Term("number", float(value))
+            return (whole := Formula("", [term], {0: term})), whole
+        if not isinstance(value, torch.Tensor) or value.numel() != 1:
+            raise UsageError(f"the metric `{name}` must be one number, or a tensor with one")
+        return self.formulas(value)
 
     def formulas(self, loss: Any) -> tuple[Formula, Formula]:
         """The loss in its terms, and taken as one."""
@@ -216,6 +228,8 @@ class Terms:
                 # Working out the formula must not change a term in place.
                 step.function = lambda first, *rest, **more: function(first.clone(), *rest, **more)
             self._follow(step, result)
+        elif type(result) is float and name in ("item", "__float__"):
+            self._items[id(result)] = result, args[0]
         return result
 
     def _index(self, tensor: torch.Tensor) -> int:

@@ -25,19 +25,19 @@ def reconcile(weights: Weights, everyones: list[bytes]) -> None:
     group = weights.group
     columns = zip(*(memoryview(sums).cast("i") for sums in everyones), strict=True)
     for weight, sums in zip(_tied(weights), columns, strict=False):
-        if len({sums[rank] for rank in weight.ranks}) == 1:
+        ranks = group.everywhere(weight.ranks)
+        if len({sums[rank] for rank in ranks}) == 1:
             continue
         own = weight.tensor.detach()
         first, is_close = own.clone(), True
-        group.broadcast(first, weight.size, weight.ranks)
+        group.broadcast(first, weight.size, ranks)
         if weights.holds(weight):
             rounding = 4 * torch.finfo(own.dtype).eps
             typical = float(first.abs().nan_to_num().mean())
             is_close = torch.allclose(own, first, rounding, rounding * typical, equal_nan=True)
         if not all(group.gather(is_close)):
             raise UsageError(
-                f"the copies of `{weight.names[0]}` on ranks {list(weight.ranks)} "
-                "have drifted apart",
+                f"the copies of `{weight.names[0]}` on ranks {ranks} have drifted apart",
                 hint="update it alike on all ranks. Clip with `pipe.clip_grad_norm_`, "
                 "since torch's own function sees only one rank's gradients",
             )

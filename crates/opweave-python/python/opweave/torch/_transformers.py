@@ -51,7 +51,7 @@ class Caches:
 
 def renamed(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """A checkpoint's files may name and group weights otherwise than the model does."""
-    if not _is_pretrained(model):
+    if not is_pretrained(model):
         return state
     try:
         loaded, problems = type(model).from_pretrained(
@@ -70,7 +70,7 @@ def make_buffers(weights: Weights, missing: Collection[Weight]) -> None:
     for weight in missing:
         path = weight.names[0].split(".")[:-1]
         outer = [weights.model.get_submodule(".".join(path[:end])) for end in range(len(path) + 1)]
-        owner = next(filter(_is_pretrained, reversed(outer)), None)
+        owner = next(filter(is_pretrained, reversed(outer)), None)
         # The module's parameters are made anew too, which must not undo an earlier load.
         beside = (weights.all[weights.numbers[id(one)]] for one in outer[-1].parameters())
         if owner is None or not weights.unloaded.issuperset(beside):
@@ -86,7 +86,7 @@ def make_buffers(weights: Weights, missing: Collection[Weight]) -> None:
             weights.unloaded.discard(weight)
 
 
-def _is_pretrained(module: nn.Module) -> bool:
+def is_pretrained(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import json
 import math
+import operator
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ import torch
 
 from opweave._errors import TaskError, UsageError
 from opweave._runs import InStep
-from opweave.torch import _ties
+from opweave.torch import _copies, _stopping, _ties, _totals
 from opweave.torch._attempt import Attempt, Splitter
 from opweave.torch._backups import Backups
 from opweave.torch._batch import Cutter, mutable_in
@@ -26,16 +27,17 @@ from opweave.torch._journal import Journal, root_of, shown
 from opweave.torch._places import Change
 from opweave.torch._random import Randomness
 from opweave.torch._reach import Reach
+from opweave.torch._released import Absent
 from opweave.torch._schedule import Action
 from opweave.torch._stages import Stages
-from opweave.torch._weighing import Count, correction
+from opweave.torch._weighing import Count
 from opweave.torch._weights import Weights
 
 # A rank's loss, correction and findings. Its reports on the weights follow.
 _HEADER = struct.Struct("ddH")
 # Among so many of a router's choices, one may well be decided by rounding.
 _MANY = 10_000
-_REFUSALS = {kind.__name__: kind for kind in (CutError, SplitError, UsageError)}
+_REFUSALS = {kind.__name__: kind for kind in (Absent, CutError, SplitError, UsageError)}
 
 
 class Found(enum.IntFlag):
@@ -55,6 +57,10 @@ class Found(enum.IntFlag):
     CHANGED_INPUT = enum.auto()
     CHANGED_COPY = enum.auto()
     CHANGED_OBJECT = enum.auto()
+    # The buckets do not have the gradients that they should.
+    REGROUP = enum.auto()
+    # A rank has been asked to stop.
+    STOPPING = enum.auto()
     # There is more to tell than fits in the header.
     MORE = enum.auto()
 
@@ -68,14 +74,18 @@ _CHANGED_ROOTS = {
 
 @dataclass(slots=True)
 class Outcome:
-    """Of an attempt. All but `changes` and `changed` is the same on all ranks."""
+    """Of an attempt. All but the changes, outputs and correction is the same on all ranks."""
 
     loss: float = math.nan
+    metrics: dict[str, float] = field(default_factory=dict)
+    outputs: list[Any] | None = None
+    is_idle: bool = False
     # What the gradients are still to be multiplied by, if any number makes them right.
     correction: float | None = None
     found: Found = Found(0)
     changes: list[Change] = field(default_factory=list)
     changed: dict[str, torch.Tensor] = field(default_factory=dict)
+    # On the weights. Those of the first copy's ranks speak for all copies.
     reports: list[bytes] = field(default_factory=list)
     more: list[dict[str, Any]] = field(default_factory=list)
 
@@ -87,6 +97,7 @@ class Trials:
     def __init__(
         self,
         schedule: list[Action],
+        for_checks: list[Action],
         splitter: Splitter,
         weights: Weights,
         journal: Journal,
@@ -98,11 +109,14 @@ class Trials:
         self.weights, self.group, self.splitter = weights, weights.group, splitter
         self.journal, self.backups, self.randomness = journal, backups, randomness
         self.gradients = Gradients(weights, splitter.replays and not journal.per_microbatch)
+        # The rank of the last stage in the first copy, and in this one.
         self.last_rank = weights.rank_of[-1]
-        # The runs with and without backward passes.
-        self.runs: dict[bool, InStep] = {}
-        self._schedule, self._record, self.count = schedule, record, count
-        self._stages = Stages(splitter, journal, backups, randomness, count)
+        self.own_last = self.last_rank + self.group.copy
+        # By whether they have backward passes, and whether the copies share a batch.
+        self.runs: dict[tuple[bool, bool], InStep] = {}
+        self._schedules = {True: schedule, False: for_checks}
+        self._record, self.count = record, count
+        self._stages = Stages(splitter, weights, journal, backups, randomness, count)
         self._cutter: Any = None
         # The tensors that have changed in this step with no copy to set them back from.
         self._lost: set[str] = set()
@@ -127,12 +141,13 @@ class Trials:
                 self._cutter = None
 
     def make(self, attempt: Attempt, is_new: IsNew | None = None) -> Outcome | None:
-        """Returns `None`, having undone it, if units had to be opened for it. Raises a refusal."""
+        """Returns `None`, having undone it, if it must be made otherwise. Raises a refusal."""
+        run = self._run(attempt)
         self.begin(attempt)
-        outcome = Outcome()
+        outcome = Outcome(outputs=attempt.outputs, is_idle=attempt.is_idle)
         self._stages.begin(attempt, partial(self._report, attempt, outcome, is_new))
         try:
-            gathered = self._run(attempt.backward).step()
+            gathered = run.step()
         except BaseException as error:
             if not isinstance(error, TaskError):
                 # The step is half done, and other ranks must not wait for the rest.
@@ -148,7 +163,12 @@ class Trials:
         _ties.reconcile(self.weights, sums)
         if to_open := {unit for more in outcome.more for unit in more["to_open"]}:
             self.splitter.open(to_open)
+        is_misplaced = any(more["is_misplaced"] for more in outcome.more)
+        self._stages.buckets.is_stale |= Found.REGROUP in outcome.found
+        if to_open or is_misplaced or Found.REGROUP in outcome.found:
             self.undo()
+            if is_misplaced:
+                self.weights.stop_guessing()
             return None
         if Found.OVERRUN not in outcome.found:
             self.weights.learn(outcome.reports)
@@ -179,9 +199,12 @@ class Trials:
 
     def keep(self, outcome: Outcome, backward: bool) -> None:
         last = None
-        if self.splitter.replays and self.group.rank != self.last_rank:
-            last = outcome.more[self.last_rank]["state"] if outcome.more else []
+        if self.splitter.replays and self.group.rank != self.own_last:
+            last = outcome.more[self.own_last]["state"] if outcome.more else []
         self.journal.commit(last, self.weights.device)
+        if Found.CHANGES in outcome.found and self.group.copies > 1:
+            tensors = self.journal.reach.look().tensors
+            _copies.align(self.group, self.backups, tensors, outcome.changed, outcome.is_idle)
         self.backups.forget()
         if backward:
             self.complete_gradients(outcome)
@@ -196,12 +219,14 @@ class Trials:
             run.close()
         self.group.close()
 
-    def _run(self, backward: bool) -> InStep:
-        if backward not in self.runs:
-            plan = self._stages.plan(self._schedule, backward, self.weights.transport)
+    def _run(self, attempt: Attempt) -> InStep:
+        key, schedule = (attempt.backward, attempt.is_shared), self._schedules[attempt.is_shared]
+        if all(key) and self._stages.buckets.arrange(schedule) and key in self.runs:
+            self.runs.pop(key).close()
+        if key not in self.runs:
             options: Any = {"timeout": self.group.timeout, "record": self._record}
-            self.runs[backward] = self.group.job.in_step(plan, **options)
-        return self.runs[backward]
+            self.runs[key] = self.group.job.in_step(self._stages.plan(schedule, *key), **options)
+        return self.runs[key]
 
     def _report(self, attempt: Attempt, outcome: Outcome, is_new: IsNew | None) -> bytes:
         """This rank's last task in an attempt."""
@@ -210,26 +235,31 @@ class Trials:
         found |= Found.QUEUES * attempt.has_queues | Found.CLOSE_CHOICES * (attempt.choices > _MANY)
         found |= Found.HALF * (torch.float16 in attempt.types)
         found |= Found.BFLOAT * (torch.bfloat16 in attempt.types)
-        loss = factor = math.nan
+        found |= Found.STOPPING * _stopping.is_asked()
+        if attempt.backward and attempt.is_shared:
+            found |= Found.REGROUP * (not self._stages.buckets.finish())
         try:
             found |= Found.NEWS * self.journal.catch_up()
             found |= self._take_stock(attempt, outcome)
-            if attempt.records and not attempt.is_spoiled:
-                loss, factor = _weigh(attempt)
+            if attempt.records and not attempt.is_spoiled and not attempt.is_shared:
+                _totals.weigh(attempt)
             if is_new is not None and not attempt.is_spoiled and is_new(attempt, outcome):
                 found |= Found.NEWS
         except (SplitError, UsageError) as refusal:
             attempt.refusal = attempt.refusal or refusal
-        has_state = outcome.changes and self.group.rank == self.last_rank and self.splitter.replays
+        has_state = outcome.changes and self.group.rank == self.own_last and self.splitter.replays
         error = attempt.refusal
         own = {
             "refusal": error and (type(error).__name__, str(error), error.hint),
             "to_open": sorted(attempt.to_open),
+            "is_misplaced": attempt.is_misplaced,
+            "metrics": attempt.metrics,
             "guests": self.gradients.guests(),
             "state": self.journal.outcome() if has_state else [],
         }
         outcome.more = [own]
-        header = _HEADER.pack(loss, factor, found | Found.MORE * any(own.values()))
+        factor = attempt.corrections[0] if attempt.corrections else math.nan
+        header = _HEADER.pack(attempt.loss, factor, found | Found.MORE * any(own.values()))
         changed = {id(tensor) for tensor in outcome.changed.values()}
         return header + self.weights.report(changed) + _ties.checksums(self.weights)
 
@@ -261,25 +291,16 @@ class Trials:
             if rank == self.last_rank:
                 outcome.loss, outcome.correction = loss, None if math.isnan(factor) else factor
             outcome.reports.append(report[_HEADER.size : flags])
+            if copy := rank % self.group.copies:
+                merged = map(operator.or_, outcome.reports[rank - copy], outcome.reports[rank])
+                outcome.reports[rank - copy] = bytes(merged)
+                outcome.reports[rank] = bytes(flags - _HEADER.size)
             sums.append(report[flags:])
+        if attempt.is_shared and attempt.corrections:
+            outcome.correction = attempt.corrections[self.group.copy]
         outcome.found = Found(found)
         own, outcome.more = outcome.more[0], []
         if Found.MORE in outcome.found:
             outcome.more = [json.loads(one) for one in self.group.gather(json.dumps(own))]
+            outcome.metrics = outcome.more[self.last_rank]["metrics"]
         return sums
-
-
-def _weigh(attempt: Attempt) -> tuple[float, float]:
-    """The batch's loss, and the correction for its gradients or else NaN."""
-    records = list(attempt.records.values())
-    if torch.is_grad_enabled() and not any(one.whole.terms[0].has_gradient for one in records):
-        raise UsageError("the loss does not depend on any weight that requires a gradient")
-    exact = attempt.exact = attempt.weigher.weigh(records)
-    if exact is None:
-        return math.nan, math.nan
-    if not torch.is_grad_enabled():
-        return exact.loss, 1.0
-    used = attempt.weighting
-    is_whole = used is not None and all(map(exact.leaves_out, attempt.missed))
-    factor = correction(used, exact, records) if used is not None and is_whole else None
-    return exact.loss, math.nan if factor is None else factor

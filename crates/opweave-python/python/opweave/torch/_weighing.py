@@ -8,9 +8,10 @@ the gradients are corrected at the end. Otherwise the step is run again with the
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -45,8 +46,12 @@ class Record:
     labels: float | None
     tallies: list[float]
     count: Count | None
+    # The same of each number that the loss function has returned beside it.
+    metrics: dict[str, Record] = field(default_factory=dict)
 
     def forget_graph(self) -> None:
+        for metric in self.metrics.values():
+            metric.forget_graph()
         for term in (*self.formula.terms, *self.whole.terms):
             term.root = None
 
@@ -109,6 +114,29 @@ class Weigher:
 
     def __init__(self, fixed: str | None) -> None:
         self.rules: dict[str, list[list[str]]] = {"": [[fixed]]} if fixed else {}
+        self._fixed = fixed
+        self._metrics: dict[str, Weigher] = {}
+
+    def of_metric(self, name: str) -> Weigher:
+        return self._metrics.setdefault(name, Weigher(self._fixed))
+
+    def known(self) -> str:
+        """For `adopt`, on another rank."""
+        return json.dumps((self.rules, {name: one.rules for name, one in self._metrics.items()}))
+
+    def adopt(self, known: str) -> None:
+        self.rules, metrics = json.loads(known)
+        for name, rules in metrics.items():
+            self.of_metric(name).rules = rules
+
+    def is_guess(self, weighting: Weighting, records: Sequence[Record]) -> bool:
+        """Whether it rests on nothing but the values that checks happen to have seen."""
+        columns = zip(*(record.in_shape(weighting.shape).terms for record in records), strict=True)
+        return not self._fixed and any(
+            rule in _GUESSES and terms[0].kind in ("other", "number") and not terms[0].routed
+            for rule, terms in zip(weighting.rules, columns, strict=True)
+            if len({repr(term.value) for term in terms}) > 1
+        )
 
     def weigh(self, records: Sequence[Record], times: float = 1.0) -> Weighting | None:
         """For a batch of these microbatches, each `times` over. `None` if no rules are known."""
@@ -203,8 +231,17 @@ class Weigher:
         return rules if _holds(formula, joined, tolerance) else None
 
 
-def record_of(part: Part, terms: Terms, loss: Any, count: Count | None) -> Record:
+def record_of(part: Part, terms: Terms, result: Any, count: Count | None) -> Record:
+    """`result` is the loss, a pair of it and a dict of metrics, or a dict with it as `loss`."""
+    loss, named = result, {}
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
+        loss, named = result[0], dict(result[1])
+    elif isinstance(result, Mapping) and "loss" in result:
+        loss, named = result["loss"], {key: result[key] for key in result if key != "loss"}
     formula, whole = terms.formulas(loss)
+    metrics = {str(name): terms.of_metric(name, value) for name, value in named.items()}
+    aside = {at for one, _ in metrics.values() if one.shape for at in one.nodes}
+    aside -= formula.nodes.keys() if formula.shape else set()
     # A balance loss is only ever an addition to the loss that the model learns from.
     learns = whole.terms[0].has_gradient
     main = (term for term in formula.terms if term.is_loss or not term.routed)
@@ -213,14 +250,15 @@ def record_of(part: Part, terms: Terms, loss: Any, count: Count | None) -> Recor
         term.routed &= has_main and not term.is_loss
     tallies = [
         node.value
-        for node in terms.nodes
+        for at, node in enumerate(terms.nodes)
         if isinstance(node, Term) and node.kind == "sum" and not node.has_gradient
-        if node.value.is_integer()
+        if node.value.is_integer() and at not in aside
     ]
     # A count that Python has made is most likely the loss's last number, its divisor.
     tallies = tallies or [term.value for term in formula.terms if term.kind == "number"][-1:]
     labels = sum(terms.labels) if terms.labels else None
-    return Record(part, formula, whole, labels, tallies, count)
+    beside = {name: Record(part, *both, labels, tallies, count) for name, both in metrics.items()}
+    return Record(part, formula, whole, labels, tallies, count, beside)
 
 
 def correction(used: Weighting, true: Weighting, records: Sequence[Record]) -> float | None:
@@ -235,7 +273,9 @@ def correction(used: Weighting, true: Weighting, records: Sequence[Record]) -> f
             ratios.append(1.0 if is_same else right / ours if ours else math.inf)
     ratio = ratios[0] if ratios else 1.0
     is_one = all(math.isclose(one, ratio, rel_tol=1e-6) for one in ratios)
-    return ratio if is_one and 1 / _FURTHEST <= ratio <= _FURTHEST else None
+    if not is_one or not 1 / _FURTHEST <= ratio <= _FURTHEST:
+        return None
+    return ratio if abs(ratio - 1) > 1e-9 else 1.0
 
 
 def _fitting(

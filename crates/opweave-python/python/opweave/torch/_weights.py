@@ -1,7 +1,10 @@
 """Which rank holds which weight.
 
 The names in `split` place most weights. The others, such as embeddings and heads, stay on every
-rank that might need them until a step has shown who does.
+rank that might need them until a step has shown who does. A large one that has no values yet goes
+only where its place in the model suggests, and to the others if that turns out wrong.
+
+Ranks here are those of the first copy. The other copies hold the same.
 """
 
 from __future__ import annotations
@@ -22,6 +25,7 @@ from opweave.torch._reach import Look
 
 # What a rank reports of a weight after each attempt.
 USED, HAS_GRADIENT, CHANGED = 1, 2, 4
+_LARGE_BYTES = 1 << 20
 
 
 @dataclass(eq=False)
@@ -58,7 +62,7 @@ class Weights:
     ) -> None:
         self.model, self.rank_of, self.group, self.device = model, rank_of, group, device
         self.stages_of = stages_of
-        self.transport = "nccl" if device.type == "cuda" else "host"
+        self.transport = group.transport
         self.all = _find(model, stages_of, rank_of)
         self.numbers = {id(weight.tensor): number for number, weight in enumerate(self.all)}
         self._by_memory: dict[int, int] = {}
@@ -67,10 +71,30 @@ class Weights:
         self.unloaded: set[Weight] = set()
         # Those that more than one rank holds.
         self.common = [weight for weight in self.all if len(weight.ranks) > 1]
+        # Those that were placed by a guess, with all the ranks that might need them.
+        self.guessed: dict[Weight, tuple[int, ...]] = {}
         self._used: set[int] = set()
         self._guarded: set[nn.Module] = set()
 
-    def distribute(self, have_values: bool) -> None:
+    def guess(self, on_meta: Collection[int], likely_stage: Callable[[str], int]) -> None:
+        """Before `distribute`. `on_meta` numbers the weights that some rank has no values for."""
+        for weight in (self.all[number] for number in sorted(on_meta)):
+            if weight.is_parameter and weight.size >= _LARGE_BYTES and len(weight.ranks) > 1:
+                self.guessed[weight] = weight.ranks
+                stages = map(likely_stage, weight.names)
+                weight.ranks = tuple(sorted({self.rank_of[stage] for stage in stages}))
+        self.common = [weight for weight in self.common if len(weight.ranks) > 1]
+
+    def stop_guessing(self) -> None:
+        for weight, ranks in self.guessed.items():
+            if self.group.first in ranks and not self.holds(weight):
+                _released.take_back(weight.tensor)
+            everywhere = dict.fromkeys((weight.owner, *self.group.everywhere(ranks)))
+            self.group.broadcast(weight.tensor, weight.size, list(everywhere))
+            weight.ranks = ranks
+        self.guessed, self.common = {}, [weight for weight in self.all if len(weight.ranks) > 1]
+
+    def distribute(self, on_meta: Collection[int]) -> None:
         """Gives up other ranks' weights, moves the rest to the device, and makes copies equal."""
         for weight in self.all:
             tensor = weight.tensor
@@ -81,11 +105,24 @@ class Weights:
                 _released.replace_data(tensor, torch.empty_like(tensor, device=self.device))
             elif tensor.device != self.device:
                 _released.replace_data(tensor, tensor.detach().to(self.device))
-        for weight in self.common if have_values else ():
-            self.group.broadcast(weight.tensor, weight.size, weight.ranks)
+        for weight in (one for number, one in enumerate(self.all) if number not in on_meta):
+            self.group.broadcast(weight.tensor, weight.size, self.group.everywhere(weight.ranks))
 
     def holds(self, weight: Weight) -> bool:
-        return self.group.rank in weight.ranks
+        return self.group.first in weight.ranks
+
+    def may_hold(self, weight: Weight) -> bool:
+        return self.group.first in self.guessed.get(weight, weight.ranks)
+
+    def is_settled(self, weight: Weight) -> bool:
+        """Whether it is known which ranks need it."""
+        return weight not in self.guessed and (
+            len(weight.ranks) == 1 or weight.ranks == weight.users
+        )
+
+    def of(self, tensor: torch.Tensor | None) -> Weight | None:
+        number = self.numbers.get(id(tensor))
+        return None if number is None else self.all[number]
 
     def module_of(self, name: str) -> tuple[nn.Module, str]:
         path, _, attribute = name.rpartition(".")
@@ -117,8 +154,8 @@ class Weights:
             name = min(weight.names[0] for weight in self.unloaded)
             raise UsageError(
                 f"`{name}` has no values, since it was made on the meta device",
-                hint="call `load_state_dict` first; buffers that are not in a state dict "
-                "must be made on a real device",
+                hint="call `load`, `load_state_dict` or `initialize` first; buffers that are not "
+                "in a state dict must be made on a real device",
             )
 
     def begin_attempt(self, watched: bool) -> None:
@@ -138,10 +175,10 @@ class Weights:
 
     def lie_later(self, tensors: Iterable[torch.Tensor], stage: int) -> bool:
         """Whether one of these is a weight that is only used after `stage`, and none only here."""
-        rank, found = self.group.rank, False
+        rank, found = self.group.first, False
         for tensor in tensors:
-            if (number := self.numbers.get(id(tensor))) is not None:
-                ranks = self.all[number].users or self.all[number].ranks
+            if (weight := self.of(tensor)) is not None:
+                ranks = weight.users or self.guessed.get(weight, weight.ranks)
                 if ranks == (rank,):
                     return False
                 found |= rank not in ranks and not set(ranks).isdisjoint(self.rank_of[stage + 1 :])
@@ -180,9 +217,10 @@ class Weights:
         """Ranks give up the parameters that only others use."""
         for weight in self.common:
             if weight.is_parameter and weight.users and weight.users != weight.ranks:
-                if self.holds(weight) and self.group.rank not in weight.users:
+                if self.holds(weight) and self.group.first not in weight.users:
                     self._release(weight)
                 weight.ranks = weight.users
+        self.guessed = {}
         self.common = [weight for weight in self.common if len(weight.ranks) > 1]
 
     def _release(self, weight: Weight) -> None:

@@ -1,0 +1,154 @@
+"""Shares an optimizer's work and state among the copies.
+
+The optimizer is the user's own class, over the model's own parameters. For the time of its `step`,
+each parameter and its gradient are narrowed to this copy's rows. Then the copies exchange them.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import optim
+
+from opweave._errors import UsageError
+from opweave.torch._group import PIECE_BYTES
+from opweave.torch._weights import Weight, Weights
+
+# These treat each element by itself. Any other gets whole weights, as Muon and Adafactor need.
+_BY_ELEMENT = (
+    *(optim.SGD, optim.ASGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
+)
+# In each of the optimizer's groups: whose share its state is.
+KEY = "opweave_share"
+
+
+class Shards:
+    def __init__(self, weights: Weights, optimizer: optim.Optimizer, shape: str) -> None:
+        self._weights, self._group = weights, weights.group
+        self._by_rows = type(optimizer) in _BY_ELEMENT
+        self._turns: dict[Weight, int] = {}
+        loads: dict[int, Counter[int]] = defaultdict(Counter)
+        for weight in sorted(weights.all, key=lambda weight: -weight.size):
+            if weight.is_parameter and not self._is_cut(weight):
+                load = loads[weights.stages_of(weight.names[0])[0]]
+                turn = self._turns[weight] = min(range(self._group.copies), key=load.__getitem__)
+                load[turn] += weight.size
+        self.stamp = f"rank {self._group.rank} of {shape}"
+        self._take_over(optimizer)
+
+    def rows(self, weight: Weight, copy: int) -> range | None:
+        """Those that `copy` updates. `None` stands for the whole weight."""
+        if not self._is_cut(weight):
+            return None if self._turns[weight] == copy else range(0)
+        count, copies = weight.shape[0], self._group.copies
+        return range(count * copy // copies, count * (copy + 1) // copies)
+
+    def _is_cut(self, weight: Weight) -> bool:
+        return self._by_rows and weight.shape[:1] >= (self._group.copies,)
+
+    def _take_over(self, optimizer: optim.Optimizer) -> None:
+        for tensor, state in list(optimizer.state.items()):
+            # Adagrad makes its state at once.
+            if (weight := self._weights.of(tensor)) and self._weights.holds(weight):
+                rows = self.rows(weight, self._group.copy)
+                optimizer.state[tensor] = {
+                    key: narrowed(one, rows).clone() if is_like(one, weight.shape) else one
+                    for key, one in state.items()
+                    if rows != range(0)
+                }
+        # Below the class's wrapper that runs the hooks, so that those see whole weights.
+        update = type(optimizer).step.__wrapped__
+
+        def step(optimizer: optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+            with torch.enable_grad():
+                loss = closure and closure()
+            self._step(optimizer, update)
+            return loss
+
+        optimizer.step = types.MethodType(optim.Optimizer.profile_hook_step(step), optimizer)
+        optimizer.register_state_dict_post_hook(self._stamp)
+        optimizer.register_load_state_dict_pre_hook(self._check_stamp)
+        optimizer.opweave_shards = self
+
+    def _step(self, optimizer: optim.Optimizer, update: Callable[..., Any]) -> None:
+        tensors = (one for group in optimizer.param_groups for one in group["params"])
+        weights = [self._weights.of(tensor) for tensor in tensors if tensor.grad is not None]
+        whole = {one: (one.tensor.data, one.tensor.grad) for one in weights if one is not None}
+        try:
+            for weight, (data, gradient) in whole.items():
+                if (rows := self.rows(weight, self._group.copy)) is not None:
+                    weight.tensor.grad = None
+                    if rows:
+                        weight.tensor.data = narrowed(data, rows)
+                        weight.tensor.grad = narrowed(gradient, rows)
+            update(optimizer)
+        finally:
+            for weight, (data, gradient) in whole.items():
+                weight.tensor.data = data
+                weight.tensor.grad = gradient
+        for dtype in dict.fromkeys(weight.tensor.dtype for weight in whole):
+            self._exchange([weight for weight in whole if weight.tensor.dtype == dtype])
+
+    def _exchange(self, weights: list[Weight]) -> None:
+        rounds = [self._rounds(weights, copy) for copy in range(self._group.copies)]
+        for number in range(max(map(len, rounds))):
+            each = [own[number] if number < len(own) else [] for own in rounds]
+            sizes = [[piece.numel() for piece in pieces] for pieces in each]
+            own = [piece.reshape(-1) for piece in each[self._group.copy]]
+            # NCCL wants as much from each.
+            padding = max(map(sum, sizes)) - sum(sizes[self._group.copy])
+            stacked = self._group.stack_copies(
+                torch.cat([*own, weights[0].tensor.new_zeros(padding)])
+            )
+            for copy, pieces in enumerate(each):
+                if copy != self._group.copy and pieces:
+                    theirs = stacked[copy, : sum(sizes[copy])].split(sizes[copy])
+                    for piece, flat in zip(pieces, theirs, strict=True):
+                        piece.copy_(flat.view(piece.shape))
+
+    def _rounds(self, weights: list[Weight], copy: int) -> list[list[torch.Tensor]]:
+        rounds: list[list[torch.Tensor]] = []
+        free = 0
+        for weight in weights:
+            share = narrowed(weight.tensor.data, self.rows(weight, copy))
+            pieces = [share] if share.numel() else []
+            if share.nbytes > PIECE_BYTES:
+                pieces = share.split(max(1, PIECE_BYTES * len(share) // share.nbytes))
+            for piece in pieces:
+                if piece.nbytes > free:
+                    rounds.append([])
+                    free = PIECE_BYTES
+                rounds[-1].append(piece)
+                free -= piece.nbytes
+        return rounds
+
+    def _stamp(self, _: optim.Optimizer, state: dict[str, Any]) -> None:
+        for group in state["param_groups"]:
+            group[KEY] = self.stamp
+
+    def _check_stamp(self, _: optim.Optimizer, state: dict[str, Any]) -> None:
+        if state["state"] and any(group.get(KEY) != self.stamp for group in state["param_groups"]):
+            raise UsageError(
+                f"the optimizer's state is not the share of {self.stamp}",
+                hint="`pipe.save` and `pipe.load` take it to any other shape",
+            )
+
+
+def shards_of(optimizer: optim.Optimizer) -> Shards | None:
+    return getattr(optimizer, "opweave_shards", None)
+
+
+def narrowed(tensor: torch.Tensor, rows: range | None) -> torch.Tensor:
+    if rows is None:
+        return tensor
+    return tensor[rows.start : rows.stop] if rows else tensor.new_empty(0)
+
+
+def is_like(value: Any, shape: tuple[int, ...]) -> bool:
+    """Whether `value` has something for each element of a weight."""
+    return isinstance(value, torch.Tensor) and value.dim() > 0 and value.shape == shape
