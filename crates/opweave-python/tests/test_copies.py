@@ -339,5 +339,7 @@ def test_the_split_goes_by_sizes():
     assert on_ranks(model, 2, lambda pipe: pipe.split) == [["5"]] * 2
     assert on_ranks(model, 3, lambda pipe: pipe.split)[0] == ["4", "5"]
     assert on_ranks(model, 1, lambda pipe: pipe.split, schedule="zero-bubble-v") == [["5"]]
+    parts = nn.ModuleDict({"vision_tower": model, "language_model": copy.deepcopy(model[:2])})
+    assert on_ranks(parts, 2, lambda pipe: pipe.split)[0] == ["language_model.1"]
     with pytest.raises(opweave.torch.SplitError, match="too few for 3 stages"):
         on_ranks(model[:2], 3, print)

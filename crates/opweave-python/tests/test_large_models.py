@@ -106,6 +106,13 @@ def test_weights_that_the_files_have_apart_are_not_tied():
     train(Pipeline.from_pretrained("apart"), hf.LlamaForCausalLM.from_pretrained("apart"))
 
 
+def test_a_weight_that_ignores_the_meta_device_is_read_too():
+    config = hf.ImageGPTConfig(vocab_size=9, n_positions=4, n_embd=4, n_layer=1, n_head=1)
+    nn.init.uniform_((model := hf.ImageGPTModel(config)).ln_f.weight)
+    model.save_pretrained("old")
+    close(Pipeline.from_pretrained("old").state_dict(), dict(model.state_dict()), "the weights")
+
+
 @on_processes(2)
 def test_lora_adapters_save_and_load():
     on_rank_0(lambda: MODELS["llama"]().save_pretrained("plain"))
@@ -173,6 +180,7 @@ def test_a_weight_that_was_placed_wrongly_moves_with_its_optimizers_state(copies
     def run(pipe, folder):
         pipe.load(folder, optimizer := pipe.optimizer(torch.optim.Adam, lr=0.1))
         held = [name for name, one in pipe.named_parameters() if one.numel()]
+        pipe.save("at once", optimizer)
         for _ in range(2):
             optimizer.zero_grad()
             loss = pipe.step(x, y)

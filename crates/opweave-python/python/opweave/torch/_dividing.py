@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
@@ -13,6 +14,8 @@ from opweave.torch._layout import has_no_forward
 
 # A list that is this much smaller than the largest is more likely one of heads than of layers.
 _MINOR = 0.02
+# Beside a language model, such a part runs only for some batches.
+_TOWER = re.compile(r"vision|visual|image|audio|speech|video|tower", re.IGNORECASE)
 
 
 def divide(model: nn.Module, stages: int) -> list[str]:
@@ -51,6 +54,8 @@ def divide(model: nn.Module, stages: int) -> list[str]:
 def _blocks(model: nn.Module) -> dict[str, list[str]]:
     """Each block that can begin a stage, with the names of all that runs in its turn."""
     lists = dict(_lists(model, ""))
+    if any("language" in name or "text" in name for name in lists):
+        lists = {name: one for name, one in lists.items() if not _TOWER.search(name)} or lists
     if not lists:
         return {
             name: [name]

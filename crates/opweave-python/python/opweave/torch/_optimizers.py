@@ -60,8 +60,11 @@ class Optimizers:
         return any(self._weights.group.gather(here)) if self._is_ours(optimizer) else here
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if finish_loading := self.pending.pop(optimizer, None):
+        if finish_loading := self.pending.get(optimizer):
             finish_loading(optimizer)
+            # Before a save, a weight may have yet to move.
+            if not self._weights.guessed:
+                del self.pending[optimizer]
         groups = optimizer.param_groups
         saved = [group.get(_KEY) for group in groups]
         if self._stamps.get(optimizer) == saved or not self._is_ours(optimizer):

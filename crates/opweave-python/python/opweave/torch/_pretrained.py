@@ -73,10 +73,13 @@ class Source:
 
     def fill(self, weights: Weights) -> None:
         """Leaves as unloaded what the files do not have, such as a new head."""
+        keys = self._keys_of(weights)
+        # `torch.Tensor(size)` is on the CPU even in a model that is made on the meta device.
+        weights.unloaded.update(filter(weights.holds, keys))
         own = [weight for weight in weights.all if weight in weights.unloaded]
         with weights.group.together(CheckpointError, f"cannot read {self._name}"):
             room = max(sum(weight.size for weight in own) // _PARTS, _LEAST_BYTES)
-            for part in _in_parts(own, self._keys_of(weights), room):
+            for part in _in_parts(own, keys, room):
                 # An embedding can be most of a rank's share.
                 turns = min(-(-max(weight.size for weight in part) // room), _PARTS)
                 for turn in range(turns):
