@@ -1,5 +1,6 @@
 //! What each local worker is told, on top of the environment that it inherits.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::env;
 use std::path::PathBuf;
@@ -19,7 +20,7 @@ pub(crate) fn result_file(attempt: &Attempt, index: u32) -> PathBuf {
 /// What an attempt has been given.
 pub(crate) struct Layout<'a> {
     pub(crate) gpus: &'a [String],
-    pub(crate) cpus: usize,
+    pub(crate) cpus: LazyCell<usize>,
     /// `MASTER_PORT` and `OPWEAVE_PORT`.
     pub(crate) ports: [u16; 2],
     pub(crate) outer: Option<&'a Outer>,
@@ -135,7 +136,7 @@ impl Layout<'_> {
         if job.world_size() > 1 && env::var_os("OMP_NUM_THREADS").is_none() {
             let threads = match role.resources.cpus {
                 Some(cpus) => cpus.ceil() as usize / role.worker_count().max(1) as usize,
-                None => self.cpus / job.world_size() as usize,
+                None => *self.cpus / job.world_size() as usize,
             };
             default("OMP_NUM_THREADS", threads.max(1).to_string());
         }

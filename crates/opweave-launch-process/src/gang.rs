@@ -1,5 +1,6 @@
 //! One attempt's processes: getting their GPUs and ports, starting them, and telling how they did.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{CString, OsStr};
@@ -162,7 +163,7 @@ impl Gang {
         };
         let layout = Layout {
             gpus: gpus.as_ref().map_or(&[], Allocation::gpus),
-            cpus: host::cpus(),
+            cpus: LazyCell::new(host::cpus),
             ports: claims.as_ref().map_or(ports::USUAL, |claims| {
                 claims.each_ref().map(|claim| claim.port)
             }),

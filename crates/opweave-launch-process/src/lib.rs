@@ -34,6 +34,7 @@ mod ports;
 mod program;
 mod run;
 
+use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -219,7 +220,7 @@ impl Launcher for LocalLauncher {
     fn render(&self, attempt: &Attempt) -> Result<String> {
         let layout = Layout {
             gpus: self.gpus_for(attempt.job()),
-            cpus: host::cpus(),
+            cpus: LazyCell::new(host::cpus),
             ports: ports::USUAL,
             outer: self.outer.as_deref(),
         };

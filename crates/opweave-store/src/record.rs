@@ -13,7 +13,7 @@ pub(crate) const VERSION: u64 = 1;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Record {
-    version: u64,
+    pub(crate) version: u64,
     /// The last status that was seen.
     pub status: Status,
     /// When the record was made.

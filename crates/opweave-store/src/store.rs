@@ -245,11 +245,15 @@ fn read_record(folder: &Path) -> Result<Option<Record>, Error> {
         path: path.clone(),
         cause,
     };
-    let Versioned { version } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    let record = serde_json::from_slice::<Record>(&bytes);
+    let version = match &record {
+        Ok(record) => record.version,
+        Err(_) => (serde_json::from_slice::<Versioned>(&bytes).map_err(damaged)?).version,
+    };
     if version > VERSION {
         return Err(Error::Newer { path, version });
     }
-    serde_json::from_slice(&bytes).map_err(damaged)
+    record.map(Some).map_err(damaged)
 }
 
 pub(crate) fn private_folder() -> DirBuilder {

@@ -216,8 +216,12 @@ impl Guard {
         })
     }
 
-    /// Lets any process [`signal`] the workers.
+    /// Lets any process [`signal`] the workers, unless they have gone already.
     pub(crate) fn note_in(&self, dir: &Path) -> io::Result<()> {
+        let mut unread = self.partial.as_chunks().0.iter();
+        if unread.any(|&bytes| matches!(Event::decode(bytes), Event::Done)) {
+            return Ok(());
+        }
         fs::write(dir.join(PID_FILE), Pid::as_raw(self.pid).to_string())
     }
 

@@ -147,11 +147,11 @@ pub(super) struct Exec<'a> {
 }
 
 /// Room for the few calls between `clone` and `execve`.
-pub(super) struct Stack(Vec<u128>);
+pub(super) struct Stack(Box<[MaybeUninit<u128>]>);
 
 impl Stack {
     pub(super) fn new() -> Self {
-        Self(vec![0; (128 << 10) / mem::size_of::<u128>()])
+        Self(Box::new_uninit_slice((128 << 10) / mem::size_of::<u128>()))
     }
 }
 

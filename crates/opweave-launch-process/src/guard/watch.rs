@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
 use rustix::fs::{OFlags, fcntl_setfl, ftruncate};
 use rustix::io::{Errno, Result, pwrite, read};
@@ -31,7 +32,8 @@ const DEADLINE_INTERVAL: Duration = Duration::from_secs(1);
 /// A pipe holds at most 1 MiB, unless root has raised the limit.
 const MAX_READS_AT_END: usize = 1_024;
 
-/// All that the guard needs, made before the fork.
+/// All that the guard needs, made before the fork. Its buffers are left untouched: after each fork,
+/// every page that the supervisor writes costs it a fault.
 pub(super) struct Watch<'a> {
     slots: Vec<Slot<'a>>,
     control: OwnedFd,
@@ -96,7 +98,7 @@ impl<'a> Watch<'a> {
             log: LogWriter {
                 file: log,
                 length: 0,
-                frame: vec![0; HEADER + MAX_PAYLOAD],
+                frame: Vec::with_capacity(HEADER + MAX_PAYLOAD),
                 has_failed: false,
             },
             endings: None,
@@ -336,12 +338,12 @@ impl<'a> Watch<'a> {
         let Some(slot) = self.slots.get_mut(pipe / 2) else {
             return false;
         };
-        let (Some(source), Some(payload)) =
-            (&slot.pipes[pipe % 2], self.log.frame.get_mut(HEADER..))
-        else {
+        let Some(source) = &slot.pipes[pipe % 2] else {
             return false;
         };
-        let length = match read(source, payload) {
+        // This is within its capacity, so nothing is allocated.
+        self.log.frame.resize(HEADER, 0);
+        let length = match read(source, spare_capacity(&mut self.log.frame)) {
             Ok(length @ 1..) => length,
             Err(Errno::AGAIN) => return false,
             _ => {

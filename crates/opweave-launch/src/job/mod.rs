@@ -1,6 +1,7 @@
 //! One job as this process knows it: what its handles and its supervisor share.
 
 mod open;
+mod recorder;
 mod stopped;
 mod supervisor;
 
@@ -149,12 +150,15 @@ impl Job {
             .min()
     }
 
-    /// Returns once there is a request to cancel that is more urgent than `known`.
+    /// Returns once there is a request to cancel that is more urgent than `known`. The folder
+    /// is first read after a pause, since supervision reads it at each step.
     pub(crate) async fn stop_requested(&self, known: Option<Duration>) {
         let mut here = self.stop.subscribe();
         let is_old = |asked| known.is_some_and(|known| asked >= known);
-        while self.stop_request().is_none_or(is_old) {
+        let mut asked = *here.borrow_and_update();
+        while asked.is_none_or(is_old) {
             let _ = timeout(FOLDER_INTERVAL, here.changed()).await;
+            asked = self.stop_request();
         }
     }
 
@@ -251,9 +255,10 @@ impl Job {
 
     /// Returns once a job that is held is no longer to be launched.
     pub(crate) async fn given_up(&self) {
-        let is_wanted = || self.store.read(&self.id).is_ok_and(|it| it.is_held());
-        while is_wanted() && self.stop_request().is_none() {
+        let mut is_wanted = true;
+        while is_wanted && self.stop_request().is_none() {
             sleep(QUIET_INTERVAL).await;
+            is_wanted = self.store.read(&self.id).is_ok_and(|it| it.is_held());
         }
     }
 

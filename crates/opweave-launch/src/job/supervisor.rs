@@ -10,10 +10,11 @@ use opweave_backend::calls::retry;
 use opweave_backend::{Attempt, Client, Detached, Launch, Outcome, Progress, Run, Secrets};
 use opweave_job::{JobSpec, Reason, State};
 use opweave_store::{Lease, Record};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Job;
+use super::recorder::Recorder;
 use crate::choice::{Chooser, Placed};
 use crate::code::{self, Source};
 use crate::supervision::{Action, Event, Now, Prepared, Seen, Supervision, Wait};
@@ -26,29 +27,30 @@ const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Supervisor {
     job: Arc<Job>,
-    lease: Lease,
+    recorder: Recorder,
     state: Supervision,
-    saved: Record,
-    /// Whether the last write of the record failed.
-    is_unsaved: bool,
     /// Whether it goes once the first launch is made, or is a keeper, whose machine may sleep.
     is_detached: bool,
 }
 
 impl Supervisor {
     pub(crate) fn new(job: Arc<Job>, lease: Lease, record: Record) -> Self {
-        let mut state = Supervision::new(record.clone(), job.context.native(&record), now(&job));
+        let mut state = Supervision::new(record.clone(), job.context.native(&record), now(None));
         // Only a keeper is at home before it has launched anything.
         let is_kept = job.is_at_home.load(Ordering::Acquire);
         state.attended = is_kept;
         Self {
-            saved: record,
-            is_unsaved: false,
+            recorder: Recorder::new(lease, record),
             is_detached: is_kept,
             job,
-            lease,
             state,
         }
+    }
+
+    /// For one of many on a thread, which leaves its waits for the disk to one of these `writers`.
+    pub(crate) fn among_many(mut self, writers: Arc<Semaphore>) -> Self {
+        self.recorder.writers = Some(writers);
+        self
     }
 
     /// Packs the job's code for its first launch.
@@ -84,9 +86,7 @@ impl Supervisor {
 
     /// Writes the record of a job that is to be launched later, and gives up the lease.
     pub(crate) fn put_off(self) -> Result<Record> {
-        if self.state.record != self.saved {
-            self.lease.write_unsynced(&self.state.record)?;
-        }
+        self.recorder.put_off(&self.state.record)?;
         Ok(self.state.record)
     }
 
@@ -100,9 +100,9 @@ impl Supervisor {
             *lost = lost.take().or_else(|| run.lost_output());
         }
         // With the lease free and no outcome on the disk, the next process would call the job lost.
-        while self.is_unsaved && self.job.wants_record() {
+        while self.recorder.is_behind && self.job.wants_record() {
             sleep(SAVE_INTERVAL).await;
-            self.save(true);
+            self.save(true).await;
         }
         Ok(())
     }
@@ -123,20 +123,28 @@ impl Supervisor {
         if let Some(copy) = self.state.record.status.folder.clone() {
             code::remove_copy(&self.job.id, copy).await?;
         }
-        self.job.remove(self.lease, &self.state.record).await
+        (self
+            .job
+            .remove(self.recorder.into_lease()?, &self.state.record))
+        .await
     }
 
     /// Does all that follows from `event`, up to the next poll. There is none if the job is over.
     async fn until_poll(&mut self, event: Event) -> Result<Option<Wait>> {
         let mut next = Some(event);
         while let Some(event) = next.take() {
-            for action in self.state.step(event, now(&self.job)) {
+            // A poll follows these at once, and then the job's folder is read for requests.
+            let cancel = match event {
+                Event::Attached(Some(_)) | Event::Launched(Ok(_)) => None,
+                _ => self.job.stop_request(),
+            };
+            for action in self.state.step(event, now(cancel)) {
                 match action {
                     Action::Warn(message) => self.job.context.warn(message),
                     Action::Refuse(error) => {
                         self.job.view.send_modify(|view| view.refusal = Some(error));
                     }
-                    Action::Save { sync } => self.save(sync),
+                    Action::Save { sync } => self.save(sync).await,
                     Action::Poll(wait) => return Ok(Some(wait)),
                     Action::Signal(grace) => next = Some(self.signal(grace).await?),
                     Action::Clear { remove } => {
@@ -312,6 +320,10 @@ impl Supervisor {
                 run = launching => job.keep_run(launch.attempt().name(), run?),
                 never = relay => never,
             };
+            // While its siblings have their turn a short job may end, which saves writing that it runs.
+            if self.recorder.writers.is_some() {
+                tokio::task::yield_now().await;
+            }
             // Asking this machine costs little, and then `status` is right from the first.
             let seen = match self.native().keeper {
                 true => self.poll(run.as_ref()).await.ok(),
@@ -331,38 +343,16 @@ impl Supervisor {
         spec.ok_or_else(|| Error::other("the job was launched from another machine"))
     }
 
-    /// Shows the record to handles, and to other processes. A full disk does not end supervision.
-    fn save(&mut self, sync: bool) {
-        let record = &self.state.record;
-        if *record == self.saved {
-            return;
-        }
-        let status = &record.status;
-        tracing::debug!(
-            "{}: attempt {} is {}",
-            status.id,
-            status.attempt,
-            status.state
-        );
-        let written = match sync {
-            true => self.lease.write(record),
-            false => self.lease.write_unsynced(record),
-        };
-        self.job.publish(record);
-        match &written {
-            Ok(()) => self.saved = record.clone(),
-            Err(_) if self.is_unsaved => {}
-            Err(error) => self.job.context.warn(error),
-        }
-        self.is_unsaved = written.is_err();
+    async fn save(&mut self, sync: bool) {
+        (self.recorder.save(&self.job, &self.state.record, sync)).await;
     }
 }
 
-fn now(job: &Job) -> Now {
+fn now(cancel: Option<Duration>) -> Now {
     Now {
         instant: Instant::now(),
         time: SystemTime::now(),
-        cancel: job.stop_request(),
+        cancel,
     }
 }
 

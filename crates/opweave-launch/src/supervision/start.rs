@@ -88,9 +88,12 @@ impl Supervision {
         self.restart_clock();
         (self.signals, self.attended) = (Signals::default(), true);
         // An end is taken in at the next poll.
-        seen.and_then(|seen| self.observe(seen));
+        let has_ended = seen.and_then(|seen| self.observe(seen)).is_some();
         let sync = self.ending.take().is_some() || !self.native.keeper;
-        self.actions.push(Action::Save { sync });
+        // Whoever launches a held job on this machine stays to write that end.
+        if sync || !has_ended || self.record.holder.is_none() {
+            self.actions.push(Action::Save { sync });
+        }
         self.poll(Some(self.now.instant), false);
     }
 }

@@ -134,7 +134,7 @@ fn killing_the_client_or_the_keeper_runs_no_member_twice_and_leaves_every_status
             .spawn()
             .unwrap();
         until("three that stay", || {
-            read(&user, "idle").lines().count() == 3
+            read(&user, "idle").lines().count() == 3 && states(&user)[10..13] == ["running"; 3]
         });
         let idle = read(&user, "idle");
         let (workers, guards): (Vec<_>, Vec<_>) =

@@ -134,8 +134,9 @@ impl Launchers {
         let open = move |id: JobId| {
             let launchers = launchers.clone();
             async move {
-                let awaited = launchers.context.store()?.await_outcome(&id).ok();
                 let handle = launchers.attach(&id).await?;
+                let is_open = !handle.job.record().status.state.is_final();
+                let awaited = is_open.then(|| handle.job.store.await_outcome(&id).ok());
                 (handle.view_when(|view| !view.record.is_held() || view.fault.is_some())).await;
                 Ok::<_, Error>(handle.changes().inspect(move |_| _ = &awaited))
             }

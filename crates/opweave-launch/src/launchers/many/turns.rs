@@ -20,6 +20,8 @@ use crate::{Error, ErrorKind, Notice, Result};
 /// The least time between two launches on a cluster, whose other users want its attention too.
 const CLUSTER_PACE: Duration = Duration::from_millis(100);
 const LAUNCHES_AT_ONCE: u32 = 16;
+/// How many threads wait for the disk. Each makes the fork of a local job dearer.
+const WRITERS: usize = 2;
 /// The most jobs that are supervised at once, since each keeps a file open.
 const MOST_SUPERVISED: u32 = 500;
 /// `max_running` for jobs on this machine that set none.
@@ -36,6 +38,7 @@ pub(in crate::launchers) struct Turns {
     earlier: Earlier,
     next_launch: Instant,
     launching: Arc<Semaphore>,
+    writers: Arc<Semaphore>,
     running: JoinSet<()>,
 }
 
@@ -53,6 +56,7 @@ impl Turns {
             earlier: Earlier::default(),
             next_launch: Instant::now(),
             launching: Arc::new(Semaphore::new(LAUNCHES_AT_ONCE as usize)),
+            writers: Arc::new(Semaphore::new(WRITERS)),
             running: JoinSet::new(),
         }
     }
@@ -103,7 +107,9 @@ impl Turns {
         if !record.is_held() {
             return Ok(());
         }
-        let (mut supervisor, is_detached) = (Supervisor::new(job, lease, record), self.is_detached);
+        let mut supervisor =
+            Supervisor::new(job, lease, record).among_many(Arc::clone(&self.writers));
+        let is_detached = self.is_detached;
         self.running.spawn(async move {
             let launched = supervisor.launch(placed, is_detached).await;
             drop(permit);
