@@ -9,11 +9,13 @@ use crate::python;
 use crate::shell::{Run, cargo, command};
 use crate::workspace::Workspace;
 
-const PEERS: [&str; 6] = [
+const PEERS: [&str; 8] = [
     "torch==2.16.*",
     "ray[cgraph]==2.61.*",
     "torchx==0.7.*",
     "numpy",
+    "deepspeed==0.20.*",
+    "transformers==5.27.*",
     "hyperqueue==0.27.*",
     "submitit==1.5.*",
 ];

@@ -1,5 +1,5 @@
 //! The Python package beside its peers. Arguments choose rows: `echo`, `tokens`, `actors`, `mlp`,
-//! `transformer` and `checks`.
+//! `transformer`, `checks`, `copies` and `loading`.
 //!
 //! The package is built in release without the cluster backends, and run by the peers' interpreter.
 //!
@@ -15,13 +15,16 @@
 //! - `checks`: the transformer's step beside the same schedule on hand-made stages, which opweave's
 //!   executor runs with no replay and no check. They take turns step by step, 100 times, and the
 //!   result is the median of the ratios. It bounds what the checks cost after the first steps.
+//! - `copies`: a transformer's step with AdamW in two copies, at two widths. On two ranks the peer is
+//!   DDP, and on four it is pipelining with DDP around each stage, or DeepSpeed's pipeline. They take
+//!   turns as above.
+//! - `loading`: four ranks read a Llama of 1.1 GB, and each takes its peak of resident memory.
 
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use opweave_bench::{Report, Target, offline_python, opweave, python, stdout_of};
 
 const PEER: &str = "PyTorch pipelining";
@@ -90,6 +93,40 @@ fn main() -> Result<()> {
         let peer = ("its bare schedule", bare);
         report.beside(measure, "ms", ours, peer, Target::Within(1.03));
     }
+    if wanted("copies") {
+        copies(&report, scratch.path())?;
+    }
+    if wanted("loading") {
+        let model = scratch.path().join("model").display().to_string();
+        let [] = on_ranks(1, scratch.path(), "loading.py", &["write", &model])?;
+        let [peak, limit] = on_ranks(4, scratch.path(), "loading.py", &["read", &model])?;
+        let limit = ("its share, a quarter and a block", limit);
+        let measure = "The worst of 4 ranks' peaks in reading 1.1 GB";
+        report.beside(measure, "MiB", peak, limit, Target::Within(1.0));
+    }
+    Ok(())
+}
+
+fn copies(report: &Report, folder: &Path) -> Result<()> {
+    for (ranks, name, peer) in [
+        (2, "ddp", "PyTorch DDP"),
+        (4, "pipelining", "PyTorch pipelining with DDP"),
+        (4, "deepspeed", "DeepSpeed's pipeline"),
+    ] {
+        for width in ["128", "512"] {
+            let [ours, theirs, share] = on_ranks(ranks, folder, "copies.py", &[width, name])?;
+            let measure = format!(
+                "Step of 2 copies on {ranks} ranks, width {width}, with {share:.2} of the optimizer's state"
+            );
+            report.beside(
+                &measure,
+                "ms",
+                ours,
+                (peer, theirs),
+                Target::TimesFaster(1.0),
+            );
+        }
+    }
     Ok(())
 }
 
@@ -115,17 +152,23 @@ fn install(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn on_two_ranks<const N: usize>(
+fn on_two_ranks<const N: usize>(folder: &Path, script: &str, argument: &str) -> Result<[f64; N]> {
+    on_ranks(2, folder, script, &[argument])
+}
+
+fn on_ranks<const N: usize>(
+    ranks: usize,
     folder: &Path,
     script: &str,
-    argument: impl AsRef<OsStr>,
+    arguments: &[&str],
 ) -> Result<[f64; N]> {
     let output = stdout_of(
         Command::new(opweave()?)
-            .args(["run", "-n", "2", "--on", "local", "--timeout", "5m", "--"])
+            .args(["run", "-n", &ranks.to_string()])
+            .args(["--on", "local", "--timeout", "5m", "--"])
             .arg(python()?)
             .arg(root().join("benches/python/peers").join(script))
-            .arg(argument)
+            .args(arguments)
             .env("PYTHONPATH", folder)
             .env("OPWEAVE_STATE_DIR", folder.join("state"))
             .env("GLOO_SOCKET_IFNAME", "lo")
@@ -136,10 +179,7 @@ fn on_two_ranks<const N: usize>(
 
 /// The numbers on the last line of `output`.
 fn figures<const N: usize>(output: &str) -> Result<[f64; N]> {
-    let line = output
-        .lines()
-        .last()
-        .context("the script printed nothing")?;
+    let line = output.lines().last().unwrap_or_default();
     let numbers: Vec<f64> = line
         .split_whitespace()
         .filter_map(|word| word.parse().ok())
