@@ -13,12 +13,12 @@ use crate::engine::{self, AT_ONCE, Engine};
 use crate::facts::{self, Seen};
 use crate::result_file;
 
-/// Both maps are by the rank of a container's first worker.
+/// The maps are by the rank of a container's first worker.
 #[derive(Debug, Default)]
 pub(crate) struct Ends {
     exited: Mutex<HashMap<u32, (Container, ReplicaState)>>,
-    /// When the last container of the gang ended, of those that have.
-    gang_ended: Mutex<Option<i64>>,
+    /// When each of those ended.
+    finished: Mutex<HashMap<u32, i64>>,
     /// Those that were already stopping their other workers when the first failure showed.
     failing: OnceCell<HashMap<u32, Seen>>,
 }
@@ -33,11 +33,11 @@ impl Ends {
         may_start: bool,
     ) -> Result<Facts> {
         let replicas = self.look(engine, containers, world_size).await?;
-        let first_service = containers.first().and_then(|one| one.first_service);
-        let gang = replicas.partition_point(|(rank, _)| first_service.is_none_or(|it| *rank < it));
+        let ranks = Vec::from_iter(replicas.iter().map(|(rank, _)| *rank));
         let mut facts = facts::of(replicas, may_start);
-        facts.services = facts.replicas.split_off(gang.min(facts.replicas.len()));
-        facts.gang_ended = *self.gang_ended.lock();
+        if let Some(first) = containers.first().and_then(|one| one.first_service) {
+            facts::set_services_apart(&mut facts, &ranks, first, &self.finished.lock());
+        }
         Ok(facts)
     }
 
@@ -96,10 +96,7 @@ impl Ends {
         let limit = limit.filter(|&bytes| bytes > 0).map(i64::unsigned_abs);
         let state = details.state.unwrap_or_default();
         let end = facts::of_exited(rank, &state, limit.map(Size::from_bytes), &result);
-        if !container.is_service() {
-            let mut ended = self.gang_ended.lock();
-            *ended = ended.max(Some(facts::finished(&state)));
-        }
+        self.finished.lock().insert(rank, facts::finished(&state));
         self.exited.lock().insert(rank, (container.clone(), end));
         Ok(())
     }

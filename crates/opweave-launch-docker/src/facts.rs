@@ -1,9 +1,11 @@
 //! What the states of an attempt's containers say of its replicas.
 
+use std::collections::HashMap;
+
 use bollard::models::ContainerState;
 use jiff::Timestamp;
 use opweave_backend::shell::Report;
-use opweave_backend::{Exit, Facts, Failure, ReplicaState};
+use opweave_backend::{Exit, Facts, Failure, Fault, ReplicaState};
 use opweave_job::{Reason, Size};
 
 /// How the kernel kills for memory.
@@ -106,6 +108,32 @@ pub(crate) fn of(replicas: Vec<(u32, Seen)>, may_start: bool) -> Facts {
     facts
 }
 
+/// Moves the replicas from the rank `first` on to the services. `ranks` has each replica's first
+/// rank, and `finished` the times at which their containers ended.
+pub(crate) fn set_services_apart(
+    facts: &mut Facts,
+    ranks: &[u32],
+    first: u32,
+    finished: &HashMap<u32, i64>,
+) {
+    let (gang, services) = ranks.split_at(ranks.partition_point(|&rank| rank < first));
+    facts.services = (facts.replicas).split_off(gang.len().min(facts.replicas.len()));
+    if !facts.gang_has_succeeded() {
+        return;
+    }
+    facts.gang_ended = gang
+        .iter()
+        .filter_map(|rank| finished.get(rank))
+        .max()
+        .copied();
+    // Only the engine's times compare with that: a report's may be up to a second early.
+    for (state, rank) in facts.services.iter_mut().zip(services) {
+        if let ReplicaState::Failed(Fault { at: Some(at), .. }) = state {
+            *at = finished.get(rank).copied().unwrap_or(i64::MAX);
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use opweave_backend::{Outcome, Progress};
@@ -160,6 +188,29 @@ mod tests {
         assert_eq!(cause(&with(of_running(report(137).as_bytes()))), None);
         let killed = with(ended(2, 137, true, "09", &report(137)));
         assert_eq!(cause(&killed), Some((Reason::OutOfMemory, 3)));
+    }
+
+    #[test]
+    fn a_service_that_ends_after_the_gang_is_no_cause_whatever_its_clock_says() {
+        let report = "opweave: rank 1 ended with 143 at 1767225601.0\n";
+        let verdict = |service_ended| {
+            let replicas = [
+                ended(0, 0, false, "01.5", ""),
+                ended(1, 143, false, "01.7", report),
+            ];
+            let mut facts = of((0..).zip(replicas).collect(), false);
+            let finished = HashMap::from([(0, 1_767_225_601_500_000), (1, service_ended)]);
+            set_services_apart(&mut facts, &[0, 1], 1, &finished);
+            facts.verdict()
+        };
+        assert_eq!(
+            verdict(1_767_225_601_700_000),
+            Progress::Ended(Outcome::Succeeded)
+        );
+        assert!(matches!(
+            verdict(1_767_225_601_300_000),
+            Progress::Ended(Outcome::Failed(_))
+        ));
     }
 
     #[test]
