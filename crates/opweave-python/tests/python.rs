@@ -13,7 +13,7 @@ const BUILD: &str = "--profile dev --no-default-features --features extension,nc
 const NEWEST: &str = "TEST_PYTEST_PYTHON";
 const OLDEST: &str = "TEST_OLDEST_PYTHON";
 /// The tests of all that uses PyTorch's private names.
-const ON_THE_OLDEST: [&str; 4] = ["splitting", "replay", "compile", "loop"];
+const ON_THE_OLDEST: [&str; 5] = ["splitting", "replay", "compile", "loop", "copies"];
 
 #[test]
 #[ignore = "needs Python with torch, transformers, maturin and pytest"]

@@ -127,6 +127,7 @@ def test_extra_comes_back_as_it_was_and_nothing_is_pickled():
     }
     small(lambda pipe: pipe.save("ckpt", **extra))
     assert {path.suffix for path in Path("ckpt").glob("*/*")} == {".json", ".safetensors"}
+    assert len({path.stat().st_mode for path in Path("ckpt").glob("*/*")}) == 1
     assert repr(small(lambda pipe: pipe.load("ckpt"), 1)[0] | {"set": 0}) == repr(
         extra | {"set": 0}
     )

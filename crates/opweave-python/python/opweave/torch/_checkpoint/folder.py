@@ -77,9 +77,11 @@ def read(checkpoint: Path) -> dict[str, Any]:
         kind, version, crc = (contents.pop(key) for key in ("format", "version", "crc32"))
     except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError) as error:
         raise damaged(checkpoint, f"its {MANIFEST} is missing, or is not opweave's") from error
-    if (kind, version) != (_FORMAT, _VERSION):
+    if kind != _FORMAT:
+        raise damaged(checkpoint, f"its {MANIFEST} is not opweave's")
+    if version != _VERSION:
         raise CheckpointError(
-            f"{checkpoint} is version {version} of `{kind}`, and this opweave reads {_VERSION}",
+            f"{checkpoint} has format version {version!r}, and this opweave reads {_VERSION}",
             hint="load it with the release that saved it, or a later one",
         )
     if crc != _crc(contents):
@@ -124,4 +126,4 @@ def _new_partial(folder: Path) -> Path:
 
 
 def _crc(contents: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(contents).encode())
+    return zlib.crc32(json.dumps(contents, sort_keys=True).encode())

@@ -107,6 +107,8 @@ def _write(
         for number, keys in enumerate(_in_files(some)):
             path = partial / f"{kind}-{rank:05}-{number:03}.safetensors"
             save_file(_apart({key: some[key] for key in keys}), path, {"format": "pt"})
+            # safetensors ignores the umask, which would keep a team's files from the team.
+            path.chmod(partial.stat().st_mode & 0o666)
             folder.sync(path)
             files[path.name] = folder.fingerprint(path)
             places |= dict.fromkeys(keys, path.name)
