@@ -20,6 +20,7 @@ use opweave_gpus::{Allocation, Ledger};
 use opweave_job::Replica;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
+use tokio::task::yield_now;
 
 use crate::environment::{Layout, result_file};
 use crate::guard::{Event, Guard, Limits, Worker};
@@ -95,7 +96,7 @@ impl Gang {
     /// Starts every worker or none. From here on the job's processes alone hold the GPUs, the ports
     /// and the log, so they are free exactly when the last process has gone.
     pub(crate) async fn start(&mut self, gpus: Option<Allocation>) -> Result<Guard> {
-        let mut guard = self.fork(gpus)?;
+        let mut guard = self.fork(gpus).await?;
         let (index, errno) = match guard.event().await {
             Some(Event::Started) => {
                 // Without it, only passing a signal on fails, and that says so.
@@ -152,7 +153,7 @@ impl Gang {
                 .map_or(0, |outer| outer.first_rank(workers))
     }
 
-    fn fork(&mut self, gpus: Option<Allocation>) -> Result<Guard> {
+    async fn fork(&mut self, gpus: Option<Allocation>) -> Result<Guard> {
         let log = self
             .log
             .take()
@@ -161,27 +162,31 @@ impl Gang {
             Some(_) => None,
             None => Some([ports::claim()?, ports::claim()?]),
         };
-        let layout = Layout {
+        let error = |cause| {
+            Error::cannot("start the job's processes", cause).with_kind(ErrorKind::NeverStarted)
+        };
+        let workers = self.workers(&Layout {
             gpus: gpus.as_ref().map_or(&[], Allocation::gpus),
             cpus: LazyCell::new(host::cpus),
             ports: claims.as_ref().map_or(ports::USUAL, |claims| {
                 claims.each_ref().map(|claim| claim.port)
             }),
             outer: self.outer.as_deref(),
-        };
+        });
+        let workers = workers.map_err(error)?;
         let claims = claims.iter().flatten().map(|claim| claim.socket.as_fd());
         let held: Vec<_> = claims.collect();
-        let job = self.launch.attempt().job();
+        let (job, dir) = (self.launch.attempt().job(), self.launch.attempt().dir());
         let input = self.launch.input().filter(|_| job.rank_count() == 1);
         let (shared, limits) = (gpus.as_ref().map(AsFd::as_fd), Limits::of(job));
-        let forked = self.workers(&layout).and_then(|workers| {
-            let dir = self.launch.attempt().dir();
-            let heard = job.has_services().then(|| Log::of(dir).create_heard());
-            let logs = (&log, heard.transpose()?);
-            Guard::fork(&workers, input, logs, &held, shared, limits)
-        });
-        let error = |cause| Error::cannot("start the job's processes", cause);
-        forked.map_err(|cause| error(cause).with_kind(ErrorKind::NeverStarted))
+        let heard = job.has_services().then(|| Log::of(dir).create_heard());
+        let logs = (&log, heard.transpose().map_err(error)?);
+        // After a fork, each page that this process writes costs a fault. So jobs that start together
+        // all get ready, then all fork, and only then tidy up.
+        yield_now().await;
+        let guard = Guard::fork(&workers, input, logs, &held, shared, limits);
+        yield_now().await;
+        guard.map_err(error)
     }
 
     fn workers(&self, layout: &Layout<'_>) -> io::Result<Vec<Worker>> {

@@ -179,7 +179,7 @@ impl Launchers {
                 }
             };
             let warn = async |id| pass(id).await.unwrap_or_else(|it| self.context.warn(it));
-            (stream::iter(ids).for_each_concurrent(CALLS_AT_ONCE, |id| warn(id))).await;
+            (stream::iter(ids).for_each_concurrent(CALLS_AT_ONCE, warn)).await;
         }
     }
 
