@@ -234,6 +234,7 @@ def groups(named):
 def test_the_shared_optimizer_is_one_processs(kind, settings, stages, copies, monkeypatch):
     # So that weights span several messages.
     monkeypatch.setitem(_buckets._BYTES, "host", 100)
+    monkeypatch.setattr(_buckets, "_LARGE", 12)
     monkeypatch.setattr(_sharding, "PIECE_BYTES", 100)
     model, batches = Tied(), [(padded(7), padded(3)) for _ in range(3)]
 

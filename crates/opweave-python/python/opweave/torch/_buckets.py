@@ -19,6 +19,8 @@ from opweave.torch._weights import Weight, Weights
 
 # A GPU needs larger messages to fill its links, and has no shared memory to spare.
 _BYTES = {"host": PIECE_BYTES, "nccl": 32 << 20}
+# A piece of so many elements is not worth copying to go with the others.
+_LARGE = 1 << 16
 
 
 class _Piece(NamedTuple):
@@ -95,28 +97,37 @@ class Buckets:
             if weight.ranks == only_here and weight.is_parameter and weight.tensor.requires_grad
         ]
 
-    def _pack(self, bucket: list[_Piece]) -> torch.Tensor:
-        """The pieces, and after them a 1 for each that has a gradient."""
-        pieces, flags = [], []
+    def _pack(self, bucket: list[_Piece]) -> list[torch.Tensor]:
+        """The large pieces, and then as one the small ones and a 1 for each with a gradient."""
+        large: list[torch.Tensor] = []
+        small: list[torch.Tensor] = []
+        flags = []
         for weight, start, size in bucket:
             if start == 0:
                 gradient, weight.tensor.grad = weight.tensor.grad, None
                 self._taken[weight] = None if gradient is None else gradient.to_dense().reshape(-1)
             flags.append((flat := self._taken[weight]) is not None)
             if flat is None:
-                pieces.append(weight.tensor.new_zeros(size))
+                flat = weight.tensor.new_zeros(size)
+            elif size < len(flat):
+                flat = flat[start : start + size]
             else:
-                pieces.append(flat if size == len(flat) else flat[start : start + size])
-        packed = torch.cat([*pieces, pieces[0].new_tensor(flags)])
-        return packed if self.correction == 1 else packed.mul_(self.correction)
+                # Its memory is then free for the sum.
+                self._taken[weight] = None
+            (large if size >= _LARGE else small).append(flat)
+        packed = [*large, torch.cat([*small, bucket[0].weight.tensor.new_tensor(flags)])]
+        return packed if self.correction == 1 else [one.mul_(self.correction) for one in packed]
 
-    def _unpack(self, bucket: list[_Piece], packed: torch.Tensor) -> None:
-        *pieces, flags = packed.split([*(piece.size for piece in bucket), len(bucket)])
-        for (weight, start, size), piece, flag in zip(bucket, pieces, flags.tolist(), strict=True):
+    def _unpack(self, bucket: list[_Piece], packed: list[torch.Tensor]) -> None:
+        sizes = [piece.size for piece in bucket if piece.size < _LARGE]
+        *rest, flags = packed[-1].split([*sizes, len(bucket)])
+        large, small = iter(packed), iter(rest)
+        for (weight, start, size), flag in zip(bucket, flags.tolist(), strict=True):
+            piece = next(large if size >= _LARGE else small)
             if not flag:
                 continue
             if size == weight.shape.numel():
-                self._summed[weight], self._taken[weight] = piece, None
+                self._summed[weight] = piece
                 continue
             if start == 0:
                 own = self._taken[weight]

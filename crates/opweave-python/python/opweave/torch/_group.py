@@ -46,15 +46,26 @@ class Group:
         """After this, the copies of a rank can exchange values without the other ranks."""
         teams = [self.everywhere([first]) for first in self.ranks[:: self.copies]]
         self._start(("copies",), self._gathering(teams))
-        self._start(("joined",), self._collective("all-gather", self.transport, teams))
+        graph = Graph(actors=map(str, self.ranks))
+        for team in teams:
+            for root in team:
+                names = {rank: f"{root} to {rank}" for rank in team}
+                for rank, name in names.items():
+                    graph.task(name, str(rank), self._outbox.pop if rank == root else _nothing)
+                graph.output(*(names[rank] for rank in team if rank != root))
+                graph.collective(
+                    "broadcast", names.values(), root=names[root], transport=self.transport
+                )
+        self._start(("swap",), graph)
 
     def gather_copies(self, value: Any) -> list[Any]:
         """The small `value` of this rank in each copy."""
         return list(self._step(("copies",), value)) if self.copies > 1 else [value]
 
-    def stack_copies(self, flat: torch.Tensor) -> torch.Tensor:
-        """A row for the tensor of this rank in each copy."""
-        return self._step(("joined",), flat).view(self.copies, -1)
+    def swap_copies(self, tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+        """The tensors of this rank in each other copy, in their order."""
+        got = self._step(("swap",), tensors)
+        return list(got) if self.copies > 2 else [got]
 
     @contextmanager
     def together(self, kind: type[Error], doing: str) -> Iterator[None]:
@@ -116,7 +127,7 @@ class Group:
             return
         key = (kind, transport, ranks)
         if key not in self._runs:
-            self._start(key, self._collective(kind, transport, [ranks]))
+            self._start(key, self._collective(kind, transport, ranks))
         if self.rank not in ranks:
             return
         gives = kind != "broadcast" or self.rank == ranks[0]
@@ -138,11 +149,10 @@ class Group:
                 graph.output(graph.task(f"get{rank}", str(rank), lambda *got: got, inputs=given))
         return graph
 
-    def _collective(self, kind: str, transport: str, teams: Sequence[Sequence[int]]) -> Graph:
+    def _collective(self, kind: str, transport: str, ranks: Sequence[int]) -> Graph:
         graph = Graph(actors=map(str, self.ranks))
         graph.output(*(graph.task(str(rank), str(rank), self._outbox.pop) for rank in self.ranks))
-        for team in teams:
-            graph.collective(kind, map(str, team), transport=transport)
+        graph.collective(kind, map(str, ranks), transport=transport)
         return graph
 
     def _step(self, key: tuple[Any, ...], value: Any) -> Any:
@@ -151,3 +161,7 @@ class Group:
 
     def _start(self, key: tuple[Any, ...], graph: Graph) -> None:
         self._runs[key] = self.job.in_step(graph.plan(), in_flight=2, timeout=self.timeout)
+
+
+def _nothing() -> None:
+    pass

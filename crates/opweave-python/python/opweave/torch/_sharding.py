@@ -6,6 +6,7 @@ each parameter and its gradient are narrowed to this copy's rows. Then the copie
 
 from __future__ import annotations
 
+import itertools
 import types
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -91,25 +92,16 @@ class Shards:
             for weight, (data, gradient) in whole.items():
                 weight.tensor.data = data
                 weight.tensor.grad = gradient
-        for dtype in dict.fromkeys(weight.tensor.dtype for weight in whole):
-            self._exchange([weight for weight in whole if weight.tensor.dtype == dtype])
+        self._exchange(list(whole))
 
     def _exchange(self, weights: list[Weight]) -> None:
-        rounds = [self._rounds(weights, copy) for copy in range(self._group.copies)]
-        for number in range(max(map(len, rounds))):
-            each = [own[number] if number < len(own) else [] for own in rounds]
-            sizes = [[piece.numel() for piece in pieces] for pieces in each]
-            own = [piece.reshape(-1) for piece in each[self._group.copy]]
-            # NCCL wants as much from each.
-            padding = max(map(sum, sizes)) - sum(sizes[self._group.copy])
-            stacked = self._group.stack_copies(
-                torch.cat([*own, weights[0].tensor.new_zeros(padding)])
-            )
-            for copy, pieces in enumerate(each):
-                if copy != self._group.copy and pieces:
-                    theirs = stacked[copy, : sum(sizes[copy])].split(sizes[copy])
-                    for piece, flat in zip(pieces, theirs, strict=True):
-                        piece.copy_(flat.view(piece.shape))
+        group = self._group
+        rounds = (self._rounds(weights, copy) for copy in range(group.copies))
+        for each in map(list, itertools.zip_longest(*rounds, fillvalue=[])):
+            own = each.pop(group.copy)
+            for pieces, theirs in zip(each, group.swap_copies(own), strict=True):
+                for piece, new in zip(pieces, theirs, strict=True):
+                    piece.copy_(new)
 
     def _rounds(self, weights: list[Weight], copy: int) -> list[list[torch.Tensor]]:
         rounds: list[list[torch.Tensor]] = []
