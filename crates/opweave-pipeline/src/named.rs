@@ -57,7 +57,7 @@ impl Named {
     }
 
     /// The number of stages on each rank, where the schedule allows only one.
-    pub(crate) fn fixed_chunks(self) -> Option<usize> {
+    pub fn fixed_chunks(self) -> Option<usize> {
         match self {
             Self::GPipe | Self::OneForwardOneBackward | Self::ZeroBubble => Some(1),
             Self::ZeroBubbleV | Self::DualPipeV => Some(2),

@@ -4,7 +4,7 @@ use opweave_graph::{Graph, MAX_TASKS, Transport};
 use opweave_text::Fault;
 
 use crate::order::{self, Size};
-use crate::{Error, Named, Stage, copies};
+use crate::{Error, Named, Pass, Stage, copies};
 
 /// A named schedule for some ranks and microbatches. Nothing is checked until it is used.
 #[derive(Clone, Debug)]
@@ -13,6 +13,8 @@ pub struct Pipeline {
     size: Size,
     copies: usize,
     stages: Vec<Stage>,
+    /// Whether the one entry of `stages` is the whole model.
+    is_whole: bool,
     transport: Transport,
     latency: f64,
     memory_limit: Option<f64>,
@@ -31,6 +33,7 @@ impl Pipeline {
             },
             copies: 1,
             stages: vec![Stage::default()],
+            is_whole: false,
             transport: Transport::Host,
             latency: 0.0,
             memory_limit: None,
@@ -58,7 +61,15 @@ impl Pipeline {
     /// Sets costs and memory: one [`Stage`] for all, or one for each in the model's order.
     #[must_use]
     pub fn stages(mut self, stages: impl IntoIterator<Item = Stage>) -> Self {
-        self.stages = stages.into_iter().collect();
+        (self.stages, self.is_whole) = (stages.into_iter().collect(), false);
+        self
+    }
+
+    /// Sets costs and memory for the whole model, which the stages share evenly. So schedules with
+    /// different numbers of stages run the same model.
+    #[must_use]
+    pub fn whole_model(mut self, model: Stage) -> Self {
+        (self.stages, self.is_whole) = (vec![model], true);
         self
     }
 
@@ -115,7 +126,15 @@ impl Pipeline {
         let rows: Vec<_> = (0..self.size.ranks).map(of_rank).collect();
         let tasks = rows.iter().map(Vec::len).sum::<usize>() + count * usize::from(self.copies > 1);
         check_task_count(tasks.saturating_mul(self.copies))?;
-        let mut builder = copies::builder(&rows, self.copies, |stage| self.stages[stage % given]);
+        let has_halves = rows.iter().flatten().any(|one| one.pass == Pass::Input);
+        if has_halves && self.stages.iter().any(|stage| stage.half_exceeds_whole()) {
+            return Err(Error::new(
+                "the input's or the weights' gradient costs more than the whole backward pass",
+            ));
+        }
+        let parts = if self.is_whole { count } else { 1 };
+        let stage = |stage: usize| self.stages[stage % given].share(parts);
+        let mut builder = copies::builder(&rows, self.copies, stage);
         builder.transport(self.transport).latency(self.latency);
         if let Some(limit) = self.memory_limit {
             builder.memory_limit(limit);

@@ -8,8 +8,8 @@ use crate::{Action, Pass};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Stage {
     forward: f64,
-    input: f64,
-    weight: f64,
+    input: Option<f64>,
+    weight: Option<f64>,
     backward: Option<f64>,
     memory: f64,
     weight_memory: Option<f64>,
@@ -21,8 +21,8 @@ impl Default for Stage {
     fn default() -> Self {
         Self {
             forward: 1.0,
-            input: 1.0,
-            weight: 1.0,
+            input: None,
+            weight: None,
             backward: None,
             memory: 1.0,
             weight_memory: None,
@@ -32,14 +32,15 @@ impl Default for Stage {
 }
 
 impl Stage {
-    /// Sets the cost of a pass. Unless it is set, B costs I and W together.
+    /// Sets the cost of a pass. B costs I and W together, so those that are not set follow from
+    /// those that are. If only B is set, I and W are half of it each.
     #[must_use]
     pub fn cost(mut self, pass: Pass, cost: f64) -> Self {
         match pass {
             Pass::Forward => self.forward = cost,
             Pass::Backward => self.backward = Some(cost),
-            Pass::Input => self.input = cost,
-            Pass::Weight => self.weight = cost,
+            Pass::Input => self.input = Some(cost),
+            Pass::Weight => self.weight = Some(cost),
         }
         self
     }
@@ -65,16 +66,49 @@ impl Stage {
         self
     }
 
+    /// The costs of I and W.
+    fn halves(self) -> (f64, f64) {
+        match (self.input, self.weight, self.backward) {
+            (None, None, Some(whole)) => (whole / 2.0, whole / 2.0),
+            (Some(input), None, Some(whole)) => (input, whole - input),
+            (None, Some(weight), Some(whole)) => (whole - weight, weight),
+            (input, weight, _) => (input.unwrap_or(1.0), weight.unwrap_or(1.0)),
+        }
+    }
+
+    /// Whether I or W would be left with a negative share of B.
+    pub(crate) fn half_exceeds_whole(self) -> bool {
+        match (self.input, self.weight, self.backward) {
+            (Some(half), None, Some(whole)) | (None, Some(half), Some(whole)) => half > whole,
+            _ => false,
+        }
+    }
+
+    /// One of so many equal parts.
+    pub(crate) fn share(self, parts: usize) -> Self {
+        let part = |amount: f64| amount / parts as f64;
+        let (input, weight) = self.halves();
+        let follows = |own: Option<f64>, half| own.or(self.backward.is_none().then_some(half));
+        Self {
+            forward: part(self.forward),
+            input: follows(self.input, input).map(part),
+            weight: follows(self.weight, weight).map(part),
+            backward: self.backward.map(part),
+            memory: part(self.memory),
+            weight_memory: self.weight_memory.map(part),
+            reduce: part(self.reduce),
+            ..self
+        }
+    }
+
     pub(crate) fn cost_and_memory(self, pass: Pass) -> (f64, f64) {
+        let (input, weight) = self.halves();
         let kept = self.weight_memory.unwrap_or(self.memory);
         match pass {
             Pass::Forward => (self.forward, self.memory),
-            Pass::Backward => (
-                self.backward.unwrap_or(self.input + self.weight),
-                -self.memory,
-            ),
-            Pass::Input => (self.input, kept - self.memory),
-            Pass::Weight => (self.weight, -kept),
+            Pass::Backward => (self.backward.unwrap_or(input + weight), -self.memory),
+            Pass::Input => (input, kept - self.memory),
+            Pass::Weight => (weight, -kept),
         }
     }
 

@@ -92,7 +92,7 @@ impl Timeline {
 }
 
 /// Whole numbers in full, and others to six significant digits.
-pub(crate) fn number(value: f64) -> String {
+pub fn number(value: f64) -> String {
     let rounded = format!("{value:.5e}").parse().unwrap_or(value);
     match value.abs() {
         0.0 => "0".into(),

@@ -25,6 +25,8 @@ mod trace;
 
 use opweave_schedule::{Plan, Timing};
 
+#[doc(hidden)]
+pub use crate::figures::number;
 use crate::lane::Lane;
 
 /// What each actor does when, ready to be drawn.

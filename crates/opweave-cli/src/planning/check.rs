@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use opweave::pipeline::csv;
 use opweave::schedule::{self, ErrorKind, Plan, Schedule};
 use opweave::text::Source;
+use opweave::timeline::Timeline;
 use serde::Serialize;
 
+use super::exports::Exports;
 use crate::failure::{Failure, Result};
 use crate::output;
 
@@ -17,6 +19,8 @@ pub(crate) struct Args {
     /// Print the verdict as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    exports: Exports,
 }
 
 #[derive(Serialize)]
@@ -27,9 +31,11 @@ struct Verdict {
 }
 
 pub(crate) fn run(args: &Args) -> Result {
+    let stdout_is_taken = args.exports.take_stdout(args.json)?;
     let source = Source::read(&args.plan).map_err(Failure::usage)?;
     let verdict = match check(&source)? {
         Ok(plan) => {
+            args.exports.write(&plan, || Timeline::of_plan(&plan))?;
             let makespan = plan.makespan();
             let message = format!("the schedule cannot hang, and its makespan is {makespan}");
             // Through text, so that a whole number prints as it does in a plan: without `.0`.
@@ -47,7 +53,7 @@ pub(crate) fn run(args: &Args) -> Result {
     };
     if args.json {
         output::json(&verdict)?;
-    } else if verdict.ok {
+    } else if verdict.ok && !stdout_is_taken {
         output::line(format_args!("ok: {}", verdict.message))?;
     }
     if verdict.ok {

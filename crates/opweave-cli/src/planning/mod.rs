@@ -1,6 +1,9 @@
 //! Commands that make, plan and check graphs.
 
 mod check;
+mod compare;
+mod exports;
+mod model;
 mod pipeline;
 mod plan;
 
@@ -12,6 +15,8 @@ use crate::failure::{Failure, Result};
 pub(crate) enum Command {
     /// Print a named pipeline schedule as a graph
     Pipeline(pipeline::Args),
+    /// Plan every named schedule for one model, and list them fastest first
+    Compare(compare::Args),
     /// Place a graph's transfers so that it cannot deadlock, and show its timeline
     Plan(plan::Args),
     /// Check that a schedule delivers every value, keeps its memory limit and cannot hang
@@ -22,6 +27,7 @@ impl Command {
     pub(crate) fn run(self) -> Result {
         match self {
             Self::Pipeline(args) => pipeline::run(&args),
+            Self::Compare(args) => compare::run(&args),
             Self::Plan(args) => plan::run(&args),
             Self::Check(args) => check::run(&args),
         }

@@ -214,3 +214,55 @@ fn reorder_keeps_the_memory_limit_and_reports_its_bound() {
         15
     );
 }
+
+#[test]
+fn check_exports_a_stored_order_and_plan_says_that_it_does_not() {
+    let user = user();
+    let gpipe = "opweave pipeline gpipe --ranks 2 --microbatches 2 --memory-limit 1";
+    user.shell(&format!(
+        "{gpipe} | opweave plan - --reorder --effort 0 --json >re.json"
+    ))
+    .success();
+    let ran = user.shell("opweave check re.json --csv - --svg a.svg --trace a.json");
+    let is_reordered = |row: &str| row.matches(char::is_alphabetic).eq(["F", "B", "F", "B"]);
+    assert_eq!(
+        ran.success()
+            .lines()
+            .filter(|row| is_reordered(row))
+            .count(),
+        2
+    );
+    assert!(user.shell("cat a.svg").stdout.starts_with("<svg "));
+    assert!(user.shell("cat a.json").json()["traceEvents"].is_array());
+    let anew = user.shell("opweave plan re.json --csv -");
+    assert!(
+        anew.stderr.contains("stores another order"),
+        "{}",
+        anew.stderr
+    );
+    json(&format!(
+        "{SMALL} | opweave plan - --json | opweave plan - --json"
+    ));
+}
+
+#[test]
+fn compare_runs_one_model_under_every_schedule() {
+    let model = "--ranks 2 --microbatches 4 --forward-cost 4 --backward-cost 8 --memory 4";
+    let rows = json(&format!("opweave compare {model} --memory-limit 4 --json"));
+    let rows = rows.as_array().unwrap();
+    let row = |name: &str| rows.iter().find(|row| row["schedule"] == name).unwrap();
+    assert_eq!(row("1f1b")["makespan"], 30.0);
+    assert_eq!(row("gpipe")["fits"], false);
+    assert_eq!(rows[0]["makespan"], 25.0);
+    let one =
+        format!("opweave pipeline zero-bubble-v --whole-model {model} | opweave plan - --json");
+    assert_eq!(json(&one)["makespan"], 25);
+    assert_eq!(
+        shell(&format!("opweave compare {model} --memory-limit 1")).code,
+        1
+    );
+    assert_eq!(
+        shell(&format!("opweave compare {model} --input-cost 1,2")).code,
+        2
+    );
+}

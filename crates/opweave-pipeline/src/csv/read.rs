@@ -51,6 +51,13 @@ fn contents(source: &Source) -> Result<Contents, opweave_text::Error> {
     if computes.iter().all(Vec::is_empty) {
         return Err(source.error(Fault::new("the file lists nothing to compute")));
     }
+    if let Some(rank) = older_form(&computes) {
+        let fault = Fault::new("this is an older PyTorch's form: it has B and W, but no I")
+            .with_hint(
+                "its B is the input's gradient; change each B to I, but not SEND_B or RECV_B",
+            );
+        return Err(source.error(fault).on_line(rows[rank].line));
+    }
     let ranks =
         complete::check(&computes).map_err(|(rank, message)| fault(&rows[rank], message))?;
     let graph = crate::copies::builder(&computes, 1, |_| Stage::default())
@@ -94,6 +101,13 @@ fn contents(source: &Source) -> Result<Contents, opweave_text::Error> {
         graph,
         schedule: Some(schedule),
     })
+}
+
+/// The first rank with a W, if the file has a B and no I.
+fn older_form(rows: &[Vec<Action>]) -> Option<usize> {
+    let rank_with = |pass| (rows.iter()).position(|row| row.iter().any(|one| one.pass == pass));
+    rank_with(Pass::Weight)
+        .filter(|_| rank_with(Pass::Backward).is_some() && rank_with(Pass::Input).is_none())
 }
 
 fn computes(row: &Row) -> Vec<Action> {

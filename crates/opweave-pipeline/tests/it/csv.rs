@@ -127,3 +127,14 @@ fn only_a_pipeline_can_be_written() {
     ];
     assert!(refusal(&unlinked).contains("1F0 does not take just what"));
 }
+
+#[test]
+fn the_form_with_b_and_w_but_no_i_is_named() {
+    let old = "0F0,0B0,0W0\n1F0,1B0,1W0\n";
+    let error = read(old).unwrap_err().to_string();
+    assert!(
+        error.starts_with("stdin:1: this is an older PyTorch's form"),
+        "{error}"
+    );
+    assert_eq!(read(&old.replace('B', "I")).unwrap().graph.task_count(), 6);
+}

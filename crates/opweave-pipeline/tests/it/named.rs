@@ -207,3 +207,39 @@ fn copies_add_up_each_stage_once_it_is_whole_and_cannot_hang() {
     let none = Pipeline::new(Named::GPipe, 2, 2).data_parallel(0).graph();
     assert!(none.unwrap_err().to_string().contains("at least one copy"));
 }
+
+#[test]
+fn the_halves_of_a_backward_pass_add_up_to_its_cost() {
+    let whole = Stage::default().cost(Pass::Backward, 20.0);
+    let graph = |schedule, stage| Pipeline::new(schedule, 1, 1).stages([stage]).graph();
+    for (stage, expected) in [
+        (whole, [1.0, 10.0, 10.0]),
+        (whole.cost(Pass::Input, 12.0), [1.0, 12.0, 8.0]),
+        (whole.cost(Pass::Weight, 5.0), [1.0, 15.0, 5.0]),
+    ] {
+        let graph = graph(Named::ZeroBubble, stage).unwrap();
+        assert_eq!(
+            Vec::from_iter(graph.tasks().map(|task| task.cost())),
+            expected
+        );
+    }
+    let too_much = whole.cost(Pass::Input, 21.0);
+    let error = graph(Named::ZeroBubble, too_much).unwrap_err();
+    assert!(error.message().contains("more than the whole backward"));
+    graph(Named::GPipe, too_much).unwrap();
+}
+
+#[test]
+fn every_schedule_does_the_same_work_for_a_whole_model() {
+    let forward = Stage::default().cost(Pass::Forward, 8.0);
+    for (model, each) in [(forward, 10.0), (forward.cost(Pass::Backward, 24.0), 32.0)] {
+        for &schedule in Named::ALL {
+            let graph = Pipeline::new(schedule, 4, 8)
+                .whole_model(model)
+                .graph()
+                .unwrap();
+            let work: f64 = graph.tasks().map(|task| task.cost()).sum();
+            assert_eq!(work, 8.0 * each, "{schedule}");
+        }
+    }
+}
