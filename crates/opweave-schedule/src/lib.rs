@@ -7,7 +7,7 @@
 //! get a [`Plan`].
 //!
 //! Reading a plan file needs the feature `files`, which is on by default. Without it, the planner
-//! depends on no TOML, YAML or I/O.
+//! depends on no TOML, YAML or I/O. The feature `dag` gives [`Operations`] as a `daggy::Dag`.
 //!
 //! ```
 //! use opweave_graph::{Graph, Task, Transport};
@@ -34,6 +34,7 @@ mod fingerprint;
 mod json;
 mod lists;
 mod lower;
+mod operations;
 mod order;
 mod place;
 mod plan;
@@ -44,7 +45,10 @@ mod story;
 mod timing;
 
 pub use check::check;
+#[cfg(feature = "dag")]
+pub use daggy;
 pub use error::{Error, ErrorKind};
+pub use operations::{Dependency, Operation, Operations};
 pub use plan::{Plan, plan};
 pub use reorder::{Reordered, reorder, reorder_with_effort};
 pub use schedule::{Op, Schedule};

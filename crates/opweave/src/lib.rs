@@ -48,6 +48,7 @@
 //! | Feature | Adds |
 //! | --- | --- |
 //! | `docker`, `kubernetes`, `aws-batch`, `slurm` | that backend, to [`launch::launchers`] |
+//! | `dag` | the graph of [`schedule::Operations`] as a `daggy::Dag` |
 //! | `nccl` | GPU tensors over NCCL, to [`exec::join`]. It builds without CUDA |
 
 pub mod exec;

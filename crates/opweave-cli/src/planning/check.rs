@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use opweave::pipeline::csv;
-use opweave::schedule::{self, ErrorKind, Plan, Schedule};
+use opweave::schedule::{self, ErrorKind, Operations, Plan, Schedule};
 use opweave::text::Source;
 use opweave::timeline::Timeline;
 use serde::Serialize;
@@ -33,7 +33,7 @@ struct Verdict {
 pub(crate) fn run(args: &Args) -> Result {
     let stdout_is_taken = args.exports.take_stdout(args.json)?;
     let source = Source::read(&args.plan).map_err(Failure::usage)?;
-    let verdict = match check(&source)? {
+    let verdict = match check(&source, &args.exports)? {
         Ok(plan) => {
             args.exports.write(&plan, || Timeline::of_plan(&plan))?;
             let makespan = plan.makespan();
@@ -64,16 +64,22 @@ pub(crate) fn run(args: &Args) -> Result {
 }
 
 /// The plan, or why the answer is no.
-fn check(source: &Source) -> Result<Result<Plan>> {
+fn check(source: &Source, exports: &Exports) -> Result<Result<Plan>> {
     let is_csv = csv::is_csv(source);
-    let outcome = if is_csv {
+    let (graph, stored) = if is_csv {
         let contents = csv::read(source).map_err(Failure::usage)?;
-        contents
-            .schedule
-            .map_or_else(|| schedule::plan(&contents.graph), schedule::check)
+        (contents.graph, contents.schedule)
     } else {
-        schedule::check(Schedule::read(source)?)
+        let stored = Schedule::read(source)?;
+        (stored.graph().clone(), Some(stored))
     };
+    let outcome = (stored.clone()).map_or_else(|| schedule::plan(&graph), schedule::check);
+    if outcome.is_err() {
+        exports.write_dot(|| match &stored {
+            Some(stored) => Operations::of_schedule(stored),
+            None => Ok(Operations::in_bind_order(&graph)),
+        })?;
+    }
     Ok(outcome.map_err(|error| match error.kind() {
         ErrorKind::Hang | ErrorKind::Mismatch if is_csv => Failure::no(error).with_hint(
             "each SEND and RECV counts as blocking, as it is on a single NCCL stream; \

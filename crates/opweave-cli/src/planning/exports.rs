@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use opweave::pipeline::csv;
-use opweave::schedule::Plan;
+use opweave::schedule::{self, Operations, Plan};
 use opweave::timeline::Timeline;
 
 use crate::failure::{Failure, Result};
@@ -22,6 +22,9 @@ pub(super) struct Exports {
     /// Also write a trace that Perfetto opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Also write the reads, computes and writes for Graphviz, with a deadlock's cycle in red
+    #[arg(long, value_name = "FILE")]
+    dot: Option<PathBuf>,
     /// Also write the plan as PyTorch's schedule CSV
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
@@ -47,11 +50,13 @@ enum CsvFormat {
 impl Exports {
     /// Whether one of the files goes to stdout, which must then hold nothing else.
     pub(super) fn take_stdout(&self, json: bool) -> Result<bool> {
-        let files = [&self.svg, &self.trace, &self.csv].into_iter().flatten();
+        let files = [&self.svg, &self.trace, &self.dot, &self.csv]
+            .into_iter()
+            .flatten();
         let on_stdout = files.filter(|path| is_stdout(path)).count();
         if on_stdout + usize::from(json) > 1 {
             return Err(Failure::usage(
-                "only one of --json, --svg, --trace and --csv can go to stdout",
+                "only one of --json, --svg, --trace, --dot and --csv can go to stdout",
             ));
         }
         Ok(on_stdout > 0)
@@ -73,7 +78,18 @@ impl Exports {
         if let Some(path) = &self.trace {
             save(path, &timeline.to_trace())?;
         }
-        Ok(())
+        self.write_dot(|| Operations::of_schedule(plan.schedule()))
+    }
+
+    /// The one file that needs no plan, so it can show why there is none.
+    pub(super) fn write_dot(
+        &self,
+        operations: impl FnOnce() -> std::result::Result<Operations, schedule::Error>,
+    ) -> Result {
+        match &self.dot {
+            Some(path) => save(path, &operations()?.to_dot()),
+            None => Ok(()),
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use opweave::graph::Graph;
 use opweave::pipeline::csv;
-use opweave::schedule::{self, Reordered, Schedule};
+use opweave::schedule::{self, ErrorKind, Operations, Reordered, Schedule};
 use opweave::text::Source;
 use opweave::timeline::Timeline;
 
@@ -43,6 +43,17 @@ pub(crate) fn run(args: &Args) -> Result {
     } else {
         schedule::plan(&graph).map(|plan| (plan, None))
     };
+    if planned
+        .as_ref()
+        .is_err_and(|error| error.kind() != ErrorKind::BadInput)
+    {
+        let operations = if args.reorder {
+            Operations::of_graph
+        } else {
+            Operations::in_bind_order
+        };
+        args.exports.write_dot(|| Ok(operations(&graph)))?;
+    }
     let (plan, reordered) = planned?;
     let timeline = || match &reordered {
         Some(reordered) => Timeline::of_plan(&plan).with_lower_bound(reordered.lower_bound()),

@@ -266,3 +266,35 @@ fn compare_runs_one_model_under_every_schedule() {
         2
     );
 }
+
+#[test]
+fn dot_marks_a_cycle_only_where_there_is_one() {
+    let hang = "printf '0F0,0SEND_F0,0F1,0SEND_F1,0RECV_B0,0B0,0RECV_B1,0B1\\n\
+                1RECV_F0,1F0,1B0,1SEND_B0,1RECV_F1,1F1,1B1,1SEND_B1\\n'";
+    let backwards = "printf '0B0,0F0\\n'";
+    for (script, code, marked) in [
+        (
+            format!("{hang} | opweave check -"),
+            1,
+            &["WRITE 0F1 to rank1", "WRITE 1B0 to rank0"][..],
+        ),
+        (format!("{hang} | opweave plan -"), 0, &[]),
+        (
+            format!("{backwards} | opweave plan -"),
+            1,
+            &["COMPUTE 0B0", "COMPUTE 0F0"],
+        ),
+        (
+            format!("{backwards} | opweave check -"),
+            1,
+            &["COMPUTE 0B0", "COMPUTE 0F0"],
+        ),
+        (format!("{backwards} | opweave plan - --reorder"), 0, &[]),
+    ] {
+        let ran = shell(&format!("{script} --dot -"));
+        assert!(ran.stdout.starts_with("digraph ") && ran.stdout.ends_with("}\n"));
+        let red = ran.stdout.lines().filter(|line| line.contains("color=red"));
+        let labels = Vec::from_iter(red.filter_map(|line| line.split('"').nth(1)));
+        assert_eq!((ran.code, &labels[..]), (code, marked), "{script}");
+    }
+}

@@ -6,6 +6,7 @@ mod arbitrary;
 mod checking;
 mod files;
 mod laws;
+mod operations;
 mod oracle;
 mod planning;
 mod reordering;
