@@ -8,6 +8,7 @@
 mod cases;
 mod csv_files;
 mod graphs;
+mod low_memory;
 mod reordering;
 mod report;
 mod torch;
@@ -28,6 +29,7 @@ const SETS: &[(&str, Check)] = &[
     ("torch-csv", csv_files::check),
     ("zero-bubble", reordering::zero_bubble),
     ("optimal", reordering::optimal),
+    ("low-memory", low_memory::check),
 ];
 
 fn main() -> ExitCode {

@@ -109,14 +109,14 @@ pub(crate) fn optimal(dir: &Path) -> Result<Report> {
 
 /// How far each case ends behind its known makespan, in percent.
 #[derive(Default)]
-struct Gaps {
+pub(crate) struct Gaps {
     percents: Vec<f64>,
     /// For information only: the benchmark holds the target for time.
     most_seconds: f64,
 }
 
 impl Gaps {
-    fn measure(
+    pub(crate) fn measure(
         &mut self,
         report: &mut Report,
         name: &str,
@@ -142,7 +142,7 @@ impl Gaps {
         self.percents.iter().sum::<f64>() / self.percents.len() as f64
     }
 
-    fn summary(&self) -> String {
+    pub(crate) fn summary(&self) -> String {
         let level = self
             .percents
             .iter()

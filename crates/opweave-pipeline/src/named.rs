@@ -27,6 +27,10 @@ pub enum Named {
     ZeroBubbleV,
     /// `dualpipe-v`: the V-shaped half of DualPipe.
     DualPipeV,
+    /// `v-half`: a V that holds about half of 1F1B's memory.
+    VHalf,
+    /// `v-min`: a V that holds about a third of 1F1B's memory.
+    VMin,
 }
 
 impl Named {
@@ -40,6 +44,8 @@ impl Named {
         Self::InterleavedZeroBubble,
         Self::ZeroBubbleV,
         Self::DualPipeV,
+        Self::VHalf,
+        Self::VMin,
     ];
 
     /// Its name on the command line.
@@ -53,6 +59,8 @@ impl Named {
             Self::InterleavedZeroBubble => "interleaved-zero-bubble",
             Self::ZeroBubbleV => "zero-bubble-v",
             Self::DualPipeV => "dualpipe-v",
+            Self::VHalf => "v-half",
+            Self::VMin => "v-min",
         }
     }
 
@@ -60,7 +68,7 @@ impl Named {
     pub fn fixed_chunks(self) -> Option<usize> {
         match self {
             Self::GPipe | Self::OneForwardOneBackward | Self::ZeroBubble => Some(1),
-            Self::ZeroBubbleV | Self::DualPipeV => Some(2),
+            Self::ZeroBubbleV | Self::DualPipeV | Self::VHalf | Self::VMin => Some(2),
             Self::Interleaved1F1B | Self::LoopedBfs | Self::InterleavedZeroBubble => None,
         }
     }

@@ -122,8 +122,7 @@ impl Pipeline {
                 "stage {stage} holds a negative amount of memory"
             )));
         }
-        let of_rank = |rank| order::of_rank(self.schedule, self.size, rank);
-        let rows: Vec<_> = (0..self.size.ranks).map(of_rank).collect();
+        let rows = order::rows(self.schedule, self.size);
         let tasks = rows.iter().map(Vec::len).sum::<usize>() + count * usize::from(self.copies > 1);
         check_task_count(tasks.saturating_mul(self.copies))?;
         let has_halves = rows.iter().flatten().any(|one| one.pass == Pass::Input);

@@ -13,7 +13,7 @@ fn peak(plan: &Plan) -> usize {
 fn chunk_counts(schedule: Named) -> Vec<usize> {
     match schedule {
         Named::Interleaved1F1B | Named::LoopedBfs | Named::InterleavedZeroBubble => vec![1, 2, 3],
-        Named::ZeroBubbleV | Named::DualPipeV => vec![2],
+        Named::ZeroBubbleV | Named::DualPipeV | Named::VHalf | Named::VMin => vec![2],
         _ => vec![1],
     }
 }
@@ -91,7 +91,7 @@ fn one_forward_one_backward_takes_turns() {
 /// A V's pattern is as long as the ranks are many, even where nearly all of it is dropped.
 #[test]
 fn a_deep_v_with_one_microbatch_is_whole() {
-    for schedule in [Named::ZeroBubbleV, Named::DualPipeV] {
+    for schedule in [Named::ZeroBubbleV, Named::DualPipeV, Named::VMin] {
         let graph = Pipeline::new(schedule, 20_000, 1).graph().unwrap();
         let work: f64 = graph.tasks().map(|task| task.cost()).sum();
         assert_eq!(work, 3.0 * 40_000.0);
@@ -242,4 +242,32 @@ fn every_schedule_does_the_same_work_for_a_whole_model() {
             assert_eq!(work, 8.0 * each, "{schedule}");
         }
     }
+}
+
+#[test]
+fn the_low_memory_schedules_keep_their_peaks_and_bubbles() {
+    for (p, m) in (2..=9_usize).flat_map(|p| [(p, 2 * p), (p, 3 * p + 1)]) {
+        for (schedule, most_held, most_bubble) in [
+            (Named::VHalf, 2 * (p + 1).div_ceil(2), 3 * p - 4),
+            (Named::VMin, 2 * (p + 2).div_ceil(3), 4 * p - 5),
+        ] {
+            let plan = plan(&Pipeline::new(schedule, p, m).graph().unwrap()).unwrap();
+            assert_eq!(peak(&plan), most_held, "{schedule} {p} x {m}");
+            assert!(
+                plan.makespan() <= (6 * m + most_bubble) as f64,
+                "{schedule} {p} x {m}"
+            );
+        }
+    }
+}
+
+#[test]
+fn reordering_finds_a_block_as_good_as_v_min() {
+    let named = plan(&Pipeline::new(Named::VMin, 7, 14).graph().unwrap()).unwrap();
+    let other = Pipeline::new(Named::ZeroBubbleV, 7, 14).memory_limit(peak(&named) as f64);
+    let found = opweave_schedule::reorder_with_effort(&other.graph().unwrap(), 0.02).unwrap();
+    assert!(
+        found.plan().makespan() <= named.makespan(),
+        "{found:?} {named:?}"
+    );
 }

@@ -128,7 +128,7 @@ impl Round {
 }
 
 /// The sequence for the reversed problem, latest end first.
-fn turn_round(problem: &Problem, mut sequence: Vec<u32>) -> Vec<u32> {
+pub(super) fn turn_round(problem: &Problem, mut sequence: Vec<u32>) -> Vec<u32> {
     let ends = problem.ends(&sequence);
     sequence.sort_by_key(|&step| ends[step as usize].to_bits());
     sequence.reverse();

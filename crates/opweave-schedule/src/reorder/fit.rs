@@ -72,7 +72,7 @@ pub(super) fn fit(
 }
 
 /// The most that each actor holds.
-fn peaks(problem: &Problem, sequence: &[u32]) -> Vec<f64> {
+pub(super) fn peaks(problem: &Problem, sequence: &[u32]) -> Vec<f64> {
     let (mut held, mut peaks) = (problem.held.clone(), problem.held.clone());
     for usage in sequence
         .iter()

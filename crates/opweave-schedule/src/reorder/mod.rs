@@ -1,15 +1,18 @@
 //! Choosing each actor's compute order, from the graph's shape alone.
 //!
 //! [`fit`] finds orders that keep the memory limit, [`construct`] makes fast ones from them, and
-//! local search shortens the best. All that treats transfers as if they did not block. Where some
+//! local search shortens the best. A graph that repeats also gets a [`block`] search.
+//! All that treats transfers as if they did not block. Where some
 //! do, they are then placed, and local search moves them and the computes together.
 
+mod block;
 mod construct;
 mod dispatch;
 mod fit;
 mod memory_budget;
 mod no_fit;
 mod pack;
+mod repeats;
 mod run;
 
 use opweave_graph::Graph;
@@ -24,6 +27,8 @@ use crate::{Error, ErrorKind, Plan, check};
 const FITTING: f64 = 1e7;
 const BUILDING: f64 = 3e6;
 const SHORTENING: f64 = 2e8;
+/// The most work for finding a repeating block, and again for packing the best ones.
+const REPEATING: f64 = 1e7;
 
 /// Plans a graph with each actor's compute order chosen to shorten the makespan within the memory
 /// limit. Only `inputs`, `after` and collectives bind the order.
@@ -164,6 +169,19 @@ impl Search<'_> {
             random,
         );
         placed.keep_better(self.place(&best));
+        if best.makespan > place::goal(bound)
+            && let Some(mut found) = block::search(&self.problem, REPEATING * self.effort)
+            && found.makespan < best.makespan
+        {
+            improve(
+                &self.problem,
+                &mut found,
+                place::goal(bound),
+                shorten(0.2),
+                random,
+            );
+            placed.keep_better(self.place(&found));
+        }
         if !blocks {
             return (placed, bound);
         }
