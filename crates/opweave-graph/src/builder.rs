@@ -7,6 +7,7 @@ use crate::{Collective, Error, Graph, Name, Task, Transport};
 pub struct GraphBuilder {
     pub(crate) transport: Transport,
     pub(crate) latency: f64,
+    pub(crate) bandwidth: Option<f64>,
     pub(crate) memory_limit: Option<f64>,
     pub(crate) actors: Option<Vec<Name>>,
     pub(crate) tasks: Vec<Task>,
@@ -59,6 +60,12 @@ impl GraphBuilder {
     /// Sets how long a transfer takes, in the unit of the costs.
     pub fn latency(&mut self, latency: f64) -> &mut Self {
         self.latency = latency;
+        self
+    }
+
+    /// Sets how much [`size`](Task::size) crosses in one unit of time, on top of the latency.
+    pub fn bandwidth(&mut self, bandwidth: f64) -> &mut Self {
+        self.bandwidth = Some(bandwidth);
         self
     }
 

@@ -40,6 +40,7 @@ pub fn read<S: DeserializeOwned>(source: &Source) -> Result<(Graph, Option<S>), 
     let builder = GraphBuilder {
         transport: file.transport.unwrap_or_default(),
         latency: file.latency,
+        bandwidth: file.bandwidth,
         memory_limit: file.memory_limit,
         actors: Some(file.actors).filter(|actors| !actors.is_empty()),
         tasks: file.tasks,
@@ -67,6 +68,9 @@ struct File<S> {
     #[serde(default)]
     #[cfg_attr(test, schemars(range(min = 0)))]
     latency: f64,
+    /// How much `size` crosses in one unit of time, on top of `latency`; by default any amount.
+    #[cfg_attr(test, schemars(extend("exclusiveMinimum" = 0)))]
+    bandwidth: Option<f64>,
     /// The most memory that an actor may hold after any task.
     #[cfg_attr(test, schemars(range(min = 0)))]
     memory_limit: Option<f64>,

@@ -23,6 +23,7 @@ pub struct Graph {
 pub(crate) struct Data {
     pub(crate) transport: Transport,
     pub(crate) latency: f64,
+    pub(crate) bandwidth: Option<f64>,
     pub(crate) memory_limit: Option<f64>,
     pub(crate) actor_names: Names,
     pub(crate) task_names: Names,
@@ -38,6 +39,7 @@ pub(crate) struct Data {
 pub(crate) struct Row {
     pub(crate) cost: f64,
     pub(crate) memory: f64,
+    pub(crate) size: f64,
     pub(crate) actor: ActorId,
     pub(crate) inputs_at: u32,
     pub(crate) after_at: u32,
@@ -140,9 +142,14 @@ impl Graph {
         self.data.transport
     }
 
-    /// How long a transfer takes.
+    /// How long a transfer takes, whatever its size.
     pub fn latency(&self) -> f64 {
         self.data.latency
+    }
+
+    /// How much [`size`](TaskRef::size) crosses in one unit of time. With none, size takes no time.
+    pub fn bandwidth(&self) -> Option<f64> {
+        self.data.bandwidth
     }
 
     /// The most memory that an actor may hold after any task.
@@ -174,6 +181,7 @@ impl Graph {
             after: names(task.after()),
             cost: task.cost(),
             memory: task.memory(),
+            size: task.size(),
             transport: task.row.transport,
             takes_input: task.takes_input(),
         };
@@ -187,6 +195,7 @@ impl Graph {
         GraphBuilder {
             transport: self.transport(),
             latency: self.latency(),
+            bandwidth: self.bandwidth(),
             memory_limit: self.memory_limit(),
             actors: Some(self.data.actor_names.iter().map(Name::new).collect()),
             tasks: self.tasks().map(task).collect(),

@@ -28,6 +28,9 @@ impl Json {
         json.raw(",\n  \"transport\": ")
             .string(graph.transport().as_str());
         json.raw(",\n  \"latency\": ").number(graph.latency());
+        if let Some(bandwidth) = graph.bandwidth() {
+            json.raw(",\n  \"bandwidth\": ").number(bandwidth);
+        }
         if let Some(limit) = graph.memory_limit() {
             json.raw(",\n  \"memory_limit\": ").number(limit);
         }
@@ -131,6 +134,9 @@ impl Json {
         self.raw(", \"cost\": ").number(task.cost());
         if task.memory() != 0.0 {
             self.raw(", \"memory\": ").number(task.memory());
+        }
+        if task.size() != 0.0 {
+            self.raw(", \"size\": ").number(task.size());
         }
         if let Some(transport) = task.row.transport {
             self.raw(", \"transport\": ").string(transport.as_str());

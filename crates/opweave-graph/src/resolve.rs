@@ -16,9 +16,16 @@ pub(crate) fn resolve(parts: &GraphBuilder) -> Result<Data, Fault> {
         amount(value)
             .map_err(|why| Fault::new(format!("`{key}` is {value:?}, but {why}")).under(key))
     };
+    if parts.bandwidth == Some(0.0) {
+        let fault = Fault::new("`bandwidth` is 0, so nothing could cross");
+        return Err(fault
+            .with_hint("leave it out if size takes no time")
+            .under("bandwidth"));
+    }
     let mut data = Data {
         transport: parts.transport,
         latency: setting("latency", parts.latency)?,
+        bandwidth: (parts.bandwidth.map(|rate| setting("bandwidth", rate))).transpose()?,
         memory_limit: parts
             .memory_limit
             .map(|limit| setting("memory_limit", limit))
@@ -122,6 +129,20 @@ pub(crate) fn cost(task: &str, value: f64) -> Result<f64, Fault> {
     })
 }
 
+fn size(task: &Task, bandwidth: Option<f64>) -> Result<f64, Fault> {
+    let Task { name, size, .. } = task;
+    let checked = match bandwidth {
+        Some(rate) if size / rate > MAX_NUMBER => Err("it would take more than 1e18 to cross"),
+        _ => amount(*size),
+    };
+    checked.map_err(|why| {
+        Fault::new(format!(
+            "the `size` of task `{name}` is {size:?}, but {why}"
+        ))
+        .under("size")
+    })
+}
+
 fn add_actor(data: &mut Data, name: &str) -> Result<ActorId, Fault> {
     check_name("an actor", name)?;
     let index = data
@@ -165,6 +186,7 @@ fn add_task(data: &mut Data, task: &Task, actors_are_listed: bool) -> Result<(),
             ))
             .under("memory")
         })?,
+        size: size(task, data.bandwidth)?,
         actor,
         inputs_at: 0,
         after_at: 0,

@@ -62,6 +62,10 @@ pub struct Task {
     /// What it adds to its actor's held memory or, if negative, frees.
     #[serde(default)]
     pub(crate) memory: f64,
+    /// How large its value is, in the unit of `memory`.
+    #[serde(default)]
+    #[cfg_attr(test, schemars(range(min = 0)))]
+    pub(crate) size: f64,
     /// How its value reaches other actors; by default as the graph says.
     #[serde(default)]
     pub(crate) transport: Option<Transport>,
@@ -84,6 +88,7 @@ impl Task {
             after: Vec::new(),
             cost: unit_cost(),
             memory: 0.0,
+            size: 0.0,
             transport: None,
             takes_input: false,
         }
@@ -121,6 +126,14 @@ impl Task {
     #[must_use]
     pub fn memory(mut self, memory: f64) -> Self {
         self.memory = memory;
+        self
+    }
+
+    /// Sets how large the task's value is. That takes time to cross, at the graph's bandwidth, and
+    /// another actor holds it from its read until its first use.
+    #[must_use]
+    pub fn size(mut self, size: f64) -> Self {
+        self.size = size;
         self
     }
 
@@ -192,6 +205,12 @@ impl<'g> TaskRef<'g> {
     #[inline]
     pub fn memory(self) -> f64 {
         self.row.memory
+    }
+
+    /// How large its value is, in the unit of memory.
+    #[inline]
+    pub fn size(self) -> f64 {
+        self.row.size
     }
 
     /// How its value reaches other actors: its own transport, or else the graph's.

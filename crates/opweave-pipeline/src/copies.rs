@@ -33,10 +33,16 @@ pub(crate) fn builder(
                     .to_string()
             };
             for action in row {
+                let before_cut = match action.pass {
+                    Pass::Forward => Some(action.stage),
+                    Pass::Backward | Pass::Input => action.stage.checked_sub(1),
+                    Pass::Weight => None,
+                };
+                let size = before_cut.map_or(0.0, |before_cut| stage(before_cut).output_size);
                 let stage = stage(action.stage);
                 let (cost, memory) = stage.cost_and_memory(action.pass);
                 let task = Task::new(name(*action), &actor).inputs(flow.inputs(*action).map(name));
-                builder.task(task.cost(cost).memory(memory));
+                builder.task(task.cost(cost).memory(memory).size(size));
                 let whole = adding.get(&action.stage);
                 if let Some(all) = whole.filter(|all| all.last() == Some(action)) {
                     let task = Task::new(reduction(action.stage, copy), &actor).cost(stage.reduce);

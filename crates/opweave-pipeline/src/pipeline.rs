@@ -17,6 +17,7 @@ pub struct Pipeline {
     is_whole: bool,
     transport: Transport,
     latency: f64,
+    bandwidth: Option<f64>,
     memory_limit: Option<f64>,
 }
 
@@ -36,6 +37,7 @@ impl Pipeline {
             is_whole: false,
             transport: Transport::Host,
             latency: 0.0,
+            bandwidth: None,
             memory_limit: None,
         }
     }
@@ -87,6 +89,13 @@ impl Pipeline {
         self
     }
 
+    /// Sets how much of a stage's output crosses in one unit of time, on top of the latency.
+    #[must_use]
+    pub fn bandwidth(mut self, bandwidth: f64) -> Self {
+        self.bandwidth = Some(bandwidth);
+        self
+    }
+
     /// Sets the most memory that a rank may hold.
     #[must_use]
     pub fn memory_limit(mut self, limit: f64) -> Self {
@@ -135,6 +144,9 @@ impl Pipeline {
         let stage = |stage: usize| self.stages[stage % given].share(parts);
         let mut builder = copies::builder(&rows, self.copies, stage);
         builder.transport(self.transport).latency(self.latency);
+        if let Some(bandwidth) = self.bandwidth {
+            builder.bandwidth(bandwidth);
+        }
         if let Some(limit) = self.memory_limit {
             builder.memory_limit(limit);
         }

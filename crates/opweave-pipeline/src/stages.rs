@@ -14,6 +14,7 @@ pub struct Stage {
     memory: f64,
     weight_memory: Option<f64>,
     pub(crate) reduce: f64,
+    pub(crate) output_size: f64,
 }
 
 impl Default for Stage {
@@ -27,6 +28,7 @@ impl Default for Stage {
             memory: 1.0,
             weight_memory: None,
             reduce: 1.0,
+            output_size: 0.0,
         }
     }
 }
@@ -66,6 +68,13 @@ impl Stage {
         self
     }
 
+    /// Sets the size of what the stage gives the next one, and so of the gradient that comes back.
+    #[must_use]
+    pub fn output_size(mut self, size: f64) -> Self {
+        self.output_size = size;
+        self
+    }
+
     /// The costs of I and W.
     fn halves(self) -> (f64, f64) {
         match (self.input, self.weight, self.backward) {
@@ -84,7 +93,7 @@ impl Stage {
         }
     }
 
-    /// One of so many equal parts.
+    /// One of so many equal parts. What crosses a cut is as large wherever the cut is.
     pub(crate) fn share(self, parts: usize) -> Self {
         let part = |amount: f64| amount / parts as f64;
         let (input, weight) = self.halves();

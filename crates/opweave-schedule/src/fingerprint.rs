@@ -38,6 +38,11 @@ pub(crate) fn of(schedule: &Schedule) -> u64 {
             hash.number(op.peer().unwrap_or(actor).index());
         }
     }
+    // Left out where there are none, so that a graph without them keeps its fingerprint.
+    if graph.bandwidth().is_some() || graph.tasks().any(|task| task.size() != 0.0) {
+        hash.amount(graph.bandwidth().unwrap_or(0.0));
+        graph.tasks().for_each(|task| hash.amount(task.size()));
+    }
     hash.0.digest()
 }
 
@@ -47,6 +52,10 @@ struct Hash(Xxh64);
 impl Hash {
     fn number(&mut self, number: usize) {
         self.0.update(&(number as u64).to_le_bytes());
+    }
+
+    fn amount(&mut self, amount: f64) {
+        self.0.update(&amount.to_le_bytes());
     }
 
     fn text(&mut self, text: &str) {

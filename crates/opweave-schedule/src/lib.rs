@@ -44,6 +44,8 @@ mod search;
 mod story;
 mod timing;
 
+#[doc(hidden)]
+pub use check::Holding;
 pub use check::check;
 #[cfg(feature = "dag")]
 pub use daggy;

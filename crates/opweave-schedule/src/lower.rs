@@ -28,7 +28,11 @@ pub(crate) struct Lowered {
     pub(crate) local: Lists<u32>,
     /// The pairs of actors that have blocking transfers between them, in either direction.
     pub(crate) links: Vec<[u32; 2]>,
-    pub(crate) latency: f64,
+    latency: f64,
+    /// Infinite if there is none.
+    bandwidth: f64,
+    /// The size of each value. Empty if none has one.
+    pub(crate) sizes: Vec<f64>,
     /// Infinite if there is none. It allows for rounding, though for less than the checker does.
     pub(crate) memory_limit: f64,
 }
@@ -79,6 +83,8 @@ impl Lowered {
                     .map(|task| task as u32),
             );
         }
+        let sizes = graph.tasks().map(|task| task.size());
+        let has_sizes = sizes.clone().any(|size| size > 0.0);
         Self {
             actors,
             tasks,
@@ -88,6 +94,12 @@ impl Lowered {
             local,
             links,
             latency: graph.latency(),
+            bandwidth: graph.bandwidth().unwrap_or(f64::INFINITY),
+            sizes: if has_sizes {
+                sizes.collect()
+            } else {
+                Vec::new()
+            },
             memory_limit: memory_limit(graph),
         }
     }
@@ -106,6 +118,15 @@ impl Lowered {
     #[inline]
     pub(crate) fn transfer(&self, transfer: u32) -> Transfer {
         self.transfers.items()[transfer as usize]
+    }
+
+    /// How long a transfer of `value` takes.
+    #[inline]
+    pub(crate) fn duration(&self, value: u32) -> f64 {
+        match self.sizes.get(value as usize) {
+            Some(size) => self.latency + size / self.bandwidth,
+            None => self.latency,
+        }
     }
 
     /// The tasks of other actors that `task` takes as input.

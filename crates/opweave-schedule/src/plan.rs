@@ -72,8 +72,8 @@ impl Plan {
     }
 
     /// A hash of all that ranks must agree on: actors, tasks, inputs, transports, collectives,
-    /// outputs and operations, but not costs or memory. It is the same on every machine.
-    /// Worked out on each call.
+    /// outputs, sizes, the bandwidth and operations, but not costs or memory. It is the same on every
+    /// machine. Worked out on each call.
     pub fn fingerprint(&self) -> u64 {
         fingerprint::of(self.schedule())
     }

@@ -1,7 +1,7 @@
 //! One actor's share of a timeline.
 
 use opweave_graph::{ActorId, TaskId};
-use opweave_schedule::{Op, Span, Timing};
+use opweave_schedule::{Holding, Op, Span, Timing};
 
 /// Later than any plan ends, and early enough that no sum of times overflows.
 const LATEST: f64 = 1e30;
@@ -63,11 +63,12 @@ impl Lane {
             busy: 0.0,
             peak_memory: 0.0,
         };
-        let (mut busy, mut held, mut peak) = (0.0, 0.0, 0.0);
-        for span in lane.computes() {
-            busy += span.end - span.start;
-            held += graph.task(span.op.task()).memory();
-            peak = f64::max(peak, held);
+        let (mut busy, mut holding, mut peak) = (0.0, Holding::new(graph), 0.0);
+        for span in &lane.spans {
+            if let Some(held) = holding.after(span.op) {
+                busy += span.end - span.start;
+                peak = f64::max(peak, held);
+            }
         }
         (lane.busy, lane.peak_memory) = (busy, peak);
         lane

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use opweave_schedule::Op;
+use opweave_schedule::{Holding, Op};
 use serde_json::{Value, json};
 
 use crate::Timeline;
@@ -42,8 +42,9 @@ impl Timeline {
         emit(
             json!({"ph": "M", "name": "process_sort_index", "args": {"sort_index": lane.actor.index()}}),
         );
-        let mut held = 0.0;
+        let (mut holding, mut held) = (Holding::new(graph), 0.0);
         for span in &lane.spans {
+            let after = holding.after(span.op);
             let name = self.describe(span.op);
             let task = graph.task(span.op.task());
             if (0.0..span.start).contains(&span.reached) {
@@ -60,8 +61,8 @@ impl Timeline {
                 Op::Read { .. } => (lane.actor, "flow_in"),
                 _ => {
                     emit(slice(&name, "compute", span.start, span.end));
-                    if task.memory() != 0.0 {
-                        held += task.memory();
+                    if let Some(after) = after.filter(|&after| after != held) {
+                        held = after;
                         emit(
                             json!({"ph": "C", "name": "memory", "ts": span.end, "args": {"held": held}}),
                         );

@@ -28,6 +28,9 @@ pub(super) struct Model {
     /// How long a transfer takes
     #[arg(long, value_name = "COST", default_value_t = 0.0)]
     latency: f64,
+    /// How much of --output-size crosses in one unit of time, on top of the latency
+    #[arg(long, value_name = "RATE")]
+    bandwidth: Option<f64>,
     /// The most memory that a rank may hold
     #[arg(long, value_name = "MEMORY")]
     pub(super) memory_limit: Option<f64>,
@@ -53,15 +56,21 @@ pub(super) struct Model {
     /// What is still held between I and W [default: all of it]
     #[arg(long, value_name = "MEMORY", value_delimiter = ',', help_heading = PER_STAGE)]
     weight_memory: Vec<f64>,
+    /// What crosses to the next stage, in the unit of memory [default: 0]
+    #[arg(long, value_name = "SIZES", value_delimiter = ',', help_heading = PER_STAGE)]
+    output_size: Vec<f64>,
 }
 
 impl Model {
     /// The pipeline, less its chunks and its memory limit.
     pub(super) fn pipeline(&self, schedule: Named, is_whole: bool) -> Result<Pipeline> {
-        let pipeline = Pipeline::new(schedule, self.ranks, self.microbatches)
+        let mut pipeline = Pipeline::new(schedule, self.ranks, self.microbatches)
             .data_parallel(self.data_parallel)
             .transport(self.transport)
             .latency(self.latency);
+        if let Some(bandwidth) = self.bandwidth {
+            pipeline = pipeline.bandwidth(bandwidth);
+        }
         match stages(self)?.as_slice() {
             &[model] if is_whole => Ok(pipeline.whole_model(model)),
             _ if is_whole => Err(Failure::usage(
@@ -90,6 +99,7 @@ fn stages(args: &Model) -> Result<Vec<Stage>> {
         ("reduce-cost", &args.reduce_cost, Stage::reduce_cost),
         ("memory", &args.memory, Stage::memory),
         ("weight-memory", &args.weight_memory, Stage::weight_memory),
+        ("output-size", &args.output_size, Stage::output_size),
     ];
     let count = lists
         .iter()

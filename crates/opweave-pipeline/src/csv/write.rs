@@ -2,14 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 
-use opweave_graph::{Graph, TaskRef, Transport};
+use opweave_graph::{Graph, Task, TaskRef, Transport};
 use opweave_schedule::{Op, Plan, Schedule};
 use opweave_text::Fault;
 
 use super::cells::{CLOSING, Cell, OPENING};
 use super::{Form, complete};
-use crate::stages::Flow;
-use crate::{Action, Error, Pass, Stage};
+use crate::stages::{Flow, actor};
+use crate::{Action, Error, Pass};
 
 /// The plan as a file that PyTorch loads with the same `format`.
 ///
@@ -104,24 +104,35 @@ fn check_shape(graph: &Graph, actions: &[Action], rows: &[Vec<Action>]) -> Resul
     Ok(())
 }
 
-/// The same computes at the same costs, with blocking transfers.
+/// The same computes with the same costs, memory and sizes, with blocking transfers.
 fn over_nccl(graph: &Graph, rows: &[Vec<Action>]) -> Result<Plan, Error> {
-    let costs: HashMap<_, _> = graph
+    let tasks: HashMap<_, _> = graph
         .tasks()
-        .map(|task| (Action::parse(task.name()), task.cost()))
+        .map(|task| (Action::parse(task.name()), task))
         .collect();
-    let cost = |task: TaskRef<'_>| {
-        costs
-            .get(&Action::parse(task.name()))
-            .copied()
-            .unwrap_or(0.0)
-    };
-    let blocking = crate::copies::builder(rows, 1, |_| Stage::default())
-        .transport(Transport::Nccl)
-        .latency(graph.latency())
-        .build()
-        .and_then(|blocking| blocking.with_costs(cost));
-    let blocking = blocking.map_err(|error| Error(error.into()))?;
+    let flow = Flow::new(rows);
+    let mut blocking = Graph::builder();
+    blocking.transport(Transport::Nccl).latency(graph.latency());
+    blocking.actors((0..rows.len()).map(actor));
+    for (rank, row) in rows.iter().enumerate() {
+        let known = |&action: &Action| Some((action, tasks.get(&Some(action))?));
+        for (action, like) in row.iter().filter_map(known) {
+            let inputs = flow.inputs(action).map(|input| input.to_string());
+            let task = Task::new(action.to_string(), actor(rank)).inputs(inputs);
+            blocking.task(
+                task.cost(like.cost())
+                    .memory(like.memory())
+                    .size(like.size()),
+            );
+        }
+    }
+    if let Some(bandwidth) = graph.bandwidth() {
+        blocking.bandwidth(bandwidth);
+    }
+    if let Some(limit) = graph.memory_limit() {
+        blocking.memory_limit(limit);
+    }
+    let blocking = blocking.build().map_err(|error| Error(error.into()))?;
     opweave_schedule::plan(&blocking).map_err(|error| {
         let mut fault = Fault::new(error.message());
         fault.hint = error.hint().map(str::to_owned);

@@ -271,3 +271,13 @@ fn reordering_finds_a_block_as_good_as_v_min() {
         "{found:?} {named:?}"
     );
 }
+
+#[test]
+fn an_output_and_its_gradient_cross_at_the_bandwidth() {
+    let stages = [8.0, 100.0].map(|size| Stage::default().output_size(size));
+    let graph = Pipeline::new(Named::GPipe, 2, 1)
+        .stages(stages)
+        .bandwidth(2.0)
+        .graph();
+    assert_eq!(plan(&graph.unwrap()).unwrap().makespan(), 6.0 + 4.0 + 4.0);
+}

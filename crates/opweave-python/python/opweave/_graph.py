@@ -26,12 +26,14 @@ class Graph:
         actors: Iterable[str] | None = None,
         transport: str | None = None,
         latency: float | None = None,
+        bandwidth: float | None = None,
         memory_limit: float | None = None,
     ) -> None:
         self._file = _given(
             actors=None if actors is None else _names(actors),
             transport=transport,
             latency=latency,
+            bandwidth=bandwidth,
             memory_limit=memory_limit,
             tasks=[],
         )
@@ -73,6 +75,7 @@ class Graph:
         takes_input: bool = False,
         cost: float | None = None,
         memory: float | None = None,
+        size: float | None = None,
         transport: str | None = None,
     ) -> str:
         """Adds a task, which its actor computes after those added before. Returns `name`.
@@ -82,7 +85,9 @@ class Graph:
         """
         if function is not None:
             self.bind(name, function)
-        task = _given(name=name, actor=actor, cost=cost, memory=memory, transport=transport)
+        task = _given(
+            name=name, actor=actor, cost=cost, memory=memory, size=size, transport=transport
+        )
         task.update(inputs=_names(inputs), after=_names(after), takes_input=takes_input)
         self._file["tasks"].append(task)
         return name

@@ -1,21 +1,25 @@
 //! Whether each actor keeps the memory limit.
 
-use crate::{Error, ErrorKind, Op, Schedule};
+use crate::{Error, ErrorKind, Holding, Schedule};
 
 /// Returns each actor's peak.
 pub(super) fn check(schedule: &Schedule) -> Result<Vec<f64>, Error> {
     let graph = schedule.graph();
     let limit = graph.memory_limit().unwrap_or(f64::INFINITY);
     let peak = |actor| {
-        let (mut held, mut peak) = (0.0_f64, 0.0_f64);
-        for op in schedule.ops(actor) {
-            let Op::Compute { task } = *op else { continue };
-            held += graph.task(task).memory();
+        let (mut holding, mut peak) = (Holding::new(graph), 0.0_f64);
+        for &op in schedule.ops(actor) {
+            let Some(held) = holding.after(op) else {
+                continue;
+            };
             peak = peak.max(held);
             if exceeds(held, limit) {
-                let (actor, task) = (graph.actor_name(actor), graph.task(task).name());
-                let message =
+                let (actor, task) = (graph.actor_name(actor), graph.task(op.task()).name());
+                let mut message =
                     format!("{actor} holds {held} after {task}, over the memory limit of {limit}");
+                if holding.read_early() > 0.0 {
+                    message += &format!("; {} of that is read early", holding.read_early());
+                }
                 return Err(Error::new(ErrorKind::Memory, message));
             }
         }

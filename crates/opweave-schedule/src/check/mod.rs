@@ -1,12 +1,14 @@
 //! The checker. It shares no logic with the planner, so that a fault in one shows in the other.
 
 mod hang;
+mod holding;
 mod memory;
 mod play;
 mod rules;
 
 use std::sync::Arc;
 
+pub use self::holding::Holding;
 use crate::{Error, Plan, Schedule, Timing};
 
 /// Checks any schedule, and works out its makespan and memory.

@@ -97,10 +97,17 @@ impl<R: FnMut(ActorId, Span)> Player<'_, R> {
         self.waits[actor.index()] && self.left[actor.index()].first() == Some(&op)
     }
 
+    /// How long a transfer of `value` takes.
+    fn crossing(&self, value: TaskId) -> f64 {
+        let graph = self.schedule.graph();
+        let on_the_wire = |bandwidth| graph.task(value).size() / bandwidth;
+        graph.latency() + graph.bandwidth().map_or(0.0, on_the_wire)
+    }
+
     fn host_write(&mut self, actor: ActorId, value: TaskId, to: ActorId) -> bool {
         let now = self.clock[actor.index()];
         if let Some(transfer) = self.readers.transfer(value, to) {
-            self.arrives[transfer] = Some(now + self.schedule.graph().latency());
+            self.arrives[transfer] = Some(now + self.crossing(value));
         }
         if self.waits_at(to, Op::Read { value, from: actor }) {
             self.host_read(to, value);
@@ -118,10 +125,10 @@ impl<R: FnMut(ActorId, Span)> Player<'_, R> {
 
     fn meet(&mut self, actor: ActorId, peer: ActorId, other_end: Op) -> bool {
         let start = self.clock[actor.index()].max(self.clock[peer.index()]);
-        let latency = self.schedule.graph().latency();
+        let duration = self.crossing(other_end.task());
         self.waits_at(peer, other_end)
-            && self.finish(peer, start, latency)
-            && self.finish(actor, start, latency)
+            && self.finish(peer, start, duration)
+            && self.finish(actor, start, duration)
     }
 
     fn join(&mut self, collective: CollectiveId) -> bool {

@@ -1,9 +1,11 @@
 //! Step 2: sorts the steps topologically, or finds the cycle that makes that impossible.
 
 mod cycle;
+mod gates;
 
 use opweave_graph::Graph;
 
+pub(crate) use self::gates::Gates;
 use crate::Error;
 use crate::lists::Lists;
 use crate::lower::{Lowered, NONE};
@@ -45,6 +47,17 @@ impl Order {
         previous(lowered, &self.lanes)
     }
 
+    /// For each transfer, the first task that takes its value.
+    pub(crate) fn first_users(&self, lowered: &Lowered) -> Vec<u32> {
+        let mut first_users = vec![NONE; lowered.transfers.items().len()];
+        for &task in self.lanes.items().iter().rev() {
+            for &transfer in &lowered.needs[task as usize] {
+                first_users[transfer as usize] = task;
+            }
+        }
+        first_users
+    }
+
     /// For each task, the least time from its start to the end of the run, were no transfer to
     /// block. The largest is a lower bound on the makespan of this order.
     pub(crate) fn tails(&self, lowered: &Lowered) -> Vec<f64> {
@@ -63,7 +76,8 @@ impl Order {
                 tails[task] = tail;
                 lane_tails[lowered.tasks[task].actor as usize] = tail;
                 for input in lowered.remote(task) {
-                    tails[input as usize] = tails[input as usize].max(lowered.latency + tail);
+                    tails[input as usize] =
+                        tails[input as usize].max(lowered.duration(input) + tail);
                 }
             }
         }

@@ -40,10 +40,10 @@ impl<'a> Links<'a> {
         }
     }
 
-    /// `sender` is busy, or is being looked at.
-    pub(super) fn add(&mut self, link: u32, sender: usize, transfer: u32, urgency: f64) {
+    /// `end`, which is one of the link's, is busy or is being looked at.
+    pub(super) fn add(&mut self, link: u32, end: usize, transfer: u32, urgency: f64) {
         if !std::mem::replace(&mut self.is_parked[link as usize], true) {
-            self.parked[sender].push(link);
+            self.parked[end].push(link);
         }
         let queue = &mut self.queues[link as usize];
         if queue.is_empty() {

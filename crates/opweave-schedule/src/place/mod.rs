@@ -10,7 +10,7 @@ mod pass;
 use opweave_graph::Graph;
 
 use crate::lower::{Lowered, NONE, task_id};
-use crate::order::Order;
+use crate::order::{Gates, Order};
 use crate::search::{Budget, Problem, Random, improve, lower_bound};
 use crate::{Op, Schedule};
 use pass::Pass;
@@ -50,7 +50,8 @@ pub(crate) fn place(lowered: &Lowered, order: &Order) -> Placement {
 
 /// Also returns the makespan that the order would have if no transfer blocked.
 pub(crate) fn by_events(lowered: &Lowered, order: &Order) -> (Placement, f64) {
-    let mut pass = Pass::new(lowered, order);
+    let gates = Gates::new(lowered, order);
+    let mut pass = Pass::new(lowered, order, &gates);
     let bound = pass.bound();
     let mut placement = pass.run(true);
     if placement.makespan > goal(bound) {

@@ -6,7 +6,7 @@ use std::collections::{BinaryHeap, VecDeque};
 use super::links::{Links, Waiting};
 use super::{Entry, Placement};
 use crate::lower::{Lowered, NONE};
-use crate::order::Order;
+use crate::order::{Gates, Order};
 
 /// Times that differ by less than this share are one moment, as 0.1 + 0.2 and 0.3 are.
 const SAME_MOMENT: f64 = 1e-12;
@@ -24,11 +24,14 @@ pub(super) struct Pass<'a> {
     tails: Vec<f64>,
     /// For each transfer, the first task that takes its value.
     first_user: Vec<u32>,
+    gates: &'a Gates,
 
     now: f64,
     actors: Vec<Actor>,
     /// For each task, how many transfers it still waits for, and when the last host value lands.
     inputs: Vec<(u32, f64)>,
+    /// For each transfer that has a gate, whether one of its value and its gate has started.
+    half_ready: Vec<bool>,
     /// How many members are ready for each collective.
     joined: Vec<u32>,
     /// For each collective, the member that was last found busy, and so the first to look at.
@@ -56,13 +59,8 @@ struct Actor {
 }
 
 impl<'a> Pass<'a> {
-    pub(super) fn new(lowered: &'a Lowered, order: &'a Order) -> Self {
-        let mut first_user = vec![NONE; lowered.transfers.items().len()];
-        for &task in order.lanes.items().iter().rev() {
-            for &transfer in &lowered.needs[task as usize] {
-                first_user[transfer as usize] = task;
-            }
-        }
+    pub(super) fn new(lowered: &'a Lowered, order: &'a Order, gates: &'a Gates) -> Self {
+        let first_user = order.first_users(lowered);
         Self {
             lowered,
             order,
@@ -77,7 +75,9 @@ impl<'a> Pass<'a> {
             awake: VecDeque::new(),
             poised: Vec::new(),
             sequence: Vec::new(),
+            half_ready: vec![false; first_user.len()],
             first_user,
+            gates,
         }
     }
 
@@ -92,6 +92,7 @@ impl<'a> Pass<'a> {
         self.actors.fill(Actor::default());
         self.inputs.fill((0, 0.0));
         self.joined.fill(0);
+        self.half_ready.fill(false);
         self.sequence
             .reserve(self.lowered.tasks.len() + self.first_user.len());
         for &task in &self.first_user {
@@ -204,8 +205,9 @@ impl<'a> Pass<'a> {
         self.links.take(self.lowered.transfer(transfer).link);
         self.inputs[self.first_user[transfer as usize] as usize].0 -= 1;
         self.sequence.push(Entry::Transfer(transfer));
+        let duration = self.lowered.duration(self.lowered.transfer(transfer).value);
         for actor in ends {
-            self.occupy(actor, self.lowered.latency);
+            self.occupy(actor, duration);
         }
     }
 
@@ -270,8 +272,27 @@ impl<'a> Pass<'a> {
             (actor.place, actor.joined, actor.delays) = (actor.place + 1, false, 0);
             self.occupy(node.actor as usize, node.cost);
             self.offer(task as usize, self.now + node.cost);
+            for &transfer in self.gates.opened_by(task as usize) {
+                self.queue(transfer, node.actor as usize);
+            }
         }
         true
+    }
+
+    /// Queues a blocking transfer once its value and its gate have both started. `busy` is the end
+    /// that has just started one of them.
+    fn queue(&mut self, transfer: u32, busy: usize) {
+        if self.gates.of(transfer).is_none()
+            || std::mem::replace(&mut self.half_ready[transfer as usize], true)
+        {
+            let urgency = self.tails[self.first_user[transfer as usize] as usize];
+            self.links.add(
+                self.lowered.transfer(transfer).link,
+                busy,
+                transfer,
+                urgency,
+            );
+        }
     }
 
     /// Announces a value that will exist at `end`. Its actor is busy until then, so no blocking
@@ -281,13 +302,12 @@ impl<'a> Pass<'a> {
             let transfer = self.lowered.transfer(index as u32);
             let user = self.first_user[index] as usize;
             if transfer.link != NONE {
-                let sender = self.lowered.tasks[value].actor as usize;
-                self.links
-                    .add(transfer.link, sender, index as u32, self.tails[user]);
+                self.queue(index as u32, self.lowered.tasks[value].actor as usize);
                 continue;
             }
             let (missing, lands) = self.inputs[user];
-            self.inputs[user] = (missing - 1, lands.max(end + self.lowered.latency));
+            let arrives = end + self.lowered.duration(transfer.value);
+            self.inputs[user] = (missing - 1, lands.max(arrives));
             if missing == 1 && self.next_task(transfer.to as usize) == Some(user) {
                 self.wake_at(transfer.to as usize, self.inputs[user].1);
             }

@@ -18,7 +18,7 @@ mod run;
 use opweave_graph::Graph;
 
 use crate::lower::{Lowered, NONE};
-use crate::order::{self, Order};
+use crate::order::{self, Gates, Order};
 use crate::place::{self, Entry, Placement};
 use crate::search::{Budget, Problem, Random, Solution, improve, lower_bound};
 use crate::{Error, ErrorKind, Plan, check};
@@ -187,7 +187,18 @@ impl Search<'_> {
         }
         let full = Problem::of(self.lowered, &placed.sequence, None);
         let bound = lower_bound(&full).max(bound);
-        placed.improve(&full, bound, shorten(1.0), random);
+        if Gates::are_needed(self.lowered) {
+            // Gates hold for one order of computing, so only the transfers may move.
+            let steps = placed.sequence.iter().filter_map(|&entry| match entry {
+                Entry::Step(step) => Some(step),
+                Entry::Transfer(_) => None,
+            });
+            let order = Order::of_steps(self.lowered, steps.collect());
+            let fixed = Problem::of(self.lowered, &placed.sequence, Some(&order));
+            placed.improve(&fixed, lower_bound(&fixed), shorten(1.0), random);
+        } else {
+            placed.improve(&full, bound, shorten(1.0), random);
+        }
         (placed, bound)
     }
 

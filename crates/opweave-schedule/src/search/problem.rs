@@ -2,7 +2,7 @@
 
 use crate::lists::Lists;
 use crate::lower::{Lowered, NONE};
-use crate::order::Order;
+use crate::order::{Gates, Order};
 use crate::place::Entry;
 
 #[derive(Clone)]
@@ -72,11 +72,12 @@ impl Problem {
 
     /// One step for each of `entries`, which follow the graph's edges, so that 0, 1, 2 and so on
     /// is a sequence. A transfer that has no entry counts as one that does not block. With `fixed`,
-    /// computes keep that order; else they keep the memory limit.
+    /// computes keep that order and transfers their gates; else computes keep the memory limit.
     pub(crate) fn of(lowered: &Lowered, entries: &[Entry], fixed: Option<&Order>) -> Self {
         let mut step_of_task = vec![NONE; lowered.tasks.len()];
         let mut step_of_transfer = vec![NONE; lowered.transfers.items().len()];
         let previous = fixed.map(|order| order.previous(lowered));
+        let gates = fixed.map(|order| Gates::new(lowered, order));
         let limit = if fixed.is_some() {
             f64::INFINITY
         } else {
@@ -95,10 +96,12 @@ impl Problem {
                 Entry::Transfer(index) => {
                     let transfer = lowered.transfer(index);
                     step_of_transfer[index as usize] = step;
-                    cost.push(lowered.latency);
+                    cost.push(lowered.duration(transfer.value));
                     let ends = [lowered.tasks[transfer.value as usize].actor, transfer.to];
                     usages.push(ends.map(|actor| Usage { actor, memory: 0.0 }));
                     edges.push(from_task(&step_of_task, transfer.value, 0.0));
+                    let gate = gates.as_ref().and_then(|gates| gates.of(index));
+                    edges.extend(gate.map(|gate| from_task(&step_of_task, gate, 0.0)));
                 }
                 Entry::Step(first) => {
                     let members = lowered
@@ -123,11 +126,10 @@ impl Problem {
                         );
                         edges.extend(lowered.needs[task].iter().map(
                             |&index| match step_of_transfer[index as usize] {
-                                NONE => from_task(
-                                    &step_of_task,
-                                    lowered.transfer(index).value,
-                                    lowered.latency,
-                                ),
+                                NONE => {
+                                    let value = lowered.transfer(index).value;
+                                    from_task(&step_of_task, value, lowered.duration(value))
+                                }
                                 step => Edge { step, lag: 0.0 },
                             },
                         ));

@@ -14,6 +14,7 @@ pub(crate) struct Sketch {
     tasks: Vec<TaskSketch>,
     latency: u8,
     memory_limit: Option<u8>,
+    has_sizes: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -63,6 +64,7 @@ pub(crate) fn sketch(most_tasks: usize) -> impl Strategy<Value = Sketch> {
             tasks,
             latency,
             memory_limit,
+            has_sizes: false,
         })
 }
 
@@ -79,6 +81,15 @@ impl Sketch {
             graph.memory_limit(limit.into());
         }
         graph.build().unwrap()
+    }
+
+    /// The runnable graph, in which values have sizes that take time to cross.
+    pub(crate) fn sized(&self) -> GraphBuilder {
+        let mut sized = self.clone();
+        sized.has_sizes = true;
+        let mut graph = sized.builder("t", |_| 0);
+        graph.bandwidth(2.0);
+        graph
     }
 
     /// The runnable graph, with the actors declared and listed last first.
@@ -114,6 +125,9 @@ impl Sketch {
                 } else {
                     Transport::Host
                 });
+            if self.has_sizes {
+                task = task.size((sketch.place % 5).into());
+            }
             let own: Vec<_> = (0..earlier).filter(same_actor).collect();
             if let Some(after) = sketch.after.filter(|_| !own.is_empty()) {
                 task = task.after(name(*after.get(&own)));

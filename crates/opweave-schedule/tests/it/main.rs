@@ -10,5 +10,6 @@ mod operations;
 mod oracle;
 mod planning;
 mod reordering;
+mod sizes;
 mod support;
 mod threads;
