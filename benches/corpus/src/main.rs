@@ -11,6 +11,7 @@ mod graphs;
 mod low_memory;
 mod reordering;
 mod report;
+mod splits;
 mod torch;
 
 use std::path::Path;
@@ -30,6 +31,7 @@ const SETS: &[(&str, Check)] = &[
     ("zero-bubble", reordering::zero_bubble),
     ("optimal", reordering::optimal),
     ("low-memory", low_memory::check),
+    ("splits", splits::check),
 ];
 
 fn main() -> ExitCode {

@@ -19,6 +19,7 @@ mod error;
 mod named;
 mod order;
 mod pipeline;
+pub mod split;
 mod stages;
 
 pub use action::{Action, Pass};

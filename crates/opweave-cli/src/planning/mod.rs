@@ -6,6 +6,7 @@ mod exports;
 mod model;
 mod pipeline;
 mod plan;
+mod split;
 
 use opweave::schedule::{self, ErrorKind};
 
@@ -14,9 +15,11 @@ use crate::failure::{Failure, Result};
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Print a named pipeline schedule as a graph
-    Pipeline(pipeline::Args),
+    Pipeline(Box<pipeline::Args>),
     /// Plan every named schedule for one model, and list them fastest first
-    Compare(compare::Args),
+    Compare(Box<compare::Args>),
+    /// Choose where to cut a measured model, and predict its step time and memory
+    Split(Box<split::Args>),
     /// Place a graph's transfers so that it cannot deadlock, and show its timeline
     Plan(plan::Args),
     /// Check that a schedule delivers every value, keeps its memory limit and cannot hang
@@ -28,6 +31,7 @@ impl Command {
         match self {
             Self::Pipeline(args) => pipeline::run(&args),
             Self::Compare(args) => compare::run(&args),
+            Self::Split(args) => split::run(&args),
             Self::Plan(args) => plan::run(&args),
             Self::Check(args) => check::run(&args),
         }

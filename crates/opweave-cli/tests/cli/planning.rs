@@ -298,3 +298,49 @@ fn dot_marks_a_cycle_only_where_there_is_one() {
         assert_eq!((ran.code, &labels[..]), (code, marked), "{script}");
     }
 }
+
+#[test]
+fn split_chooses_judges_and_says_how_many_ranks_would_fit() {
+    let user = user();
+    let block = |name, time: u8| {
+        format!("- {{name: {name}, forward: {time}, backward: {time}, fixed_memory: 1024}}\n")
+    };
+    let blocks = [block("embed", 1), block("body", 2), block("head", 3)].concat();
+    user.write("model.yaml", format!("blocks:\n{blocks}"));
+    let run = |flags| {
+        user.shell(&format!(
+            "opweave split model.yaml --microbatches 4 {flags}"
+        ))
+    };
+    let chosen = run("--ranks 2 --json --svg a.svg").json();
+    assert_eq!(
+        (&chosen["split"][0], &chosen["step_time"]),
+        (&"head".into(), &30.0.into())
+    );
+    assert_eq!(chosen["peak_memory"][0], 2048.0);
+    assert!(user.shell("cat a.svg").stdout.starts_with("<svg "));
+    assert_eq!(run("--ranks 2 --at body --json").json()["step_time"], 42.0);
+    let shown = run("--ranks 2").stdout;
+    assert!(
+        shown.starts_with("step time 30 s\n") && shown.contains("embed to body  2.0 KiB"),
+        "{shown}"
+    );
+    for (flags, code, told) in [
+        ("--ranks 1 --memory 1KiB", 1, "3 ranks would do"),
+        (
+            "--ranks 2 --memory 1KiB --at head",
+            1,
+            "rank 0 needs 1.0 KiB more",
+        ),
+        ("--ranks 2 --at tail", 2, "no block has that name"),
+        ("--ranks 2 --speed 1,2,3", 2, "--speed has 3 values"),
+        ("--ranks 4", 2, "only 3 blocks"),
+    ] {
+        let ran = run(flags);
+        assert!(
+            ran.code == code && ran.stderr.contains(told),
+            "{flags}: {}",
+            ran.stderr
+        );
+    }
+}

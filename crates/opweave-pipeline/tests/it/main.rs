@@ -4,3 +4,4 @@
 
 mod csv;
 mod named;
+mod split;

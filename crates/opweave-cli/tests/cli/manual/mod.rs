@@ -48,6 +48,8 @@ fn commands_print_what_is_shown() {
         let text = format!("\n{}", page.blocks_in("console").collect::<String>());
         let reader = Reader::new();
         reader.write("nan", "");
+        let model = fs::read_to_string(root().join("docs/examples/model.json")).unwrap();
+        reader.write("model.json", &model);
         for exchange in text.split("\n$ ").skip(1) {
             let (line, shown) = exchange.split_once('\n').unwrap_or((exchange, ""));
             if needs_a_server(line) {

@@ -1,0 +1,313 @@
+//! One rank's share of a model: what it costs, what it holds, and which blocks it recomputes.
+
+use std::ops::Range;
+
+use super::layout::{Costs, Layout};
+use super::{Measurement, Rank, Setup};
+use crate::Error;
+
+/// How many sets of blocks to recompute are looked at for one rank: all, for up to ten blocks.
+pub(super) const THOROUGH: usize = 2048;
+
+/// Sums in another order round differently, so a limit with fractions is kept by this share of it.
+const ROUNDING: f64 = 1e-12;
+
+/// A model and a setup that have been checked.
+pub(super) struct Case<'a> {
+    pub(super) model: &'a Measurement,
+    pub(super) setup: &'a Setup,
+    pub(super) layout: Layout,
+    /// The numbers of each tie's blocks.
+    ties: Vec<Vec<usize>>,
+}
+
+/// A rank's stages, with the blocks to recompute chosen.
+pub(super) struct Share {
+    pub(super) costs: Vec<Costs>,
+    /// What each stage holds for one microbatch.
+    pub(super) memory: Vec<f64>,
+    /// What the rank needs besides: its fixed memory, and room for any one pass.
+    pub(super) base: f64,
+    pub(super) recomputed: Vec<usize>,
+    /// How far it is over the rank's memory, at best. 0 if it fits.
+    pub(super) excess: f64,
+    /// The work of finding it, in visits to a block.
+    pub(super) work: usize,
+}
+
+impl Share {
+    /// The rank's time for one microbatch.
+    pub(super) fn load(&self) -> f64 {
+        self.costs
+            .iter()
+            .map(|[forward, backward, ..]| forward + backward)
+            .sum()
+    }
+}
+
+impl<'a> Case<'a> {
+    pub(super) fn new(model: &'a Measurement, setup: &'a Setup) -> Result<Self, Error> {
+        let ties = model.check().map_err(Error)?;
+        setup.check(model.blocks.len())?;
+        Ok(Self {
+            model,
+            setup,
+            layout: Layout::new(setup)?,
+            ties,
+        })
+    }
+
+    /// The share of `rank`, whose stage `s` has the blocks from `bounds[s]` up to `bounds[s + 1]`.
+    pub(super) fn share_of(&self, rank: usize, bounds: &[usize]) -> Share {
+        let live = &self.layout.live[rank];
+        self.share(
+            self.setup.ranks[rank],
+            &self.blocks_of(rank, bounds),
+            live,
+            THOROUGH,
+        )
+    }
+
+    pub(super) fn blocks_of(&self, rank: usize, bounds: &[usize]) -> Vec<Range<usize>> {
+        let stages = self.layout.stages_of[rank].iter();
+        stages
+            .map(|&stage| bounds[stage]..bounds[stage + 1])
+            .collect()
+    }
+
+    /// Recomputes what adds the least time, of the sets that fit among the first `tries`.
+    pub(super) fn share(
+        &self,
+        rank: Rank,
+        stages: &[Range<usize>],
+        live: &[Vec<f64>],
+        tries: usize,
+    ) -> Share {
+        let blocks = &self.model.blocks;
+        let own = || {
+            (stages.iter().enumerate())
+                .flat_map(|(at, range)| range.clone().map(move |block| (at, block)))
+        };
+        let is_own = |block: &usize| stages.iter().any(|range| range.contains(block));
+        let ties = self.model.tied.iter().zip(&self.ties);
+        let tied = ties.filter(|(_, members)| members.iter().any(is_own));
+        let mut fixed: f64 = tied.map(|(tie, _)| tie.fixed_memory).sum();
+        let (mut memory, mut working) = (vec![0.0; stages.len()], 0.0_f64);
+        for (stage, block) in own() {
+            fixed += blocks[block].fixed_memory;
+            memory[stage] += blocks[block].memory;
+            working = working.max(blocks[block].working_memory);
+        }
+        let is_whole = memory
+            .iter()
+            .chain([&fixed, &working])
+            .all(|amount| amount.fract() == 0.0);
+        let room = rank.memory * if is_whole { 1.0 } else { 1.0 - ROUNDING } - fixed;
+        let mut search = Recomputing {
+            live,
+            room,
+            options: Vec::new(),
+            memory,
+            chosen: Vec::new(),
+            best: None,
+            tries,
+            work: 0,
+        };
+        if search.excess(&search.memory, working) > 0.0 && self.setup.recompute {
+            search.options = own()
+                .filter_map(|(stage, block)| self.option(stage, block, live))
+                .collect();
+            search
+                .options
+                .sort_by(|one, other| one.price.total_cmp(&other.price));
+        }
+        let (chosen, excess) = search.run(working);
+
+        let mut memory = search.memory;
+        for option in &chosen {
+            memory[option.stage] -= option.saving;
+            working = working.max(option.working);
+        }
+        let mut recomputed = Vec::from_iter(chosen.iter().map(|option| option.block));
+        recomputed.sort_unstable();
+        let mut costs = vec![Costs::default(); stages.len()];
+        for (stage, number) in own() {
+            let block = &blocks[number];
+            // What is recomputed is not kept for a W, so the whole backward pass comes at once.
+            let (backward, weight) = match recomputed.binary_search(&number) {
+                Ok(_) => (block.forward + block.backward, 0.0),
+                Err(_) => (
+                    block.backward,
+                    block.weight_backward.unwrap_or(block.backward / 2.0),
+                ),
+            };
+            let passes = [block.forward, backward, backward - weight, weight];
+            for (sum, time) in costs[stage].iter_mut().zip(passes) {
+                *sum += time / rank.speed;
+            }
+        }
+        memory.iter_mut().for_each(|held| *held = held.max(0.0));
+        Share {
+            costs,
+            memory,
+            base: fixed + working,
+            recomputed,
+            excess,
+            work: search.work + own().count(),
+        }
+    }
+
+    fn option(&self, stage: usize, number: usize, live: &[Vec<f64>]) -> Option<Recompute> {
+        let block = &self.model.blocks[number];
+        // Only the input is kept. The first block's is the batch, which is held anyway.
+        let input = number
+            .checked_sub(1)
+            .map_or(0.0, |before| self.model.blocks[before].output_size);
+        let saving = block.memory - input;
+        let most_live = live.iter().map(|live| live[stage]).fold(1.0, f64::max);
+        (block.recomputable && saving > 0.0).then(|| Recompute {
+            block: number,
+            stage,
+            time: block.forward,
+            saving,
+            working: block.working_memory + saving,
+            price: block.forward / (saving * most_live),
+        })
+    }
+
+    /// The time after the last pass, in which the copies of tied weights exchange their gradients.
+    pub(super) fn tie_time(&self, bounds: &[usize]) -> f64 {
+        let rank = |&block: &usize| {
+            self.layout.rank_of[bounds.partition_point(|&start| start <= block) - 1]
+        };
+        let ties = self.model.tied.iter().zip(&self.ties);
+        ties.filter(|(tie, members)| {
+            tie.gradient_size > 0.0 && members.iter().any(|one| rank(one) != rank(&members[0]))
+        })
+        .fold(0.0, |time, (tie, _)| {
+            time + self.model.crossing(tie.gradient_size)
+        })
+    }
+}
+
+/// A block that could be recomputed.
+#[derive(Clone, Copy)]
+struct Recompute {
+    block: usize,
+    stage: usize,
+    time: f64,
+    /// What each live microbatch then holds less, and what its backward pass needs while it runs.
+    saving: f64,
+    working: f64,
+    /// Time for each byte saved.
+    price: f64,
+}
+
+/// Branch and bound over the sets of blocks. The first set that it reaches is the greedy one.
+struct Recomputing<'a> {
+    live: &'a [Vec<f64>],
+    room: f64,
+    /// The cheapest first.
+    options: Vec<Recompute>,
+    /// What each stage holds with nothing recomputed.
+    memory: Vec<f64>,
+    chosen: Vec<Recompute>,
+    best: Option<(f64, Vec<Recompute>)>,
+    tries: usize,
+    work: usize,
+}
+
+impl Recomputing<'_> {
+    fn excess(&self, memory: &[f64], working: f64) -> f64 {
+        let held = |live: &Vec<f64>| {
+            live.iter()
+                .zip(memory)
+                .map(|(count, each)| count * each)
+                .sum()
+        };
+        self.live.iter().map(held).fold(0.0, f64::max) + working - self.room
+    }
+
+    /// The blocks to recompute, and the excess that is left.
+    fn run(&mut self, working: f64) -> (Vec<Recompute>, f64) {
+        // For any bound on working memory, the least is held by recomputing all that keeps it.
+        let mut options = self.options.clone();
+        options.sort_by(|one, other| one.working.total_cmp(&other.working));
+        let mut least = self.memory.clone();
+        let (mut count, mut excess) = (0, self.excess(&least, working));
+        for (place, option) in options.iter().enumerate() {
+            least[option.stage] -= option.saving;
+            let left = self.excess(&least, working.max(option.working));
+            if left < excess {
+                (count, excess) = (place + 1, left);
+            }
+        }
+        options.truncate(count);
+        self.work += 8 * self.options.len();
+        if excess > 0.0 || options.is_empty() {
+            return (options, excess.max(0.0));
+        }
+        self.best = Some((options.iter().map(|option| option.time).sum(), options));
+        self.tries += self.options.len();
+        self.branch(0, 0.0, working, &mut self.memory.clone(), &mut least);
+        (self.best.take().unwrap_or_default().1, 0.0)
+    }
+
+    /// `memory` is what the stages hold with those chosen, and `least` with all from `next` on too.
+    fn branch(
+        &mut self,
+        next: usize,
+        time: f64,
+        working: f64,
+        memory: &mut [f64],
+        least: &mut [f64],
+    ) {
+        if self.tries == 0 {
+            return;
+        }
+        (self.tries, self.work) = (self.tries - 1, self.work + 1 + self.live.len());
+        let excess = self.excess(memory, working);
+        let price = self.options.get(next).map_or(0.0, |option| option.price);
+        // No block that is left saves a byte for less than `price`.
+        if self
+            .best
+            .as_ref()
+            .is_some_and(|best| time + excess.max(0.0) * price >= best.0)
+        {
+            return;
+        }
+        if excess <= 0.0 {
+            self.best = Some((time, self.chosen.clone()));
+            return;
+        }
+        let Some(&option) = self
+            .options
+            .get(next)
+            .filter(|_| self.excess(least, working) <= 0.0)
+        else {
+            return;
+        };
+        let before = (memory[option.stage], least[option.stage]);
+        memory[option.stage] -= option.saving;
+        self.chosen.push(option);
+        self.branch(
+            next + 1,
+            time + option.time,
+            working.max(option.working),
+            memory,
+            least,
+        );
+        self.chosen.pop();
+        memory[option.stage] = before.0;
+
+        // Of blocks that are alike, only how many are taken matters.
+        let numbers = |one: &Recompute| (one.stage, one.time, one.saving, one.working);
+        let alike = self.options[next..]
+            .iter()
+            .take_while(|other| numbers(other) == numbers(&option))
+            .count();
+        least[option.stage] += option.saving * alike as f64;
+        self.branch(next + alike, time, working, memory, least);
+        least[option.stage] = before.1;
+    }
+}
