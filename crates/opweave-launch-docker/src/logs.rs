@@ -3,6 +3,9 @@
 //! The engine keeps one record per line, or per 16 KiB of a longer line. A followed stream can
 //! break, and may end before the last records. Then the log is read again from its start, passing
 //! over as many records as were delivered.
+//!
+//! Podman may give a record that is only half written, and a followed stream then skips its rest.
+//! So its log is polled, and the last record counts once two reads agree on it.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -14,6 +17,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use opweave_backend::{Activity, LogChunk, LogSink, LogSource, Logs, Result, Stream, async_trait};
+use tokio::time::{Instant, sleep};
 
 use crate::container::{Container, Phase};
 use crate::engine::{self, RECONNECT_PAUSE};
@@ -22,11 +26,14 @@ use crate::run::DockerRun;
 
 /// The size of each record of a long line but its last.
 const PART_BYTES: usize = 16 << 10;
+const LONGEST_REST: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Cursor {
     delivered: u64,
     last: Option<Record>,
+    /// The last record of a poll, if it is not yet known to be whole, and its number.
+    unsure: Option<(u64, Record)>,
     /// For stdout and stderr, the time of a line that has not ended.
     open_lines: [Option<Vec<u8>>; 2],
 }
@@ -73,9 +80,11 @@ impl LogSource for DockerRun {
         if !sink.follows() && has_exact_times && self.has_all(name, cursor).await {
             return Ok(());
         }
-        let rank = sink.rank();
+        let (rank, start) = (sink.rank(), Instant::now());
+        let polls = sink.follows() && self.engine.podman.is_some();
         let read = async {
-            let (mut records, mut count) = (self.records(name, sink.follows(), "all"), 0);
+            let mut records = self.records(name, sink.follows() && !polls, "all");
+            let (mut count, mut held) = (0, None);
             while let Some(output) = records.next().await {
                 let mut record = Record::of(output?)?;
                 if !has_exact_times {
@@ -83,8 +92,22 @@ impl LogSource for DockerRun {
                 }
                 count += 1;
                 if count > cursor.delivered {
-                    sink.send(cursor.deliver(rank, record)).await;
+                    let whole = if polls {
+                        held.replace(record)
+                    } else {
+                        Some(record)
+                    };
+                    if let Some(record) = whole {
+                        sink.send(cursor.deliver(rank, record)).await;
+                    }
                 }
+            }
+            if let Some(record) = cursor.confirm(held.map(|record| (count, record))) {
+                sink.send(cursor.deliver(rank, record)).await;
+            }
+            if polls {
+                // Each poll reads the whole log, so a long one is polled less often.
+                sleep(start.elapsed().min(LONGEST_REST)).await;
             }
             Ok(())
         };
@@ -155,6 +178,13 @@ impl DockerRun {
 }
 
 impl Cursor {
+    /// Gives the `last` record of a poll, if the poll before ended in the same.
+    fn confirm(&mut self, last: Option<(u64, Record)>) -> Option<Record> {
+        let before = std::mem::replace(&mut self.unsure, last);
+        let is_whole = before == self.unsure;
+        Some(self.unsure.take_if(|_| is_whole)?.1)
+    }
+
     fn deliver(&mut self, rank: u32, record: Record) -> LogChunk {
         self.delivered += 1;
         let open_line = &mut self.open_lines[usize::from(record.stream == Stream::Stderr)];
@@ -192,4 +222,26 @@ impl Record {
 fn broken() -> Fault {
     let error = "the stream broke off".to_owned();
     Fault::DockerStreamError { error }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_record_of_a_poll_counts_once_it_has_stopped_growing() {
+        let mut cursor = Cursor::default();
+        let mut poll = |number, text: &str| {
+            let record = Record {
+                stream: Stream::Stdout,
+                time: Vec::new(),
+                bytes: text.into(),
+            };
+            cursor.confirm(Some((number, record))).map(|it| it.bytes)
+        };
+        assert_eq!(poll(1, "ha\n"), None);
+        assert_eq!(poll(1, "half\n"), None);
+        assert_eq!(poll(2, "half\n"), None);
+        assert_eq!(poll(2, "half\n"), Some(b"half\n".into()));
+    }
 }
