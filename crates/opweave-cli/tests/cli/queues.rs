@@ -174,6 +174,45 @@ fn a_size_alone_is_ranked_and_a_launch_that_would_be_refused_is_named() {
     );
 }
 
+/// The address of a stand-in engine with 4 CPUs and 8 GiB, which only describes itself.
+#[cfg(feature = "docker")]
+fn small_engine() -> String {
+    use std::io::{BufRead, BufReader, Write};
+
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("tcp://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+            let request: String = lines.take_while(|line| !line.is_empty()).collect();
+            let body = match request.contains("/info") {
+                true => r#"{"Name": "box", "NCPU": 4, "MemTotal": 8589934592}"#,
+                false => r#"{"ApiVersion": "1.41"}"#,
+            };
+            let head = "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length";
+            let _ = write!(stream, "{head}: {}\r\n\r\n{body}", body.len());
+        }
+    });
+    address
+}
+
+#[cfg(feature = "docker")]
+#[test]
+fn dockers_host_is_a_queue() {
+    let user = user().env("DOCKER_HOST", small_engine());
+    let ran = user.opweave("queues --on docker --json");
+    assert_eq!((ran.code, ran.stderr.as_str()), (0, ""));
+    assert_eq!(ran.names(), ["docker"]);
+    let host = &ran.json()[0]["environments"][0]["instance_types"][0];
+    assert_eq!(host["vcpus"], 4);
+    assert_eq!(host["memory_mib"], 8192);
+
+    user.opweave("queues --on docker --cpus 5").fails(1, "box");
+    // A launch takes `cpus` as a ceiling for each container, so this job does run there.
+    let ran = user.opweave("queues --image i -n 2 --cpus 4 --json -- true");
+    assert_eq!(ran.names(), ["docker"]);
+}
+
 #[cfg(feature = "aws-batch")]
 #[test]
 fn aws_says_what_to_set() {
