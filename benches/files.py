@@ -1,6 +1,6 @@
 """Measures how reading each kind of file grows with its size: `files.py OPWEAVE`.
 
-Prints the table in docs/limits.md. Needs GNU time.
+Prints the table in docs/benchmarks.md. Needs GNU time.
 """
 
 import json

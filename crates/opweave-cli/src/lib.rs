@@ -9,6 +9,8 @@ mod output;
 mod ping;
 mod planning;
 mod queues;
+#[cfg(test)]
+mod reference;
 
 use std::ffi::OsString;
 

@@ -12,35 +12,35 @@ use crate::{Size, Workers};
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Role {
-    /// The worker's `ROLE_NAME`. By default, `worker`.
+    /// The role's unique name.
     pub name: String,
-    /// How many copies run.
+    /// How many replicas run.
     #[cfg_attr(test, schemars(range(min = 1, max = crate::MAX_REPLICAS)))]
     pub replicas: u32,
-    /// How many processes each replica runs: a number, or `gpus` for one on each GPU.
+    /// Processes in each replica, or `gpus` for one per GPU. By default, 1.
     #[serde(skip_serializing_if = "Workers::is_one")]
     pub workers: Workers,
-    /// Whether it runs beside the gang, outside `RANK` and `WORLD_SIZE`, until the gang ends.
+    /// Run as a helper, outside `RANK` and `WORLD_SIZE`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub service: bool,
-    /// The container image that holds the code.
+    /// The container image.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// The program and its arguments, which reach it byte for byte. There is no shell.
+    /// The program and its arguments. No shell interprets them.
     #[serde(deserialize_with = "crate::file::command")]
     pub command: Vec<String>,
     /// The folder that the command starts in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workdir: Option<String>,
-    /// Environment variables, which reach the worker byte for byte.
+    /// Environment variables.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
-    /// Names of variables to take from the caller's environment at launch.
+    /// Names of secret variables to copy from your environment.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub secret_env: Vec<String>,
-    /// What one replica needs.
+    /// What each replica needs.
     pub resources: Resources,
-    /// Storage that each replica sees.
+    /// Storage to mount. Each has a `source`, an absolute `target`, and optionally `read_only`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<Mount>,
 }
@@ -55,16 +55,16 @@ pub struct Resources {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(extend("exclusiveMinimum" = 0)))]
     pub cpus: Option<f64>,
-    /// Memory, with its unit, such as `16GiB`.
+    /// Memory, such as `16GiB`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Size>"))]
     pub memory: Option<Size>,
     /// Whole GPUs.
     pub gpus: u32,
-    /// The kind of host, by the backend's name for it.
+    /// The type of host, such as `p4d.24xlarge`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instance_type: Option<String>,
-    /// Other devices and how many of each, such as `neuron` or `efa`.
+    /// Counts of other devices, such as `neuron` or `efa`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub devices: BTreeMap<String, u32>,
     #[serde(skip)]

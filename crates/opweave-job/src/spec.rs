@@ -20,17 +20,17 @@ pub const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 #[serde(default)]
 #[non_exhaustive]
 pub struct JobSpec {
-    /// The version of the file's format.
+    /// The version of the file format, which is 1.
     #[serde(skip_serializing)]
     #[cfg_attr(test, schemars(range(min = 1, max = 1)))]
     pub(crate) version: Option<u32>,
     /// Where an editor finds this file's schema.
     #[serde(rename = "$schema", skip_serializing)]
     pub(crate) schema: Option<String>,
-    /// Any text. By default, the name of the first role's program.
+    /// The job's name. By default, the program's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// The backend, or several with commas between them. By default, the first that accepts the job.
+    /// The backend, or several with commas. By default, `docker` with an image, else `local`.
     #[serde(
         deserialize_with = "crate::file::backends",
         skip_serializing_if = "Option::is_none"
@@ -40,52 +40,52 @@ pub struct JobSpec {
     /// A queue's name, or a pattern with `*` and `?`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue: Option<String>,
-    /// What puts a queue first among those that match. By default, `soonest`.
+    /// How matching queues are ranked. By default, `soonest`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order_by: Option<String>,
-    /// Whether it stays in the last queue that it can try, past its `pending_timeout`.
+    /// Stay in the last queue after `pending_timeout`, rather than fail.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep_waiting: Option<bool>,
-    /// Jobs that have to succeed first: ids, names or patterns.
+    /// Jobs that must succeed first.
     #[serde(
         deserialize_with = "crate::file::names",
         skip_serializing_if = "Vec::is_empty"
     )]
     #[cfg_attr(test, schemars(with = "opweave_schemas::Names"))]
     pub after: Vec<String>,
-    /// The most jobs of its sweep that are launched and have not ended.
+    /// How many jobs of the sweep may be launched at once.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(range(min = 1)))]
     pub max_running: Option<u32>,
-    /// Variables and their values. There is a job for each combination.
+    /// Variables and their values. Each combination is a job.
     #[serde(skip_serializing_if = "Sweep::is_empty")]
     pub sweep: Sweep,
-    /// A folder to ship as it is at the launch. Workers start in their copy of it.
+    /// A folder to copy to the workers, relative to the job file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub code: Option<PathBuf>,
-    /// Whole-job restarts after the first attempt. By default, none.
+    /// Restarts after a failure. By default, 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retries: Option<u32>,
-    /// Restarts after a preemption, a lost host or a time limit, which leave `retries` unused.
+    /// Restarts after a preemption, a lost host or a time limit. By default, 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub requeue: Option<u32>,
-    /// How long an attempt may run, from when it starts running.
+    /// How long each attempt may run.
     #[serde(with = "optional_duration", skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
     pub timeout: Option<Duration>,
-    /// How long an attempt may wait in one queue before it starts running.
+    /// How long an attempt may wait in one queue.
     #[serde(with = "optional_duration", skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
     pub pending_timeout: Option<Duration>,
-    /// How long an attempt may run without any output, and without a step of an opweave worker.
+    /// How long an attempt may show no progress.
     #[serde(with = "optional_duration", skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
     pub stall_timeout: Option<Duration>,
-    /// The time from SIGTERM to SIGKILL. By default, 10 seconds.
+    /// The time from SIGTERM to SIGKILL. By default, 10s.
     #[serde(with = "optional_duration", skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Time>"))]
     pub grace: Option<Duration>,
-    /// The roles. Ranks are numbered through them, in order, with the services last.
+    /// The roles. Ranks are numbered through them in order, with services last.
     #[serde(rename = "role", deserialize_with = "crate::file::roles")]
     pub roles: Vec<Role>,
     /// One table per backend, for what only that backend has.

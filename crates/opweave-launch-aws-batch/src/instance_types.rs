@@ -1,4 +1,13 @@
 //! What the names in a compute environment's `instanceTypes` stand for.
+//!
+//! The table resolves sizes, families (without their bare-metal sizes) and the bundles `optimal`,
+//! `default_x86_64` and `default_arm64`. It does not know which sizes a region offers. `g5g` counts
+//! as having no GPUs, since Batch has no NVIDIA image for Graviton. So do `g6f` and `gr6f`, which
+//! have only a part of one.
+//!
+//! `cargo xtask instance-types FILE...` regenerates the table from the output of `aws ec2
+//! describe-instance-types`. The present one is made from the copies of that output in moto 5.0.20
+//! and 5.2.7.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;

@@ -4,7 +4,9 @@
 //! job, where a shell script on each node starts its workers and holds the gang together. Settings
 //! come from the job's `[aws-batch]` table, and credentials from wherever the AWS CLI finds them.
 //!
-//! This has run against moto and against a strict stand-in, never against a live AWS account.
+//! The tests use AWS's own SDK against moto, and against a stand-in written from AWS's
+//! documentation. That pages, throttles, enforces the documented limits and runs each node's command
+//! as a local process.
 
 mod accept;
 mod api;

@@ -24,65 +24,64 @@ const MAX_TAGS: usize = 45;
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
-    /// Where to look for queues. By default, the AWS configuration's region.
+    /// Where to look for queues. By default, your AWS region.
     region: Option<String>,
     /// More regions to look in.
     regions: Vec<String>,
-    /// The profile to take credentials from.
+    /// The AWS profile for credentials.
     pub(crate) profile: Option<String>,
-    /// The job's share, on a fair-share queue.
+    /// The share identifier. Fair-share queues need one.
     pub(crate) share_id: Option<String>,
-    /// From 0 to 9999, on a fair-share queue.
+    /// From 0 (default) to 9999, on a fair-share queue.
     #[cfg_attr(test, schemars(range(min = 0, max = MAX_PRIORITY)))]
     pub(crate) priority: Option<i32>,
-    /// The worker's role.
+    /// The workers' IAM role.
     pub(crate) job_role_arn: Option<String>,
     /// The role that pulls the image and reads `secrets`. Fargate needs one.
     pub(crate) execution_role_arn: Option<String>,
-    /// Where the job's `code` goes, as `s3://NAME/FOLDER`. The worker's role must be able to read it.
+    /// Where `code` is uploaded: `s3://BUCKET/FOLDER`, or `https://HOST/BUCKET/FOLDER`.
     #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) bucket: Option<Address>,
-    /// Gives the containers all of the host's devices and capabilities.
+    /// Run privileged containers.
     pub(crate) privileged: bool,
-    /// Each as `NAME:SOFT:HARD`, with -1 for no limit.
+    /// A list of `NAME:SOFT:HARD`.
     #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub(crate) ulimits: Vec<Ulimit>,
     /// The size of `/dev/shm`. By default, the job's memory.
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Size>"))]
     pub(crate) shared_memory: Option<Size>,
-    /// Variables, each with its ARN in Secrets Manager or Parameter Store.
+    /// Maps variables to ARNs in Secrets Manager or Parameter Store.
     pub(crate) secrets: BTreeMap<String, String>,
-    /// Names for mount sources, each with its folder of the host or its EFS file system.
+    /// Maps names to mount sources.
     pub(crate) volumes: BTreeMap<String, String>,
-    /// Whom the job is tagged with and listed for. By default, `$USER`.
+    /// The job's owner, for `opweave list`. By default, `$USER`.
     pub(crate) user: Option<String>,
     /// More tags on the job.
     pub(crate) tags: BTreeMap<String, String>,
-    /// Whether the queue runs on Fargate, for when it may not be described.
+    /// Whether the queue uses Fargate, if you may not describe queues.
     pub(crate) fargate: Option<bool>,
     /// On Fargate, for a subnet without NAT.
     pub(crate) assign_public_ip: bool,
-    /// More of the job definition's container properties, in Batch's own spelling.
+    /// More container properties, in Batch's spelling.
     pub(crate) container: Overlay,
-    /// Adds to the built-in instance types, or corrects them.
+    /// Adds or corrects instance types, written as in a queue file.
     #[cfg_attr(test, schemars(schema_with = "opweave_schemas::instance_types"))]
     pub(crate) instance_types: Vec<InstanceType>,
-    /// How long the main node waits for the others to start. By default, 1h.
+    /// How long to wait for all nodes to start. By default, 1h.
     start_timeout: Option<Time>,
-    /// How long the other nodes may go on once the main node's workers have succeeded. By default,
-    /// there is no limit.
+    /// Fails the job if other nodes run this long after the main node succeeded.
     straggler_timeout: Option<Time>,
-    /// How long one try of a call may take. By default, 30s.
+    /// The limit for one AWS call. By default, 30s.
     call_timeout: Option<Time>,
-    /// The first pause before a call is made again. By default, 100ms.
+    /// The first pause before retrying a call. By default, 100ms.
     retry_delay: Option<Time>,
-    /// Between looks at a job. By default, 2s.
+    /// Between status checks. By default, 2s.
     poll_interval: Option<Time>,
-    /// How long a new job or definition may take to show in look-ups. By default, 1m.
+    /// How long a new job may take to appear. By default, 1m.
     lookup_timeout: Option<Time>,
-    /// Between reads of logs. By default, 125ms.
+    /// Between log reads. By default, 125ms.
     log_interval: Option<Time>,
-    /// How long the last lines may take to arrive. By default, 5s.
+    /// How long to wait for the last output. By default, 5s.
     log_delay: Option<Time>,
 }
 

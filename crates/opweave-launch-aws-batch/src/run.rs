@@ -1,4 +1,7 @@
 //! One submitted job.
+//!
+//! A terminated job may stay in its queue until it reaches the front. After `lookup_timeout` of
+//! that, it counts as ended.
 
 use std::collections::HashMap;
 use std::ops::Range;

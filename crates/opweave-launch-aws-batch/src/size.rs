@@ -1,4 +1,7 @@
 //! The vCPUs and memory to ask for. Batch insists on both, and a job may give neither.
+//!
+//! What a job leaves out is in proportion to the rest: 4 of an instance's 8 GPUs bring half of its
+//! vCPUs, and 7/8 of half its memory. Where the instance types are unknown, it is 1 vCPU and 2 GiB.
 
 use opweave_backend::{Error, ErrorKind, Result};
 use opweave_job::{Resources, Size};

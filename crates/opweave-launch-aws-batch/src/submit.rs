@@ -1,4 +1,7 @@
 //! Registers a job's definition if need be, and submits the job at most once.
+//!
+//! SubmitJob has no idempotency token. If its answer is lost, the job is looked for by name until
+//! `lookup_timeout`, and never sent again.
 
 use std::sync::Arc;
 

@@ -21,22 +21,22 @@ const MAX_GPUS: usize = 1_024;
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
-    /// The engine: `unix://PATH` or `tcp://HOST:PORT`. By default, the one that `docker` would use.
+    /// `unix://PATH` or `tcp://HOST:PORT`. By default, the engine that `docker` uses.
     pub(crate) host: Option<String>,
-    /// When to pull an image. By default, if it is missing.
+    /// When to pull the image: `missing` (default), `always` or `never`.
     pub(crate) pull: Pull,
-    /// An existing network to join. By default, the job gets a new one.
+    /// An existing network to join. By default, a new one.
     pub(crate) network: Option<String>,
-    /// `NAME`, `UID` or `UID:GID`. By default, the image's.
+    /// `NAME`, `UID` or `UID:GID`. By default, the image's user.
     pub(crate) user: Option<String>,
-    /// Gives the containers all of the host's devices and capabilities.
+    /// Run privileged containers.
     pub(crate) privileged: bool,
-    /// The size of `/dev/shm`. By default, the role's `memory`, or else half of the host's.
+    /// The size of `/dev/shm`. By default, `memory`, or else half of the host's.
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Size>"))]
     pub(crate) shm_size: Option<Size>,
-    /// Device files, or folders of them, that every replica gets.
+    /// A list of device files, or folders of them.
     pub(crate) devices: Vec<String>,
-    /// Each as `NAME:SOFT:HARD`, with -1 for no limit.
+    /// A list of `NAME:SOFT:HARD`. -1 means no limit.
     #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub(crate) ulimits: Vec<Ulimit>,
 }

@@ -24,7 +24,7 @@ const DEFAULT_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) struct Table {
     /// By default, `$KUBECONFIG`, or else `~/.kube/config`.
     pub(crate) kubeconfig: Option<PathBuf>,
-    /// By default, the kubeconfig's current one.
+    /// By default, the current context.
     pub(crate) context: Option<String>,
     /// By default, the context's.
     pub(crate) namespace: Option<String>,
@@ -32,36 +32,35 @@ pub(crate) struct Table {
     pub(crate) service_account: Option<String>,
     /// The pods' priority class.
     pub(crate) priority_class: Option<String>,
-    /// When a node pulls the image.
+    /// `always`, `if-not-present` or `never`.
     pub(crate) pull_policy: Option<PullPolicy>,
-    /// The Secrets that hold registry logins.
+    /// A list of Secrets with registry logins.
     pub(crate) pull_secrets: Vec<String>,
     /// The labels that a node must have.
     pub(crate) node_selector: BTreeMap<String, String>,
-    /// The taints that the pods put up with.
+    /// A list of tolerations, as in a pod spec.
     pub(crate) tolerations: Vec<Toleration>,
     /// Set on every object.
     pub(crate) labels: BTreeMap<String, String>,
     /// Set on every object.
     pub(crate) annotations: BTreeMap<String, String>,
-    /// The resource that `gpus` asks for. By default, `nvidia.com/gpu`.
+    /// The resource that `gpus` requests.
     pub(crate) gpu_resource: String,
-    /// The size of `/dev/shm`. By default, the memory limit, or else the node's memory.
+    /// The size of `/dev/shm`. By default, `memory`, or else the node's.
     #[cfg_attr(test, schemars(with = "Option<opweave_schemas::Size>"))]
     pub(crate) shm_size: Option<Size>,
-    /// Where `code` goes that is too large for the cluster, as `s3://NAME/FOLDER`.
+    /// Where large `code` is uploaded: `s3://BUCKET/FOLDER`.
     #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) bucket: Option<Address>,
-    /// Whether the image has `/bin/sh`, which then starts the worker. By default it is used for
-    /// several workers, for a detached job, and for a command that is itself a shell.
+    /// Whether a shell script starts the workers. By default, only where needed.
     pub(crate) shell: Option<bool>,
-    /// How long a pod may keep failing to start for a reason that could pass.
+    /// How long a pod may keep failing to start.
     #[serde(deserialize_with = "duration")]
-    #[cfg_attr(test, schemars(with = "opweave_schemas::Time", extend("default" = DEFAULT_ERROR_TIMEOUT.as_secs())))]
+    #[cfg_attr(test, schemars(with = "opweave_schemas::Time", extend("default" = format!("{DEFAULT_ERROR_TIMEOUT:?}"))))]
     pub(crate) error_timeout: Duration,
     /// How long the API server may take to answer.
     #[serde(deserialize_with = "duration")]
-    #[cfg_attr(test, schemars(with = "opweave_schemas::Time", extend("default" = DEFAULT_REQUEST_TIMEOUT.as_secs())))]
+    #[cfg_attr(test, schemars(with = "opweave_schemas::Time", extend("default" = format!("{DEFAULT_REQUEST_TIMEOUT:?}"))))]
     pub(crate) request_timeout: Duration,
     /// Merged into the pod template.
     pub(crate) pod: Map<String, Value>,

@@ -14,6 +14,9 @@
 //! SlurmLauncher::new().accepts(&job)?;
 //! # Ok::<(), opweave_backend::Error>(())
 //! ```
+//!
+//! The tests run on real Slurm, with and without accounting, and as a federation. Its nodes are
+//! emulated on one host.
 
 mod advice;
 mod allocation;

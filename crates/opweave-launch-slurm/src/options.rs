@@ -39,15 +39,15 @@ pub(crate) struct Options {
     pub(crate) qos: Option<String>,
     /// The features that the nodes must have.
     pub(crate) constraint: Option<String>,
-    /// More options of `sbatch`, each as `--NAME` or `--NAME=VALUE`.
+    /// A list of more `sbatch` options, each `--NAME` or `--NAME=VALUE`.
     pub(crate) sbatch: Vec<String>,
-    /// More options of `srun`, likewise.
+    /// A list of more `srun` options.
     pub(crate) srun: Vec<String>,
-    /// What becomes of a role's `image`. Without this, an image is refused.
+    /// `apptainer` runs the `image`, and `none` ignores it. By default, an image is refused.
     pub(crate) container: Option<Container>,
-    /// Where each attempt gets its folder, on a shared disk. By default, beside the job's record.
+    /// Where jobs' folders go. By default, the state folder.
     pub(crate) job_dir: Option<PathBuf>,
-    /// The folder of Slurm's commands. By default, they are found on `PATH`.
+    /// Where Slurm's commands are, if not on `PATH`.
     pub(crate) bin_dir: Option<PathBuf>,
 }
 

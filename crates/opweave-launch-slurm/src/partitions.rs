@@ -1,4 +1,8 @@
 //! Partitions as queues.
+//!
+//! A node counts as used by the larger of two shares: that of its CPUs and that of its memory. GPUs
+//! are counted by themselves. Nodes that are down or draining are left out. Jobs that are held, or
+//! wait for a dependency, a start time or a limit, are no part of the backlog.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

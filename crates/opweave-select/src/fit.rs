@@ -1,4 +1,7 @@
 //! Whether a job could ever run in a queue, however long it had to wait.
+//!
+//! In a shared environment, replicas need only pack onto the hosts. Packing is exact for one role
+//! or one host. Otherwise it is first fit, largest first, which can miss a very tight arrangement.
 
 use crate::{Environment, InstanceType, JobQueue, Need, pack};
 

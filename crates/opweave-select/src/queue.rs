@@ -14,10 +14,10 @@ pub struct JobQueue {
     /// What patterns are matched against.
     #[cfg_attr(feature = "serde", serde(deserialize_with = "crate::file::name"))]
     pub name: String,
-    /// Where the queue is. Two regions may each have a queue of one name.
+    /// The queue's region. Names are unique only within a region.
     #[cfg_attr(feature = "serde", serde(default))]
     pub region: Option<String>,
-    /// Whose it is, where the queues of several backends are ranked together.
+    /// The queue's backend, when several are ranked together.
     #[cfg_attr(
         feature = "serde",
         serde(default, skip_serializing_if = "Option::is_none")
@@ -32,7 +32,7 @@ pub struct JobQueue {
     /// Whether it takes new jobs.
     #[cfg_attr(feature = "serde", serde(default = "crate::file::yes"))]
     pub enabled: bool,
-    /// Why it does not, where there is more to say than "disabled".
+    /// Why it is disabled.
     #[cfg_attr(
         feature = "serde",
         serde(default, skip_serializing_if = "Option::is_none")
@@ -44,16 +44,16 @@ pub struct JobQueue {
     /// How many jobs wait for hosts.
     #[cfg_attr(feature = "serde", serde(default))]
     pub waiting_jobs: u64,
-    /// The vCPUs that those jobs ask for.
+    /// The vCPUs that the waiting jobs ask for.
     #[cfg_attr(feature = "serde", serde(default))]
     pub waiting_vcpus: u64,
-    /// Why the first waiting job cannot be placed, which holds up every job behind it.
+    /// Why the first waiting job cannot start.
     #[cfg_attr(
         feature = "serde",
         serde(default, deserialize_with = "crate::file::reason")
     )]
     pub blocked: Option<String>,
-    /// The pools of hosts that serve the queue, in the order in which they are tried.
+    /// Its pools of hosts, in order of preference.
     #[cfg_attr(feature = "serde", serde(default))]
     pub environments: Vec<Environment>,
 }
@@ -70,7 +70,7 @@ pub struct Environment {
     /// Whether it takes new jobs.
     #[cfg_attr(feature = "serde", serde(default = "crate::file::yes"))]
     pub enabled: bool,
-    /// Why it does not, where there is more to say than "disabled".
+    /// Why it is disabled.
     #[cfg_attr(
         feature = "serde",
         serde(default, skip_serializing_if = "Option::is_none")
@@ -97,10 +97,10 @@ pub struct Environment {
         serde(default, skip_serializing_if = "Option::is_none")
     )]
     pub used_gpus: Option<u64>,
-    /// The kinds of host that it offers. None means that they are unknown.
+    /// Its types of host. An empty list means unknown.
     #[cfg_attr(feature = "serde", serde(default))]
     pub instance_types: Vec<InstanceType>,
-    /// Further types or families that it offers, whose sizes are unknown.
+    /// More types or families, of unknown size.
     #[cfg_attr(
         feature = "serde",
         serde(default, skip_serializing_if = "Vec::is_empty")
@@ -120,7 +120,7 @@ pub struct InstanceType {
     /// The vCPUs of one host.
     #[cfg_attr(feature = "serde", serde(default))]
     pub vcpus: u64,
-    /// The memory that jobs can use, which is less than the nominal size.
+    /// The memory that jobs can use on one host.
     #[cfg_attr(feature = "serde", serde(default))]
     pub memory_mib: u64,
     /// The GPUs of one host.

@@ -27,19 +27,19 @@ pub(crate) struct JobFlags {
     /// A queue's name, or a pattern with * and ?
     #[arg(long, value_name = "PATTERN")]
     queue: Option<String>,
-    /// What puts a queue first among those that match [default: soonest]
+    /// How to rank the queues that match [default: soonest]
     #[arg(long, value_name = "ORDER", value_parser = PossibleValuesParser::new(Order::NAMES))]
     order_by: Option<String>,
-    /// Look for queues in this AWS region; may be repeated
+    /// An AWS region to look for queues in; may be repeated
     #[arg(long = "region", value_name = "REGION")]
     pub(crate) regions: Vec<String>,
-    /// Set a key of a backend's table, such as slurm.account=lab
+    /// Set a backend's setting, such as slurm.account=lab
     #[arg(long = "set", value_name = "BACKEND.KEY=VALUE")]
     settings: Vec<String>,
-    /// Run a job for each value, such as lr=0.1,0.01 or seed=1..5; {KEY} stands for it in the command
+    /// Run a job for each value, such as lr=0.1,0.01 or seed=1..5; {KEY} in the command is replaced
     #[arg(long, value_name = "KEY=VALUES", value_parser = parse_sweep)]
     sweep: Vec<(String, Vec<String>)>,
-    /// The most jobs of the sweep at once
+    /// How many jobs of the sweep may be launched at once
     #[arg(long, value_name = "N")]
     max_running: Option<u32>,
     /// Start once this job has succeeded, or all that match this pattern; may be repeated
@@ -48,7 +48,7 @@ pub(crate) struct JobFlags {
     /// The job's name [default: the program's]
     #[arg(long)]
     name: Option<String>,
-    /// Ship this folder as it is now; the workers start in their copy
+    /// Copy this folder to the workers, which start in their copy
     #[arg(long, value_name = "DIR")]
     code: Option<PathBuf>,
     /// The container image to run in
@@ -66,13 +66,13 @@ pub(crate) struct JobFlags {
     /// Other devices for each replica, such as neuron=16; may be repeated
     #[arg(long = "device", value_name = "NAME=N", value_parser = parse_device)]
     devices: Vec<(String, u32)>,
-    /// The kind of host, by the backend's name for it
+    /// The type of host, such as p4d.24xlarge
     #[arg(long, value_name = "NAME")]
     instance_type: Option<String>,
     /// The folder that the command starts in
     #[arg(long, value_name = "FOLDER")]
     workdir: Option<String>,
-    /// Let the workers see a folder or a volume
+    /// Mount a folder or a volume
     #[arg(long = "mount", value_name = "SOURCE:TARGET[:ro]")]
     mounts: Vec<Mount>,
     /// Set a variable for the workers
@@ -81,7 +81,7 @@ pub(crate) struct JobFlags {
     /// Pass a variable on to the workers without showing or storing its value
     #[arg(long, value_name = "KEY")]
     secret_env: Vec<String>,
-    /// Whole-job restarts after the first attempt [default: 0]
+    /// Restarts after a failure [default: 0]
     #[arg(long, value_name = "N")]
     retries: Option<u32>,
     /// Restarts after a preemption, a lost host or a time limit, beside --retries [default: 0]
@@ -93,7 +93,7 @@ pub(crate) struct JobFlags {
     /// How long an attempt may wait in one queue
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pending_timeout: Option<Duration>,
-    /// Stay in the last queue that is left to try, past --pending-timeout
+    /// Stay in the last queue after --pending-timeout, rather than fail
     #[arg(long)]
     keep_waiting: bool,
     /// How long an attempt may go without any output or any step of an opweave worker
@@ -102,7 +102,7 @@ pub(crate) struct JobFlags {
     /// The time from SIGTERM to SIGKILL [default: 10s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     grace: Option<Duration>,
-    /// Take the defaults in [profile.NAME] of opweave.toml
+    /// Use this profile of opweave.toml
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
     /// The program and its arguments; there is no shell

@@ -23,20 +23,20 @@ use crate::output::{self, progress};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Launch a job and follow it
+    /// Launch a job and show its output
     Run(Box<run::Run>),
-    /// Launch jobs again, with the same code, and follow them
+    /// Launch jobs again, with the same code and settings
     Rerun {
-        /// Ids, names, or patterns for names such as 'sweep-*'
+        /// Ids, names, or patterns such as 'sweep-*'
         #[arg(required = true, value_name = "JOB")]
         jobs: Vec<String>,
-        /// Only those of them that have failed
+        /// Only those that failed
         #[arg(long)]
         failed: bool,
         #[command(flatten)]
         how: run::How,
     },
-    /// Show where a job stands
+    /// Show a job's status
     Status {
         /// The job's id, or its name
         job: String,
@@ -49,10 +49,10 @@ pub(crate) enum Command {
         /// Only jobs whose names match this pattern
         #[arg(default_value = "*")]
         pattern: String,
-        /// Only jobs in this state; may be repeated, or have commas
+        /// Only jobs in these states, with commas between them
         #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
         states: Vec<State>,
-        /// Only this backend's jobs, with those launched from other machines
+        /// Only this backend's jobs, including those from other machines
         #[arg(long, value_name = "BACKEND")]
         on: Option<String>,
         /// Print JSON
@@ -63,7 +63,7 @@ pub(crate) enum Command {
     Logs {
         /// The job's id, or its name
         job: String,
-        /// Go on until the job has ended
+        /// Continue until the job ends
         #[arg(short, long)]
         follow: bool,
         /// Only this worker's output, byte for byte
@@ -76,22 +76,22 @@ pub(crate) enum Command {
         #[arg(long, value_name = "N")]
         tail: Option<usize>,
     },
-    /// Wait for jobs to end, and exit as the first that has not succeeded
+    /// Wait for jobs, and exit with the code of the first that did not succeed
     Wait {
-        /// Ids, names, or patterns for names such as 'sweep-*'
+        /// Ids, names, or patterns such as 'sweep-*'
         #[arg(required = true, value_name = "JOB")]
         jobs: Vec<String>,
     },
     /// Stop jobs, and wait until they have stopped
     Cancel {
-        /// Ids, names, or patterns for names such as 'sweep-*'
+        /// Ids, names, or patterns such as 'sweep-*'
         #[arg(required = true, value_name = "JOB")]
         jobs: Vec<String>,
         /// The time from SIGTERM to SIGKILL [default: the job's own]
         #[arg(long, value_name = "TIME", value_parser = parse_duration)]
         grace: Option<Duration>,
     },
-    /// Send each of a job's workers SIGUSR1 or SIGUSR2
+    /// Send a signal to every worker
     Signal {
         /// The job's id, or its name
         job: String,
@@ -100,10 +100,10 @@ pub(crate) enum Command {
     },
     /// Delete jobs that have ended, with their logs
     Remove {
-        /// Ids, names, or patterns for names such as 'sweep-*'
+        /// Ids, names, or patterns such as 'sweep-*'
         #[arg(required = true, value_name = "JOB")]
         jobs: Vec<String>,
-        /// Also delete the workers' copy of its code, with all that they wrote there
+        /// Also delete the workers' copy of the code, and what they wrote there
         #[arg(long)]
         folder: bool,
     },

@@ -23,14 +23,14 @@ const OUTPUT_CLOSED: u8 = 141;
 
 #[derive(clap::Args)]
 pub(crate) struct Run {
-    /// A job file in TOML, JSON or YAML; flags beat it
+    /// A job file in TOML, JSON or YAML; flags override it
     #[arg(value_name = "JOB.toml")]
     file: Option<PathBuf>,
     #[command(flatten)]
     job: JobFlags,
     #[command(flatten)]
     how: How,
-    /// As each replica of an outer job: start local workers that join that job
+    /// Start local workers that join another launcher's job
     #[arg(long, conflicts_with_all = ["detach", "on", "queue", "image", "gpus", "retries", "requeue", "code", "sweep", "after", "profile"])]
     join: bool,
 }
@@ -40,7 +40,7 @@ pub(crate) struct How {
     /// Print the job's id and leave it running
     #[arg(long)]
     pub(super) detach: bool,
-    /// Print what would be sent to the backend, and create nothing
+    /// Only print what the backend would be sent
     #[arg(long)]
     pub(super) dry_run: bool,
 }

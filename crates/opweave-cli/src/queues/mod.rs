@@ -24,13 +24,13 @@ pub(crate) struct Args {
     /// A queue's name, or a pattern with * and ? [default: the job's, or else *]
     #[arg(conflicts_with = "queue")]
     pattern: Option<String>,
-    /// The job, as a file that `run` takes; flags beat it
+    /// A job file; flags override it
     #[arg(long, value_name = "FILE")]
     job: Option<PathBuf>,
-    /// Read the queues from a file that --json wrote (- is stdin)
+    /// Read the queues from a queue file; `-` for stdin
     #[arg(long, value_name = "FILE", conflicts_with_all = ["on", "profile"])]
     from: Option<PathBuf>,
-    /// Print the queues that fit as JSON, in the form that --from reads
+    /// Print the queues that fit as a queue file
     #[arg(long)]
     json: bool,
     #[command(flatten, next_help_heading = "The job, as for `run`")]

@@ -1,4 +1,8 @@
 //! What one queue runs and what waits in it, from the best call that is allowed and there.
+//!
+//! Usage comes from `GetJobQueueSnapshot`, else from `ListJobs` and `DescribeJobs`, else from
+//! `desiredvCpus`, which also counts idle hosts. The backlog comes from `ListJobs`, else from the
+//! snapshot's first 100 jobs. Each fallback gives a warning.
 
 use aws_sdk_batch::operation::get_job_queue_snapshot::GetJobQueueSnapshotOutput as Snapshot;
 use aws_sdk_batch::types::{JobQueueDetail, JobStatus};

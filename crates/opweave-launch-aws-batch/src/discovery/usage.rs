@@ -1,4 +1,7 @@
 //! Batch reports usage by queue, and the selectors want it by environment.
+//!
+//! For a queue with several environments, the split is an estimate. Batch counts the vCPUs that
+//! jobs asked for, so a node that asks for less than its instance counts for less than it takes.
 
 use std::collections::BTreeMap;
 

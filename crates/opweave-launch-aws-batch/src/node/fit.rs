@@ -2,6 +2,10 @@
 //!
 //! Batch hands a container's command to ECS as an override, even from a definition, and may do the
 //! same with its variables. ECS takes 8,192 bytes of overrides, and the script alone is longer.
+//!
+//! So the script is compressed, and the longest values move into it, where the image's `ENTRYPOINT`
+//! does not see them. To read the script, pass the last word of a dry run's `command` through
+//! `base64 -d | gzip -d`.
 
 use std::cmp::Reverse;
 use std::io::Write;

@@ -1,4 +1,7 @@
 //! Reads the objects of all the attempts that are followed, in a bounded number of calls.
+//!
+//! The pods and Jobs of up to 100 attempts are listed together, when a watch reports a change or
+//! after 10 s. Warning events are listed only while a pod is missing or being set up.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,4 +1,7 @@
 //! Kueue, where it is installed: its local queues, and its reasons for holding a job back.
+//!
+//! The tests use a real API server that holds Kueue's kinds of object. They act as its controller,
+//! and admission policies act as its webhooks.
 
 mod cohort;
 mod objects;

@@ -2,6 +2,10 @@
 //!
 //! Kueue counts quota and knows no hosts. So each flavor is an environment of one shared host, as
 //! large as all that the queue may use of that flavor.
+//!
+//! A resource that no cluster queue lists is taken to be outside the quotas. A queue is kept, after
+//! those that are known to fit, if only other cluster queues list the resource or if the cohorts
+//! cannot be read.
 
 use std::collections::{BTreeMap, BTreeSet};
 

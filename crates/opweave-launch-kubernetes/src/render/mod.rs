@@ -1,6 +1,9 @@
 //! An attempt as Kubernetes objects. Pure.
 //!
 //! They are plain JSON, so that an overlay may hold fields newer than this crate.
+//!
+//! The first role is one Indexed Job. Each replica of a later role is a Job of its own, because
+//! Kubernetes cannot add an offset to a pod's index to make `RANK`.
 
 pub(crate) mod overlay;
 mod pod;

@@ -2,6 +2,10 @@
 //!
 //! k8s-openapi's `DeepMerge` needs the overlay as its own types. Those drop a field that is misspelt
 //! or newer than the crate without a word, and have no way to delete a key.
+//!
+//! Tables are merged key by key. An item of `containers` is merged into the one of the same name.
+//! An item of `env`, `volumes`, `volumeMounts` or `imagePullSecrets` replaces its namesake. Other
+//! items of those lists, and `tolerations`, are added. Any other list replaces the whole.
 
 use opweave_backend::Error;
 use serde_json::{Map, Value};

@@ -26,11 +26,30 @@ fn pod(job: JobSpec) -> Value {
 }
 
 #[test]
-fn the_manuals_settings() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/kubernetes.md");
-    let manual = std::fs::read_to_string(path).unwrap();
-    let (_, table) = manual.split_once("```toml\n").unwrap();
-    let (table, _) = table.split_once("```").unwrap();
+fn every_setting() {
+    let table = r#"
+[kubernetes]
+kubeconfig = "/etc/clusters/east.yaml"
+context = "east"
+namespace = "research"
+service_account = "trainer"
+priority_class = "batch-high"
+pull_policy = "if-not-present"
+pull_secrets = ["registry-login"]
+node_selector = { "cloud.google.com/gke-accelerator" = "nvidia-h100-80gb" }
+tolerations = [{ key = "dedicated", value = "training", effect = "NoSchedule" }]
+labels = { team = "speech" }
+annotations = { "cluster-autoscaler.kubernetes.io/safe-to-evict" = "false" }
+gpu_resource = "nvidia.com/gpu"
+shm_size = "64GiB"
+bucket = "s3://my-team/opweave"
+error_timeout = "20s"
+request_timeout = "30s"
+
+[kubernetes.pod.spec]
+securityContext = { runAsUser = 1000 }
+containers = [{ name = "worker", envFrom = [{ secretRef = { name = "wandb" } }] }]
+"#;
     let text = format!(
         "name = 'train'\ntimeout = '12h'\ngrace = '1500ms'\n{ROLE}replicas = 4\n\
          env = {{ PRICE = '$5' }}\nsecret_env = ['HF_TOKEN']\n\

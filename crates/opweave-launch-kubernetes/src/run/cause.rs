@@ -1,4 +1,9 @@
 //! Telling the replica that failed first from those that failed because of it.
+//!
+//! The start-up program records when a worker failed, by its node's clock. Without it, a pod's end
+//! is known only in whole seconds. Of replicas that exit in the same second, the cause is the one
+//! whose last line of output is oldest, since its peers complain afterwards. Of pods deleted in the
+//! same second, it is the first that was seen to go.
 
 use std::time::Duration;
 

@@ -27,7 +27,7 @@ fn commands_run() {
         let reader = Reader::new();
         let text = page.blocks_in("sh").collect::<String>().replace("\\\n", "");
         for line in text.lines() {
-            if !line.starts_with("opweave ") && !line.starts_with("mkdir ") {
+            if !line.starts_with("opweave ") && !line.starts_with("mkdir -p ~/") {
                 continue;
             }
             if needs_a_server(line) {
