@@ -1,62 +1,49 @@
-"""Fine-tunes distilgpt2 on a text file, as a pipeline over the job's ranks.
-
-    opweave run -n 2 -- python finetune.py book.txt --out tuned.pt
-
-It needs torch and transformers. `model.load_state_dict(torch.load("tuned.pt"))` loads the result.
-"""
+"""Fine-tunes a language model on the lines of a text file. Run it again, and it resumes."""
 
 import argparse
-import os
 from pathlib import Path
-from typing import Any
+from random import Random
 
 import torch
 from opweave.torch import Pipeline
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
-MODEL = "distilbert/distilgpt2"
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("text", type=Path)
+parser.add_argument("--model", default="distilbert/distilgpt2")
+parser.add_argument("--out", type=Path, default="tuned")
+parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--lr", type=float, default=5e-5)
+parser.add_argument("--copies", type=int, default=1, help="copies of the pipeline")
+args = parser.parse_args()
 
+text = args.text.read_text("utf-8-sig").strip() or parser.error(f"{args.text} is empty")
+tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="right")
+tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+lines = [line + tokenizer.eos_token for line in text.splitlines() if line.strip()]
+rows = tokenizer(lines, max_length=128, truncation=True, return_overflowing_tokens=True).input_ids
 
-def next_token_loss(output: Any, target: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(output.logits.flatten(0, 1), target.flatten())
+torch.manual_seed(0)
+options = {"dtype": "float32", "device": "cuda" if torch.cuda.is_available() else "cpu"}
+pipe = Pipeline.from_pretrained(args.model, data_parallel=args.copies, **options)
+pipe.model.train()
+optimizer = pipe.optimizer(torch.optim.AdamW, lr=args.lr)
+saved = pipe.load(args.out / "checkpoints", optimizer) or {"step": 0}
+for step in range(saved["step"] + 1, args.steps + 1):
+    # Seeded by the step, so that every rank draws the same batch, and so does a resumed run.
+    batch = tokenizer.pad({"input_ids": Random(step).choices(rows, k=8)}, return_tensors="pt")
+    labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+    optimizer.zero_grad()
+    loss = pipe.step(batch, labels=labels)
+    pipe.clip_grad_norm_(1.0)
+    optimizer.step()
+    if pipe.rank == 0:
+        print(f"step {step}: loss {loss:.4f}")
+    if pipe.stopping or step % 100 == 0 or step == args.steps:
+        pipe.save(args.out / "checkpoints", optimizer, step=step)
+    if pipe.stopping:
+        raise SystemExit(f"stopped after step {step}")
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Fine-tunes distilgpt2 on a text file.")
-    parser.add_argument("text", type=Path, help="a text file in UTF-8")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--rows", type=int, default=8, help="sequences in a batch")
-    parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
-    parser.add_argument("--device", default="cpu", help="cpu, or cuda for one GPU on each rank")
-    parser.add_argument("--out", type=Path, help="where to save the weights")
-    args = parser.parse_args()
-
-    text = args.text.read_text(encoding="utf-8-sig")
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids)
-    if len(tokens) <= args.length:
-        parser.error(f"{args.text} has {len(tokens)} tokens, too few for --length {args.length}")
-    sequences = tokens.unfold(0, args.length + 1, 1)
-
-    model = AutoModelForCausalLM.from_pretrained(MODEL).train()
-    ranks, layers = int(os.environ.get("WORLD_SIZE", 1)), model.config.n_layer
-    split = [f"transformer.h.{layers * rank // ranks}" for rank in range(1, ranks)]
-    pipe = Pipeline(model, split=split, loss=next_token_loss, microbatches=4, device=args.device)
-    optimizer = torch.optim.AdamW(pipe.parameters(), lr=5e-5)
-
-    # The same seed gives every rank the same batches.
-    torch.manual_seed(0)
-    for step in range(1, args.steps + 1):
-        batch = sequences[torch.randint(len(sequences), (args.rows,))]
-        optimizer.zero_grad()
-        loss = pipe.step(batch[:, :-1], batch[:, 1:])
-        pipe.clip_grad_norm_(1.0)
-        optimizer.step()
-        if pipe.rank == 0:
-            print(f"step {step}: loss {loss:.4f}", flush=True)
-
-    if args.out and (state := pipe.state_dict()):
-        torch.save(state, args.out)
-
-
-if __name__ == "__main__":
-    main()
+pipe.save_pretrained(args.out / "model")
+if pipe.rank == 0:
+    tokenizer.save_pretrained(args.out / "model")

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import venv
+import zipfile
 from pathlib import Path
 
 import torch
@@ -13,9 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PACKAGE = Path(__file__).parents[1]
 ROOT = PACKAGE.parents[1]
-EXAMPLE = ["finetune.py", "text.txt", "--steps=3", "--rows=2", "--length=8", "--out=tuned.pt"]
+EXAMPLE = ["finetune.py", "text.txt", "--steps=3"]
 MODEL = "distilbert/distilgpt2"
-TEXT = "The quick brown fox jumps over the lazy dog. " * 2
+LINES = ["The ferry leaves at seven.", "", "It rains."]
 
 
 def run(*command, **options):
@@ -36,7 +37,7 @@ def install(what):
     borrowed = "\n".join(path for path in sys.path if path.endswith("site-packages"))
     (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(borrowed)
     shutil.copy(PACKAGE / "examples/finetune.py", ".")
-    Path("text.txt").write_text(TEXT)
+    Path("text.txt").write_text("\r\n".join(LINES), encoding="utf-8-sig")
     return folder / "bin"
 
 
@@ -44,22 +45,27 @@ def install(what):
 def assert_trained(output):
     """Every weight of both ranks has moved, and the model predicts the text better for it."""
     assert len(re.findall(r"step \d: loss \d+\.\d+", output)) == 3
-    tuned = torch.load("tuned.pt")
-    Path("tuned.pt").unlink()
-    model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
+    model, tuned = map(AutoModelForCausalLM.from_pretrained, (MODEL, "tuned/model"))
     for name, weight in model.named_parameters():
         # One step of Adam moves a weight by the learning rate, and its decay by far less.
-        assert (tuned[name] - weight).abs().max() > 5e-5, f"{name} has not learned"
-    rows = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(TEXT).input_ids).unfold(0, 9, 1)
-    before = model(rows, labels=rows).loss
-    model.load_state_dict(tuned)
-    assert model(rows, labels=rows).loss < 0.9 * before
+        assert (tuned.get_parameter(name) - weight).abs().max() > 5e-5, f"{name} has not learned"
+    row = AutoTokenizer.from_pretrained("tuned/model")(LINES[0], return_tensors="pt").input_ids
+    assert tuned(row, labels=row).loss < 0.9 * model(row, labels=row).loss
+    shutil.rmtree("tuned")
 
 
 def test_the_wheel_runs_the_example():
     tools = install(os.environ["TEST_WHEEL"])
     assert_trained(run(tools / "opweave", "run", "-n", "2", "--", tools / "python", *EXAMPLE))
     assert "succeeded" in run(tools / "opweave", "list")
+
+
+def test_the_wheels_page_has_no_relative_links():
+    with zipfile.ZipFile(os.environ["TEST_WHEEL"]) as wheel:
+        [name] = (name for name in wheel.namelist() if name.endswith("/METADATA"))
+        page = wheel.read(name).decode()
+    assert "opweave run" in page
+    assert not re.findall(r"\]\((?!https://).*?\)", page)
 
 
 def test_a_git_url_runs_the_example_under_torchrun():
