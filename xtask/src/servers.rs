@@ -11,8 +11,8 @@ use anyhow::Result;
 
 use crate::shell::{Run, command, root, timed};
 
-/// Their test image holds the training example, so they cannot start before that is built.
-const AFTER_THE_BUILD: [&str; 3] = ["clusters", "docker", "kubernetes"];
+/// They need something built, such as the training example for their test image.
+const AFTER_THE_BUILD: [&str; 4] = ["clusters", "docker", "flagship", "kubernetes"];
 
 #[derive(clap::Args)]
 pub(crate) struct Servers {

@@ -108,7 +108,8 @@ fn stages(suites: &[String]) -> [[Vec<&str>; 2]; 3] {
         let (stage, lane) = match tests_of(suite) {
             "kubernetes" => (0, 0),
             "slurm" => (0, 1),
-            "python" => (1, 0),
+            // These two build the Python package in one folder.
+            "flagship" | "python" => (1, 0),
             // It shares its servers with three other suites.
             "clusters" => (2, 0),
             _ => (1, 1),

@@ -14,6 +14,8 @@ mod clusters;
 #[cfg(feature = "docker")]
 mod docker;
 mod files;
+#[cfg(feature = "slurm")]
+mod flagship;
 mod jobs;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;

@@ -16,11 +16,11 @@ use std::process::{Child, Command, Stdio};
 use opweave_testing::{User, text, tool, until, variable};
 
 /// The variables that name each cluster's commands.
-const MAIN: &str = "TEST_SLURM_MAIN";
+pub(crate) const MAIN: &str = "TEST_SLURM_MAIN";
 const PLAIN: &str = "TEST_SLURM_PLAIN";
 
 /// Somebody who has `cluster`'s commands in `PATH`, after those in their own `bin`.
-fn user(cluster: &str) -> User {
+pub(crate) fn user(cluster: &str) -> User {
     crate::user()
         .with_tools(&variable(cluster))
         .env("SLURM_CONF", variable("SLURM_CONF"))
@@ -61,7 +61,7 @@ fn slug(id: &str) -> &str {
 }
 
 /// What the controller says of a job, and nothing once it has forgotten the job.
-fn squeue(cluster: &str, id: &str, format: &str) -> String {
+pub(crate) fn squeue(cluster: &str, id: &str, format: &str) -> String {
     slurm(
         cluster,
         "squeue",
@@ -72,7 +72,7 @@ fn squeue(cluster: &str, id: &str, format: &str) -> String {
 /// Waits for something that needs the job to be requeued, less the two minutes for which Slurm then
 /// holds a job back.
 #[track_caller]
-fn hurry(cluster: &str, id: &str, what: &str, mut holds: impl FnMut() -> bool) {
+pub(crate) fn hurry(cluster: &str, id: &str, what: &str, mut holds: impl FnMut() -> bool) {
     until(what, || {
         if let Some(number) = squeue(cluster, id, "%r %T %A").strip_prefix("BeginTime PENDING ") {
             // A launch within a second or two of the last one's end is refused by the nodes.
