@@ -22,8 +22,10 @@ pub(crate) fn root() -> PathBuf {
 }
 
 pub(crate) fn pages() -> Vec<Page> {
-    let docs = fs::read_dir(root().join("docs")).unwrap();
-    docs.map(|entry| entry.unwrap().path())
+    ["docs", "docs/guides"]
+        .into_iter()
+        .flat_map(|folder| fs::read_dir(root().join(folder)).unwrap())
+        .map(|entry| entry.unwrap().path())
         .filter(|path| path.extension().is_some_and(|ending| ending == "md"))
         .chain([root().join("README.md")])
         .map(Page::read)
@@ -64,8 +66,11 @@ impl Page {
         page
     }
 
+    /// The path within docs/, or else the file's name.
     pub(crate) fn name(&self) -> &str {
-        self.path.file_name().unwrap().to_str().unwrap()
+        let path = &self.path;
+        let name = (path.strip_prefix(root().join("docs"))).or(path.strip_prefix(root()));
+        name.unwrap().to_str().unwrap()
     }
 
     pub(crate) fn blocks_in(&self, wanted: &str) -> impl Iterator<Item = &str> {
