@@ -2,14 +2,15 @@
 //!
 //! Only the target folder is shared with the checkout, so that dependencies are built once.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use tempfile::TempDir;
 
+use crate::python;
 use crate::shell::{Run, cargo, command, root};
 use crate::workspace::Workspace;
 
@@ -39,6 +40,8 @@ enum Way {
     Git,
     /// `cargo install` from the packaged crates
     Packages,
+    /// A release wheel, in a new Python environment
+    Wheel,
     /// Each crate with no feature, and with each feature by itself
     Features,
 }
@@ -55,6 +58,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         Way::Facade => outside.facade(),
         Way::Git => outside.install("git", &["--locked", "--git", &url(), "opweave-cli"]),
         Way::Packages => outside.install("packages", &["--path", "crates/opweave-cli"]),
+        Way::Wheel => outside.wheel(&workspace),
         Way::Features => features(&workspace),
     })
 }
@@ -77,6 +81,46 @@ fn features(workspace: &Workspace) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Follows the first guide with the command in `prefix`, and has two of its ranks meet.
+fn try_command(prefix: &Path) -> Result<()> {
+    let home = TempDir::new()?;
+    let path = env::join_paths([prefix.join("bin"), "/usr/bin".into(), "/bin".into()])?;
+    // The guide shows a failure too, so it is the output that counts.
+    let types = |line: &str| {
+        command("sh")
+            .args(["-c", &format!("{line} 2>&1 || true")])
+            .current_dir(&home)
+            .env_clear()
+            .env("HOME", home.path())
+            .env("PATH", &path)
+            .read()
+    };
+
+    let guide = fs::read_to_string(root().join("docs/guides/first-job.md"))?;
+    let mut exchanges = guide.split("\n$ ").skip(1).peekable();
+    ensure!(exchanges.peek().is_some(), "the first guide has no command");
+    for exchange in exchanges {
+        let mut lines = exchange.lines().take_while(|line| *line != "```");
+        let line = lines.next().unwrap_or_default();
+        let said = types(line)?;
+        ensure!(
+            comparable(said.lines()) == comparable(lines),
+            "`{line}` printed:\n{said}"
+        );
+    }
+    let said = types("opweave run -n 2 -- opweave ping --json")?;
+    ensure!(said.contains("p50_us"), "ping printed:\n{said}");
+    Ok(())
+}
+
+/// Each line's words, without the random job ids. Sorted, since workers write when they like.
+fn comparable<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<Vec<&'a str>> {
+    let words = |line: &'a str| Vec::from_iter(line.split(' ').filter(|it| !it.contains("://")));
+    let mut lines = Vec::from_iter(lines.map(words));
+    lines.sort();
+    lines
 }
 
 /// A folder where the crates that `cargo package` made stand in for those of the registry.
@@ -148,21 +192,27 @@ impl Outside {
         Ok(())
     }
 
-    /// Installs the command from `source`, and runs a job with it.
+    /// Installs the command from `source`, and tries it.
     fn install(&self, name: &str, source: &[&str]) -> Result<()> {
         let prefix = self.dir.path().join(name);
         let mut install = self.cargo("install --root", "");
         install.arg(&prefix).args(source).run()?;
+        try_command(&prefix)
+    }
 
-        let opweave = prefix.join("bin/opweave");
-        let said = command(&opweave)
-            .args(["run", "-n", "2", "--"])
-            .args([opweave.as_path(), Path::new("ping"), Path::new("--json")])
-            .current_dir(&prefix)
-            .env("OPWEAVE_STATE_DIR", prefix.join("state"))
-            .read()?;
-        ensure!(said.contains("p50_us"), "ping printed:\n{said}");
-        Ok(())
+    fn wheel(&self, workspace: &Workspace) -> Result<()> {
+        let (prefix, wheels) = (self.dir.path().join("venv"), self.dir.path().join("wheels"));
+        let build = "-m maturin build --locked --release --out";
+        command(python::maturin(workspace)?)
+            .args(build.split(' '))
+            .arg(&wheels)
+            .run()?;
+        command("python3").args(["-m", "venv"]).arg(&prefix).run()?;
+        command(prefix.join("bin/pip"))
+            .args("install --quiet --no-index opweave --find-links".split(' '))
+            .arg(&wheels)
+            .run()?;
+        try_command(&prefix)
     }
 
     fn project(&self, name: &str, dependencies: &str) -> Result<()> {

@@ -24,9 +24,14 @@ pub(crate) fn environment(workspace: &Workspace, name: &str, packages: &[&str]) 
     Ok(python)
 }
 
+/// An interpreter that can build the wheel.
+pub(crate) fn maturin(workspace: &Workspace) -> Result<PathBuf> {
+    environment(workspace, "maturin", &["maturin>=1.9,<2"])
+}
+
 /// Builds the package unoptimised and without the cluster backends, and unpacks it in `out`.
 pub(crate) fn unpack_package(workspace: &Workspace, out: &Path) -> Result<()> {
-    let python = environment(workspace, "maturin", &["maturin>=1.9,<2"])?;
+    let python = maturin(workspace)?;
     let wheels = workspace.target_directory.join("python/wheel");
     let build = "-m maturin build --locked --no-default-features --features extension,nccl --out";
     command(&python).args(build.split(' ')).arg(&wheels).run()?;
