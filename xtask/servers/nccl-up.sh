@@ -7,7 +7,7 @@ here=$(dirname "$(realpath "$0")")
 torch=$(bash "$here/torch-up.sh" "${1:-}")
 eval "$torch"
 use_state "$1" nccl
-venv_need "$S/oldest" 'nvidia-nccl-cu12==2.22.3'
+venv_need "$S/oldest" 'nvidia-nccl-cu12==2.27.3'
 venv_need "$S/bound" 'nvidia-nccl-cu13==2.28.9'
 folders=()
 for python in "$S/oldest/bin/python" "$S/bound/bin/python" "$TEST_PYTHON"; do

@@ -1,62 +1,54 @@
-//! Sets up one rank's communicators for a run, and carries the run's values over them.
+//! Sets up one rank's communicators as its runs need them, and carries their values.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
 
-use opweave_tensor::{BoxError, Layout, Tensor};
+use opweave_tensor::{BoxError, Error, Layout, Result, Tensor};
 use opweave_transport::device::{
-    CollectiveKind, Communicator, DeviceCollective, ReduceOp, Topology,
+    CollectiveKind, Communicator, DeviceCollective, Patience, ReduceOp, Topology,
 };
 use opweave_transport::{Cancel, Peers, wire};
 
-use crate::closing::Open;
-use crate::nccl::{Id, Library, Version, Work};
-use opweave_tensor::{Error, Result};
+use crate::groups::{Added, Groups};
+use crate::nccl::{Id, Library, Session, Setup, Version, Work};
 
-/// The groups of ranks that get one of NCCL's communicators. Every rank works out the same.
-pub(crate) struct Groups {
-    /// The ranks of each, in the order in which they are made. Transfers go by the first.
-    members: Vec<Vec<usize>>,
-    /// Which of them serves each group of the topology.
-    of_collective: Vec<usize>,
-}
+const NO_PART: &str = "this rank has no part in that transfer";
 
 pub(crate) struct NcclCommunicator {
-    open: Open,
+    find: Box<dyn Fn() -> Result<Setup> + Send>,
+    /// From the first run in which this rank has a part.
+    session: Option<Session>,
+    rank: usize,
     groups: Groups,
-    /// Each group's number in the session, if this rank is in it.
-    comms: Vec<Option<usize>>,
+    /// The number in the session of each group that this rank is in.
+    comms: BTreeMap<usize, usize>,
 }
 
-impl Groups {
-    pub(crate) fn new(topology: &Topology) -> Self {
-        let paired = BTreeSet::from_iter(topology.pairs.iter().flat_map(|&(from, to)| [from, to]));
-        let mut members = Vec::from_iter((!paired.is_empty()).then(|| Vec::from_iter(paired)));
-        // Each communicator costs GPU memory, so the same ranks in the same order share one.
-        let find_or_add = |group: &Vec<usize>| {
-            let known = members.iter().position(|known| known == group);
-            known.unwrap_or_else(|| {
-                members.push(group.clone());
-                members.len() - 1
-            })
-        };
-        let of_collective = topology.groups.iter().map(find_or_add).collect();
+impl NcclCommunicator {
+    pub(crate) fn new(find: impl Fn() -> Result<Setup> + Send + 'static) -> Self {
         Self {
-            members,
-            of_collective,
+            find: Box::new(find),
+            session: None,
+            rank: 0,
+            groups: Groups::default(),
+            comms: BTreeMap::new(),
         }
     }
 
-    /// Each group's id, which its first member makes. All ranks of the job take part; one that is
-    /// in no group needs no `library`.
-    pub(crate) fn exchange_ids(
+    /// The id of each of the `new` groups, which its first member makes. All ranks of the job take
+    /// part; one that has no part in the run needs no `library`.
+    fn exchange_ids(
         &self,
+        new: Range<usize>,
         topology: &Topology,
         peers: &dyn Peers,
         library: Option<Library>,
     ) -> Result<Vec<Id>, BoxError> {
         let mut ids = BTreeMap::new();
-        for (group, members) in self.members.iter().enumerate() {
-            if let Some(library) = library.filter(|_| members[0] == peers.rank()) {
+        for group in new.clone() {
+            if let Some(library) = library.filter(|_| self.groups.members[group][0] == self.rank) {
                 ids.insert(group, library.new_id()?.to_vec());
             }
         }
@@ -79,52 +71,22 @@ impl Groups {
             ids.extend(made);
         }
         let id = |group| ids.remove(&group)?.try_into().ok();
-        let ids: Option<_> = (0..self.members.len()).map(id).collect();
+        let ids: Option<_> = new.map(id).collect();
         Ok(ids.ok_or("a rank did not set up NCCL as this rank does")?)
-    }
-
-    fn position(&self, group: usize, rank: usize) -> Option<usize> {
-        let members = self.members.get(group)?;
-        members.iter().position(|&member| member == rank)
-    }
-}
-
-impl NcclCommunicator {
-    /// All ranks go through the groups in one order, so none waits for ever.
-    pub(crate) fn new(
-        mut open: Open,
-        groups: Groups,
-        ids: &[Id],
-        peers: &dyn Peers,
-    ) -> Result<Self, BoxError> {
-        let (session, cancel) = (open.session()?, peers.start_wait());
-        let mut comms = Vec::new();
-        for (group, (members, &id)) in groups.members.iter().zip(ids).enumerate() {
-            let join = |me| session.join(id, me, members.len(), &cancel);
-            comms.push(groups.position(group, peers.rank()).map(join).transpose()?);
-        }
-        Ok(Self {
-            open,
-            groups,
-            comms,
-        })
     }
 
     /// NCCL connects two ranks when they first talk. Doing that now keeps its cost out of the
     /// first step, and shows a bad network before any task has run.
-    pub(crate) fn warm_up(
-        &mut self,
-        topology: &Topology,
-        peers: &dyn Peers,
-    ) -> Result<(), BoxError> {
-        let (rank, cancel) = (peers.rank(), peers.start_wait());
-        let probe = [self.open.session()?.gpu().upload(&Tensor::scalar(0u8))?];
+    fn warm_up(&mut self, added: &Added, cancel: Cancel<'_>) -> Result<(), BoxError> {
+        let timeout = None;
+        let wait = Patience { cancel, timeout };
+        let probe = [self.upload(&Tensor::scalar(0u8))?];
         let layouts = [probe[0].layout().clone()];
-        for &(from, to) in &topology.pairs {
-            if rank == from {
-                self.send(to, &probe, &cancel)?;
-            } else if rank == to {
-                self.receive(from, &layouts, &cancel)?;
+        for &(from, to) in &added.pairs {
+            if self.rank == from {
+                self.send(to, &probe, wait)?;
+            } else if self.rank == to {
+                self.receive(from, &layouts, wait)?;
             }
         }
         let sum = Work::Collective {
@@ -132,17 +94,22 @@ impl NcclCommunicator {
             op: ReduceOp::Sum,
             root: 0,
         };
-        for group in self.groups.of_collective.clone() {
-            if self.comms[group].is_some() {
-                self.run(group, sum, &probe, &layouts, &cancel)?;
+        for &group in &added.collectives {
+            if self.comms.contains_key(&group) {
+                self.run(group, sum, &probe, &layouts, wait)?;
             }
         }
-        Ok(())
+        self.drain(cancel)
     }
 
-    fn peer(&self, rank: usize) -> Result<usize> {
-        let position = self.groups.position(0, rank);
-        position.ok_or_else(|| Error::usage(format!("the plan has no transfer with rank {rank}")))
+    fn session(&mut self) -> Result<&mut Session, BoxError> {
+        Ok(self.session.as_mut().ok_or(NO_PART)?)
+    }
+
+    /// The group for transfers between two ranks, and the position in it of the one that is `peer`.
+    fn route(&self, from: usize, to: usize, peer: usize) -> Result<(usize, usize), BoxError> {
+        let group = self.groups.of_pair(from, to).ok_or(NO_PART)?;
+        Ok((group, self.groups.position(group, peer).ok_or(NO_PART)?))
     }
 
     fn run(
@@ -151,69 +118,95 @@ impl NcclCommunicator {
         work: Work,
         inputs: &[Tensor],
         results: &[Layout],
-        cancel: Cancel<'_>,
+        wait: Patience<'_>,
     ) -> Result<Vec<Tensor>, BoxError> {
-        let comm = self.comms.get(group).copied().flatten();
-        let comm = comm.ok_or("this rank has no part in that transfer")?;
-        let session = self.open.session()?;
-        session.run(comm, work, inputs, results, cancel)
+        let comm = *self.comms.get(&group).ok_or(NO_PART)?;
+        self.session()?.run(comm, work, inputs, results, wait)
     }
 }
 
 impl Communicator for NcclCommunicator {
-    fn send(&mut self, to: usize, tensors: &[Tensor], cancel: Cancel<'_>) -> Result<(), BoxError> {
-        let work = Work::Send { to: self.peer(to)? };
-        self.run(0, work, tensors, &[], cancel).map(drop)
+    fn connect(&mut self, topology: &Topology, peers: &dyn Peers) -> Result<(), BoxError> {
+        let (rank, added, start) = (peers.rank(), self.groups.extend(topology), Instant::now());
+        self.rank = rank;
+        if added.pairs.is_empty() && added.collectives.is_empty() {
+            return Ok(());
+        }
+        let setup = topology
+            .ranks
+            .contains(&rank)
+            .then(&self.find)
+            .transpose()?;
+        let library = setup.as_ref().map(|setup| setup.library);
+        let ids = self.exchange_ids(added.groups.clone(), topology, peers, library)?;
+        let Some(setup) = setup else {
+            return Ok(());
+        };
+        let (gpu, version, run_ahead) = (setup.gpu, setup.library.version, setup.run_ahead);
+        tracing::debug!(rank, ?gpu, %version, run_ahead, ?topology, "setting up NCCL");
+        let session = match &mut self.session {
+            Some(session) => session,
+            none => none.insert(Session::new(setup, Some(Arc::clone(peers.meeting())))?),
+        };
+        session.make_room()?;
+        // All ranks go through the groups in one order, so none waits for ever.
+        let cancel = peers.start_wait();
+        for (group, id) in added.groups.clone().zip(ids) {
+            if let Some(me) = self.groups.position(group, rank) {
+                let members = self.groups.members[group].len();
+                self.comms
+                    .insert(group, session.join(id, me, members, &cancel)?);
+            }
+        }
+        self.warm_up(&added, &peers.start_wait())?;
+        tracing::debug!(rank, took = ?start.elapsed(), "NCCL is connected and warmed up");
+        Ok(())
+    }
+
+    fn send(&mut self, to: usize, tensors: &[Tensor], wait: Patience<'_>) -> Result<(), BoxError> {
+        let (group, to) = self.route(self.rank, to, to)?;
+        self.run(group, Work::Send { to }, tensors, &[], wait)
+            .map(drop)
     }
 
     fn receive(
         &mut self,
         from: usize,
         layouts: &[Layout],
-        cancel: Cancel<'_>,
+        wait: Patience<'_>,
     ) -> Result<Vec<Tensor>, BoxError> {
-        let from = self.peer(from)?;
-        self.run(0, Work::Receive { from }, &[], layouts, cancel)
+        let (group, from) = self.route(from, self.rank, from)?;
+        self.run(group, Work::Receive { from }, &[], layouts, wait)
     }
 
     fn collective(
         &mut self,
         call: &DeviceCollective<'_>,
         tensors: &[Tensor],
-        cancel: Cancel<'_>,
+        wait: Patience<'_>,
     ) -> Result<Vec<Tensor>, BoxError> {
         let &DeviceCollective { kind, op, root, .. } = call;
-        let group = self.groups.of_collective.get(call.group);
-        let group = *group.ok_or("the plan has no such collective")?;
+        let group = self.groups.of_collective(call.group).ok_or(NO_PART)?;
         let work = Work::Collective { kind, op, root };
-        self.run(group, work, tensors, call.results, cancel)
+        self.run(group, work, tensors, call.results, wait)
     }
 
-    fn close(mut self: Box<Self>) {
-        self.open.orderly = true;
+    fn drain(&mut self, cancel: Cancel<'_>) -> Result<(), BoxError> {
+        self.session()?.drain(cancel)
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::{Groups, Topology};
+    fn upload(&mut self, tensor: &Tensor) -> Result<Tensor, BoxError> {
+        Ok(self.session()?.gpu().upload(tensor)?)
+    }
 
-    #[test]
-    fn a_group_shares_a_communicator_only_with_the_same_ranks_in_the_same_order() {
-        let of = |pairs, groups| {
-            let ranks = Vec::new();
-            Groups::new(&Topology {
-                ranks,
-                pairs,
-                groups,
-            })
-        };
-        let groups = of(
-            vec![(3, 1), (1, 3)],
-            vec![vec![3, 1], vec![1, 3], vec![0, 1]],
-        );
-        assert_eq!(groups.members, [[1, 3], [3, 1], [0, 1]]);
-        assert_eq!(groups.of_collective, [1, 0, 2]);
-        assert_eq!(of(vec![], vec![vec![2, 0]]).members, [[2, 0]]);
+    fn trim(&mut self) {
+        if let Some(gpu) = self.session.as_ref().map(Session::gpu) {
+            // This fails only once the context is broken, and then the memory goes with it.
+            let _ = gpu.enter().and_then(|current| gpu.trim(&current));
+        }
+    }
+
+    fn close(&mut self) {
+        self.session.iter_mut().for_each(Session::close);
     }
 }

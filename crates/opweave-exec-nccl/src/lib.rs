@@ -28,14 +28,16 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod closing;
+mod allocator;
 mod communicator;
 mod gpu;
+mod groups;
 mod nccl;
 mod poll;
 mod self_test;
 mod transport;
 
+pub use allocator::Allocator;
 pub use gpu::Gpu;
 pub use opweave_tensor::Error;
 pub use transport::Nccl;

@@ -9,10 +9,9 @@ use opweave_transport::Cancel;
 use opweave_tensor::Result;
 
 /// A sleep would be a large part of a wait that is shorter than this.
-const SPIN: Duration = Duration::from_millis(1);
-/// After that, sleeping makes a wait longer by at most one part in this many.
-const SLEEP_SHARE: u32 = 16;
-const LONGEST_SLEEP: Duration = Duration::from_millis(5);
+const SPIN: Duration = Duration::from_millis(5);
+/// However long the wait: the GPU is idle for as long as the host oversleeps.
+const SLEEP: Duration = Duration::from_micros(50);
 
 /// Asks until `done` says yes, or either of the two fails.
 pub(crate) fn until(
@@ -22,9 +21,9 @@ pub(crate) fn until(
     let start = Instant::now();
     while !done()? {
         cancel()?;
-        match start.elapsed() {
-            waited if waited < SPIN => thread::yield_now(),
-            waited => thread::sleep((waited / SLEEP_SHARE).min(LONGEST_SLEEP)),
+        match start.elapsed() < SPIN {
+            true => thread::yield_now(),
+            false => thread::sleep(SLEEP),
         }
     }
     Ok(())

@@ -1,34 +1,35 @@
 //! The transport and its settings.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use std::{env, fmt};
 
-use opweave_tensor::{BoxError, ErrorKind};
-use opweave_transport::Peers;
-use opweave_transport::device::{Communicator, DeviceTransport, Topology};
+use opweave_tensor::{BoxError, Error, ErrorKind, Result};
+use opweave_transport::device::{Communicator, DeviceTransport};
 
-use crate::closing::{Closing, Open};
-use crate::communicator::{Groups, NcclCommunicator};
-use crate::gpu::Gpu;
-use crate::nccl::{Library, Places, Session};
+use crate::allocator::Allocator;
+use crate::communicator::NcclCommunicator;
+use crate::gpu::{self, Gpu};
+use crate::nccl::{Library, Places, Session, Setup};
 use crate::self_test;
-use opweave_tensor::Result;
 
+const RUN_AHEAD: &str = "OPWEAVE_NCCL_RUN_AHEAD";
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The transport for `nccl` edges and collectives. It loads nothing until a plan has some.
 ///
-/// A run's communicators close in the background. Dropping the transport, which goes with its
-/// job, waits for that.
+/// A job's runs share their communicators, which close with the job.
+#[derive(Clone)]
 #[must_use]
 pub struct Nccl {
     gpu: Option<usize>,
     places: Places,
     close_timeout: Duration,
-    library: OnceLock<Library>,
-    closing: Arc<Closing>,
+    run_ahead: Option<usize>,
+    allocator: Option<Arc<dyn Allocator>>,
+    /// Shared with the clone in each communicator.
+    library: Arc<OnceLock<Library>>,
 }
 
 impl Nccl {
@@ -38,8 +39,9 @@ impl Nccl {
             gpu: None,
             places: Places::default(),
             close_timeout: CLOSE_TIMEOUT,
-            library: OnceLock::new(),
-            closing: Arc::default(),
+            run_ahead: None,
+            allocator: None,
+            library: Arc::default(),
         }
     }
 
@@ -52,7 +54,7 @@ impl Nccl {
     /// Uses this file as NCCL, and no other. By default `OPWEAVE_NCCL_LIBRARY`, or else a search.
     pub fn library(mut self, file: impl Into<PathBuf>) -> Self {
         self.places.file = Some(file.into());
-        self.library = OnceLock::new();
+        self.library = Arc::default();
         self
     }
 
@@ -61,14 +63,27 @@ impl Nccl {
         self.places
             .packages
             .extend(folders.into_iter().map(Into::into));
-        self.library = OnceLock::new();
+        self.library = Arc::default();
         self
     }
 
-    /// How long a run's communicators may take to close or abort; 10 seconds by default. After
+    /// How long the communicators may take to close or abort; 10 seconds by default. After
     /// that, nothing waits for them.
     pub fn close_timeout(mut self, timeout: Duration) -> Self {
         self.close_timeout = timeout;
+        self
+    }
+
+    /// Lets the actor go on while this many of its transfers and collectives are unfinished. With 0
+    /// it waits for each. By default `OPWEAVE_NCCL_RUN_AHEAD`, or else 0.
+    pub fn run_ahead(mut self, transfers: usize) -> Self {
+        self.run_ahead = Some(transfers);
+        self
+    }
+
+    /// Takes the memory for received tensors from `allocator`, and not from a pool of its own.
+    pub fn allocator(mut self, allocator: impl Allocator + 'static) -> Self {
+        self.allocator = Some(Arc::new(allocator));
         self
     }
 
@@ -80,12 +95,11 @@ impl Nccl {
     /// Checks the GPU and the library within this process: it sends a tensor to itself, runs each
     /// collective, and compares the results.
     pub fn self_test(&self) -> Result<()> {
-        let (gpu, library) = self.find()?;
-        let mut open = self.start(gpu, library)?;
-        open.session()
-            .and_then(|session| self_test::run(library, session))
-            .map_err(|cause| opweave_tensor::Error::caused_by(ErrorKind::Lost, cause))?;
-        open.orderly = true;
+        let setup = self.find()?;
+        let (library, mut session) = (setup.library, Session::new(setup, None)?);
+        self_test::run(library, &mut session)
+            .map_err(|cause| Error::caused_by(ErrorKind::Lost, cause))?;
+        session.close();
         Ok(())
     }
 
@@ -100,13 +114,26 @@ impl Nccl {
     }
 
     /// The GPU comes first: without one, there is no point in installing NCCL.
-    fn find(&self) -> Result<(Gpu, Library)> {
-        Ok((self.gpu.map_or_else(Gpu::local, Gpu::new)?, self.load()?))
+    fn find(&self) -> Result<Setup> {
+        Ok(Setup {
+            gpu: self.gpu.map_or_else(Gpu::local, Gpu::new)?,
+            library: self.load()?,
+            run_ahead: self.run_ahead.map_or_else(run_ahead_by_default, Ok)?,
+            allocator: self.allocator.clone(),
+            close_timeout: self.close_timeout,
+        })
     }
+}
 
-    fn start(&self, gpu: Gpu, library: Library) -> Result<Open> {
-        let session = Session::new(library, gpu)?;
-        Ok(self.closing.manage(session, self.close_timeout))
+fn run_ahead_by_default() -> Result<usize> {
+    let text = env::var_os(RUN_AHEAD).unwrap_or_default();
+    match text.to_string_lossy().trim() {
+        "" => Ok(0),
+        text => text.parse().map_err(|_| {
+            Error::usage(format_args!(
+                "{RUN_AHEAD} is {text:?}, but must be a number of transfers, such as 0 or 4"
+            ))
+        }),
     }
 }
 
@@ -115,25 +142,17 @@ impl DeviceTransport for Nccl {
         Ok(self.find().map(drop)?)
     }
 
-    fn open(
-        &self,
-        topology: &Topology,
-        peers: &dyn Peers,
-    ) -> Result<Option<Box<dyn Communicator>>, BoxError> {
-        let (groups, rank, start) = (Groups::new(topology), peers.rank(), Instant::now());
-        if !topology.ranks.contains(&rank) {
-            return groups.exchange_ids(topology, peers, None).map(|_| None);
-        }
-        let (gpu, library) = self.find()?;
-        tracing::debug!(rank, ?gpu, version = %library.version, ?topology, "setting up NCCL");
-        // Freeing a communicator waits for the whole GPU, which would stall the new run's kernels.
-        self.closing.wait(&peers.start_wait())?;
-        let ids = groups.exchange_ids(topology, peers, Some(library))?;
-        let mut communicator =
-            NcclCommunicator::new(self.start(gpu, library)?, groups, &ids, peers)?;
-        communicator.warm_up(topology, peers)?;
-        tracing::debug!(rank, took = ?start.elapsed(), "NCCL is connected and warmed up");
-        Ok(Some(Box::new(communicator)))
+    fn open(&self) -> Box<dyn Communicator> {
+        let settings = self.clone();
+        Box::new(NcclCommunicator::new(move || settings.find()))
+    }
+
+    fn is_in_use(&self) -> bool {
+        gpu::is_in_use()
+    }
+
+    fn synchronize(&self) -> Result<(), BoxError> {
+        Ok(gpu::synchronize()?)
     }
 }
 

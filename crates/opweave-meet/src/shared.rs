@@ -130,6 +130,7 @@ impl Shared {
     }
 
     /// Sends a request with a new id. What is returned waits for the response, up to a timeout.
+    /// In a job that is already over, a response also shows that the peer knows of that.
     pub(crate) fn request<F: FnOnce(u64) -> Frame>(
         &self,
         to: &Arc<Connection>,
@@ -140,12 +141,19 @@ impl Shared {
         let id = state.requests_sent;
         state.responses.insert(id, None);
         drop(state);
+        let was_over = self.aborted.get().is_some();
+        self.pass_on_abort(to);
         to.send(&request(id));
         move |timeout| {
-            let _ = self.wait(timeout, |state| {
+            let pending = |state: &mut State| {
                 let has_come = matches!(state.responses.get(&id), Some(Some(_)));
-                (has_come || state.peers[peer].has_left()).then_some(Ok(()))
-            });
+                let has_ended = !was_over && self.aborted.get().is_some();
+                !has_come && !has_ended && !state.peers[peer].connections.is_empty()
+            };
+            drop(
+                self.changed
+                    .wait_timeout_while(self.lock(), timeout, pending),
+            );
             self.lock().responses.remove(&id).flatten()
         }
     }

@@ -321,6 +321,22 @@ fn a_local_job_listens_on_loopback_only() {
 }
 
 #[test]
+fn a_rank_that_has_responded_knows_that_the_job_is_over() {
+    for _ in 0..20 {
+        // Ranks 1 to 3 have no connections to each other.
+        let ranks = Meeting::on_loopback(4).unwrap();
+        ranks[1].abort(1, Error::lost("as planned"));
+        assert!(
+            ranks[1]
+                .ask(&[0, 2, 3], &[], AGES)
+                .iter()
+                .all(Option::is_some)
+        );
+        assert!(ranks.iter().all(|rank| rank.check().is_err()));
+    }
+}
+
+#[test]
 fn joining_can_be_interrupted() {
     for rank in 0..2 {
         let settings = Env::new(2).with("RANK", rank).settings().unwrap();

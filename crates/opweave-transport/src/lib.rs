@@ -14,7 +14,7 @@ mod peers;
 mod spin;
 
 use bytesize::ByteSize;
-pub use opweave_meet::{OwnerProcess, wire};
+pub use opweave_meet::{Meeting, OwnerProcess, wire};
 use opweave_tensor::{Error, ErrorKind};
 pub use peers::{Cancel, Peers, SLICE, wait_for};
 pub use spin::Spin;

@@ -5,20 +5,19 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use cudarc::driver::result;
 use opweave_tensor::{BoxError, DeviceBuffer, Layout, Tensor};
 use parking_lot::Mutex;
 
 use super::Gpu;
-use super::driver::{Current, Event, OrFail, Stream, describe};
-use opweave_tensor::{Error, Result};
+use super::driver::{Current, Event, Stream};
+use opweave_tensor::Result;
 
 pub(crate) struct Buffer {
     gpu: Gpu,
     address: u64,
     len: usize,
     /// When the contents are complete, if they were not by the time the tensor was made.
-    ready: Option<Event>,
+    ready: Mutex<Option<Arc<Event>>>,
     /// The user's streams that were given the address. They may still be reading.
     readers: Mutex<Vec<Stream>>,
     /// The stream in whose order the memory is freed.
@@ -28,8 +27,8 @@ pub(crate) struct Buffer {
 }
 
 impl Buffer {
-    /// Unset memory for work on `stream`. That work must have ended before the buffer is dropped
-    /// or reaches a user.
+    /// Unset memory for work on `stream`. That work must have ended before the buffer is dropped,
+    /// and before it reaches a user unless [`complete_at`](Self::complete_at) says when it will.
     pub(crate) fn unset(
         gpu: Gpu,
         layout: &Layout,
@@ -39,19 +38,18 @@ impl Buffer {
         let len = layout.byte_len();
         let address = match len {
             0 => 0,
-            _ => gpu.0.memory.take(len, stream, current).map_err(|cause| {
-                Error::usage(format_args!(
-                    "cannot take {len} bytes of GPU {} for a tensor of {layout}: {}",
-                    gpu.index(),
-                    describe(cause)
-                ))
-            })?,
+            _ => {
+                let index = gpu.index();
+                let failure =
+                    format_args!("cannot take {len} bytes of GPU {index} for a tensor of {layout}");
+                gpu.0.memory.take(len, stream, current, failure)?
+            }
         };
         Ok(Self {
             gpu,
             address,
             len,
-            ready: None,
+            ready: Mutex::default(),
             readers: Mutex::default(),
             home: gpu.0.frees.get(),
             owner: None,
@@ -67,11 +65,12 @@ impl Buffer {
         let stream = gpu.0.copies.get();
         let buffer = Self::unset(gpu, layout, stream, current)?;
         if buffer.len != 0 {
+            let (copy, from) = (current.api().cuMemcpyHtoDAsync_v2, bytes.as_ptr().cast());
             // SAFETY: a tensor's bytes are as long as its layout says, and they are borrowed until
             // the stream has ended.
-            let queued = unsafe { result::memcpy_htod_async(buffer.address, bytes, stream.raw()) };
+            let queued = unsafe { copy(buffer.address, from, bytes.len(), stream.raw()) };
             queued
-                .or_fail("the copy to the GPU")
+                .or_fail("the copy to the GPU failed")
                 .and(stream.synchronize(current))?;
         }
         Ok(buffer)
@@ -86,7 +85,7 @@ impl Buffer {
         owner: Box<dyn Any + Send + Sync>,
         current: &Current,
     ) -> Result<Self> {
-        let ready = Some(stream.record(current)?);
+        let ready = Mutex::new(Some(Arc::new(stream.record(current)?)));
         Ok(Self {
             gpu,
             address,
@@ -103,15 +102,22 @@ impl Buffer {
     }
 
     /// `None` for memory of another crate's making, whose contents are complete from the start.
-    pub(super) fn of(buffer: &dyn DeviceBuffer) -> Option<&Self> {
-        (buffer as &dyn Any).downcast_ref()
+    pub(crate) fn of(tensor: &Tensor) -> Option<&Self> {
+        (&**tensor.device_buffer()? as &dyn Any).downcast_ref()
+    }
+
+    pub(crate) fn complete_at(&self, event: &Arc<Event>) {
+        *self.ready.lock() = Some(Arc::clone(event));
+    }
+
+    fn ready(&self) -> Option<Arc<Event>> {
+        self.ready.lock().clone()
     }
 
     /// Holds `stream` back until the contents are complete.
     pub(super) fn hold_back(&self, stream: Stream, current: &Current) -> Result<()> {
-        self.ready
-            .as_ref()
-            .map_or(Ok(()), |ready| stream.wait_for(ready, current))
+        self.ready()
+            .map_or(Ok(()), |ready| stream.wait_for(&ready, current))
     }
 
     pub(super) fn add_reader(&self, stream: Stream) {
@@ -162,13 +168,14 @@ impl DeviceBuffer for Buffer {
         }
         let (current, stream) = (self.gpu.enter()?, self.gpu.0.copies.get());
         // On the host, since other threads' copies share the stream.
-        self.ready
+        self.ready()
             .iter()
             .try_for_each(|ready| ready.synchronize(&current))?;
+        let (copy, into) = (current.api().cuMemcpyDtoHAsync_v2, host.as_mut_ptr().cast());
         // SAFETY: both are `len` bytes long, and `host` is borrowed until the stream has ended.
-        let queued = unsafe { result::memcpy_dtoh_async(host, self.address, stream.raw()) };
+        let queued = unsafe { copy(into, self.address, self.len, stream.raw()) };
         Ok(queued
-            .or_fail("the copy")
+            .or_fail("the copy from the GPU failed")
             .and(stream.synchronize(&current))?)
     }
 }

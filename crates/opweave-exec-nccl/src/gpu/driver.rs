@@ -1,66 +1,55 @@
 //! The CUDA driver: a GPU's context, and its streams and events.
 //!
 //! cudarc's safe types tie memory to one stream, cannot wrap another library's memory, and leave
-//! their context current. So this stands on the layer below them.
+//! their context current. So this calls the driver itself.
 
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::OnceLock;
 
-use cudarc::driver::result::{self, DriverError, ctx, event, stream};
 use cudarc::driver::sys::{self, CUresult};
-
 use opweave_tensor::{Error, Result};
 
-/// CUDA 12.0. Every function used here is older, so cudarc finds them all and has no cause to panic.
-const OLDEST_DRIVER: i32 = 12_000;
+use super::api::{Api, no_gpu};
 
 /// Loads the driver, and counts the GPUs that this process sees. There is at least one.
 pub(super) fn count() -> Result<usize> {
-    // Looking for the library searches the disk, and a task may ask for its GPU each time it runs.
-    static COUNT: OnceLock<usize> = OnceLock::new();
-    if let Some(&count) = COUNT.get() {
-        return Ok(count);
+    let (api, mut count) = (Api::load()?, 0);
+    // SAFETY: this may be called any number of times, and 0 is its only valid argument.
+    let mut code = unsafe { (api.cuInit)(0) };
+    if code.is(CUresult::CUDA_SUCCESS) {
+        // SAFETY: the driver writes one integer.
+        code = unsafe { (api.cuDeviceGetCount)(&raw mut count) };
     }
-    // SAFETY: this loads NVIDIA's driver library by name, which is made to be loaded at any time.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(no_gpu(
-            "NVIDIA's driver library, libcuda.so.1, was not found",
-        ));
+    match (code.is(CUresult::CUDA_SUCCESS), count) {
+        (true, 1..) => Ok(count as usize),
+        (true, _) => Err(no_gpu("CUDA lists none")),
+        (false, _) => Err(no_gpu(&code.describe())),
     }
-    // SAFETY: the library is present, and the symbol is only looked for, not used.
-    let complete = unsafe { sys::culib().get::<*const ()>("cuMemPoolCreate") }.is_ok();
-    let mut version = 0;
-    if complete {
-        // SAFETY: the driver writes one integer. It needs no `cuInit` for this.
-        unsafe { sys::cuDriverGetVersion(&raw mut version) }
-            .result()
-            .or_fail("cuDriverGetVersion")?;
-    }
-    if version < OLDEST_DRIVER {
-        return Err(Error::usage(format_args!(
-            "NVIDIA's driver is too old: opweave needs one for CUDA {} or later",
-            OLDEST_DRIVER / 1000
-        )));
-    }
-    let why = match result::init().and_then(|()| result::device::get_count()) {
-        Ok(count @ 1..) => return Ok(*COUNT.get_or_init(|| count as usize)),
-        Ok(_) => "CUDA lists none".to_owned(),
-        Err(cause) => describe(cause),
-    };
-    Err(no_gpu(&why))
 }
 
-fn no_gpu(why: &str) -> Error {
-    Error::usage(format_args!("there is no GPU to use: {why}"))
-        .with_hint("without a GPU, OPWEAVE_NCCL=emulate runs `nccl` edges on the CPU")
+/// Whether anything in this process has loaded the driver.
+pub(crate) fn is_in_use() -> bool {
+    Api::loaded().is_some()
+}
+
+/// Waits for all kernels in this thread's current context, if it has one.
+pub(super) fn synchronize() -> Result<()> {
+    let (api, mut current) = (Api::load()?, ptr::null_mut());
+    // SAFETY: the driver writes one handle, or fails if nobody has initialized it.
+    let _ = unsafe { (api.cuCtxGetCurrent)(&raw mut current) };
+    if current.is_null() {
+        return Ok(());
+    }
+    // SAFETY: a context is current.
+    unsafe { (api.cuCtxSynchronize)() }.or_fail("work on the GPU failed")
 }
 
 /// A GPU's primary context, which PyTorch and NCCL use too. It is never released.
 #[derive(Clone, Copy)]
 pub(crate) struct Context {
+    api: &'static Api,
     raw: sys::CUcontext,
     pub(super) device: sys::CUdevice,
 }
@@ -81,19 +70,22 @@ pub(crate) struct Current {
 impl Context {
     /// `index` must be below `count()`.
     pub(super) fn retain(index: usize) -> Result<Self> {
-        let device = result::device::get(index as i32).or_fail("cuDeviceGet")?;
-        // SAFETY: the driver has just named this device.
-        let raw =
-            unsafe { result::primary_ctx::retain(device) }.or_fail("cuDevicePrimaryCtxRetain")?;
-        Ok(Self { raw, device })
+        let (api, mut device, mut raw) = (Api::load()?, 0, ptr::null_mut());
+        // SAFETY: the driver writes one integer.
+        unsafe { (api.cuDeviceGet)(&raw mut device, index as i32) }
+            .or_fail("cuDeviceGet failed")?;
+        // SAFETY: the driver has just named this device, and writes one handle.
+        unsafe { (api.cuDevicePrimaryCtxRetain)(&raw mut raw, device) }
+            .or_fail("cuDevicePrimaryCtxRetain failed")?;
+        Ok(Self { api, raw, device })
     }
 
     pub(crate) fn enter(self) -> Result<Current> {
-        let before = ctx::get_current()
-            .or_fail("cuCtxGetCurrent")?
-            .unwrap_or(ptr::null_mut());
+        let mut before = ptr::null_mut();
+        // SAFETY: the driver writes one handle.
+        unsafe { (self.api.cuCtxGetCurrent)(&raw mut before) }.or_fail("cuCtxGetCurrent failed")?;
         // SAFETY: the context is retained for good.
-        unsafe { ctx::set_current(self.raw) }.or_fail("cuCtxSetCurrent")?;
+        unsafe { (self.api.cuCtxSetCurrent)(self.raw) }.or_fail("cuCtxSetCurrent failed")?;
         Ok(Current {
             context: self,
             before,
@@ -102,10 +94,16 @@ impl Context {
     }
 }
 
+impl Current {
+    pub(super) fn api(&self) -> &'static Api {
+        self.context.api
+    }
+}
+
 impl Drop for Current {
     fn drop(&mut self) {
         // SAFETY: it was current on this thread a moment ago. Null means that none was.
-        let _ = unsafe { ctx::set_current(self.before) };
+        let _ = unsafe { (self.api().cuCtxSetCurrent)(self.before) };
     }
 }
 
@@ -134,38 +132,39 @@ impl Stream {
     }
 
     /// Marks the end of what is queued so far.
-    pub(super) fn record(self, current: &Current) -> Result<Event> {
-        let raw =
-            event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).or_fail("cuEventCreate")?;
+    pub(crate) fn record(self, current: &Current) -> Result<Event> {
+        let (flags, mut raw) = (sys::CUevent_flags::CU_EVENT_DISABLE_TIMING, ptr::null_mut());
+        // SAFETY: the driver writes one handle.
+        unsafe { (current.api().cuEventCreate)(&raw mut raw, flags as u32) }
+            .or_fail("cuEventCreate failed")?;
         let event = Event {
             raw,
             context: current.context,
         };
         // SAFETY: the event is new, and the stream is alive by this type's rule.
-        unsafe { event::record(raw, self.raw()) }.or_fail("cuEventRecord")?;
+        unsafe { (current.api().cuEventRecord)(raw, self.raw()) }
+            .or_fail("cuEventRecord failed")?;
         Ok(event)
     }
 
     /// Holds back what is queued from now on until `event` has happened. The host does not wait.
-    pub(super) fn wait_for(self, event: &Event, _: &Current) -> Result<()> {
+    pub(super) fn wait_for(self, event: &Event, current: &Current) -> Result<()> {
         let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: both are alive during the call, and CUDA lets the event be destroyed after it.
-        unsafe { stream::wait_event(self.raw(), event.raw, flags) }.or_fail("cuStreamWaitEvent")
+        unsafe { (current.api().cuStreamWaitEvent)(self.raw(), event.raw, flags as u32) }
+            .or_fail("cuStreamWaitEvent failed")
     }
 
     /// Whether all that was queued is done.
-    pub(crate) fn is_idle(self, _: &Current) -> Result<bool> {
+    pub(crate) fn is_idle(self, current: &Current) -> Result<bool> {
         // SAFETY: the stream is alive by this type's rule.
-        match unsafe { sys::cuStreamQuery(self.raw()) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            code => code.result().or_fail("work on the GPU").map(|()| true),
-        }
+        unsafe { (current.api().cuStreamQuery)(self.raw()) }.is_done()
     }
 
     /// Nothing can interrupt this, so it is not for a stream on which NCCL runs.
-    pub(super) fn synchronize(self, _: &Current) -> Result<()> {
+    pub(super) fn synchronize(self, current: &Current) -> Result<()> {
         // SAFETY: the stream is alive by this type's rule.
-        unsafe { stream::synchronize(self.raw()) }.or_fail("work on the GPU")
+        unsafe { (current.api().cuStreamSynchronize)(self.raw()) }.or_fail("work on the GPU failed")
     }
 }
 
@@ -177,7 +176,10 @@ pub(crate) struct OwnStream {
 
 impl OwnStream {
     pub(crate) fn new(current: &Current) -> Result<Self> {
-        let raw = stream::create(stream::StreamKind::NonBlocking).or_fail("cuStreamCreate")?;
+        let (flags, mut raw) = (sys::CUstream_flags::CU_STREAM_NON_BLOCKING, ptr::null_mut());
+        // SAFETY: the driver writes one handle.
+        unsafe { (current.api().cuStreamCreate)(&raw mut raw, flags as u32) }
+            .or_fail("cuStreamCreate failed")?;
         Ok(Self {
             stream: Stream(raw.expose_provenance()),
             context: current.context,
@@ -194,13 +196,13 @@ impl Drop for OwnStream {
     fn drop(&mut self) {
         if let Ok(_current) = self.context.enter() {
             // SAFETY: `new` made the stream, and CUDA lets what is still queued on it finish.
-            let _ = unsafe { stream::destroy(self.stream.raw()) };
+            let _ = unsafe { (self.context.api.cuStreamDestroy_v2)(self.stream.raw()) };
         }
     }
 }
 
 /// A point in a stream.
-pub(super) struct Event {
+pub(crate) struct Event {
     raw: sys::CUevent,
     context: Context,
 }
@@ -211,9 +213,14 @@ unsafe impl Send for Event {}
 unsafe impl Sync for Event {}
 
 impl Event {
+    pub(crate) fn has_happened(&self, _: &Current) -> Result<bool> {
+        // SAFETY: the event lives until `self` is dropped.
+        unsafe { (self.context.api.cuEventQuery)(self.raw) }.is_done()
+    }
+
     pub(super) fn synchronize(&self, _: &Current) -> Result<()> {
         // SAFETY: the event lives until `self` is dropped.
-        unsafe { event::synchronize(self.raw) }.or_fail("work on the GPU")
+        unsafe { (self.context.api.cuEventSynchronize)(self.raw) }.or_fail("work on the GPU failed")
     }
 }
 
@@ -221,25 +228,7 @@ impl Drop for Event {
     fn drop(&mut self) {
         if let Ok(_current) = self.context.enter() {
             // SAFETY: `record` made the event, and CUDA lets one be destroyed before it has happened.
-            let _ = unsafe { event::destroy(self.raw) };
+            let _ = unsafe { (self.context.api.cuEventDestroy_v2)(self.raw) };
         }
-    }
-}
-
-pub(super) trait OrFail<T> {
-    /// Says that `what` failed, in CUDA's words.
-    fn or_fail(self, what: &str) -> Result<T>;
-}
-
-impl<T> OrFail<T> for Result<T, DriverError> {
-    fn or_fail(self, what: &str) -> Result<T> {
-        self.map_err(|cause| Error::usage(format_args!("{what} failed: {}", describe(cause))))
-    }
-}
-
-pub(super) fn describe(cause: DriverError) -> String {
-    match (cause.error_string(), cause.error_name()) {
-        (Ok(text), Ok(name)) => format!("{} ({})", text.to_string_lossy(), name.to_string_lossy()),
-        _ => format!("CUDA error {}", cause.0 as u32),
     }
 }

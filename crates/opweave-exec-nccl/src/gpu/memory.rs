@@ -5,12 +5,12 @@
 
 #![allow(unsafe_code)]
 
+use std::fmt::Display;
 use std::ptr;
 
-use cudarc::driver::result::{self, mem_pool};
 use cudarc::driver::sys;
 
-use super::driver::{Context, Current, OrFail, Stream};
+use super::driver::{Context, Current, Stream};
 use opweave_tensor::Result;
 
 pub(super) struct Memory {
@@ -24,13 +24,13 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    pub(super) fn new(context: Context, _: &Current) -> Result<Self> {
+    pub(super) fn new(context: Context, current: &Current) -> Result<Self> {
+        let (api, mut has_pools, mut pool) = (current.api(), 0, ptr::null_mut());
         let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
         // SAFETY: the context holds a device that the driver named.
-        if unsafe { result::device::get_attribute(context.device, attribute) }
-            .or_fail("cuDeviceGetAttribute")?
-            == 0
-        {
+        unsafe { (api.cuDeviceGetAttribute)(&raw mut has_pools, attribute, context.device) }
+            .or_fail("cuDeviceGetAttribute failed")?;
+        if has_pools == 0 {
             return Ok(Self { pool: None });
         }
         let properties = sys::CUmemPoolProps {
@@ -46,7 +46,8 @@ impl Memory {
             reserved: [0; _],
         };
         // SAFETY: every field is set, and zero asks for the default.
-        let pool = unsafe { mem_pool::create(&raw const properties) }.or_fail("cuMemPoolCreate")?;
+        unsafe { (api.cuMemPoolCreate)(&raw mut pool, &raw const properties) }
+            .or_fail("cuMemPoolCreate failed")?;
         // By default a pool gives its memory back whenever anybody synchronizes. Changing that for
         // the GPU's default pool would change it for the user's code too, hence a pool of our own.
         let (threshold, mut never) = (
@@ -54,8 +55,8 @@ impl Memory {
             u64::MAX,
         );
         // SAFETY: this attribute is a `cuuint64_t`, read during the call.
-        unsafe { mem_pool::set_attribute(pool, threshold, (&raw mut never).cast()) }
-            .or_fail("cuMemPoolSetAttribute")?;
+        unsafe { (api.cuMemPoolSetAttribute)(pool, threshold, (&raw mut never).cast()) }
+            .or_fail("cuMemPoolSetAttribute failed")?;
         Ok(Self { pool: Some(pool) })
     }
 
@@ -64,14 +65,19 @@ impl Memory {
         &self,
         len: usize,
         stream: Stream,
-        _: &Current,
-    ) -> Result<u64, result::DriverError> {
-        match self.pool {
+        current: &Current,
+        failure: impl Display,
+    ) -> Result<u64> {
+        let (api, mut address) = (current.api(), 0);
+        let code = match self.pool {
             // SAFETY: the pool is never destroyed, and the stream is alive by its type's rule.
-            Some(pool) => unsafe { mem_pool::alloc_async(pool, len, stream.raw()) },
+            Some(pool) => unsafe {
+                (api.cuMemAllocFromPoolAsync)(&raw mut address, len, pool, stream.raw())
+            },
             // SAFETY: the bytes are unset, which every caller knows: it writes them first.
-            None => unsafe { result::malloc_sync(len) },
-        }
+            None => unsafe { (api.cuMemAlloc_v2)(&raw mut address, len) },
+        };
+        code.or_fail(failure).map(|()| address)
     }
 
     /// # Safety
@@ -85,19 +91,20 @@ impl Memory {
     ) -> Result<()> {
         if self.pool.is_some() {
             // SAFETY: by the caller's promise, all uses come before this point of the stream.
-            return unsafe { result::free_async(address, stream.raw()) }.or_fail("cuMemFreeAsync");
+            return unsafe { (current.api().cuMemFreeAsync)(address, stream.raw()) }
+                .or_fail("cuMemFreeAsync failed");
         }
         stream.synchronize(current)?;
         // SAFETY: by the caller's promise, all uses have now ended.
-        unsafe { result::free_sync(address) }.or_fail("cuMemFree")
+        unsafe { (current.api().cuMemFree_v2)(address) }.or_fail("cuMemFree failed")
     }
 
     /// Gives back what the pool holds but nobody uses.
-    pub(super) fn trim(&self, _: &Current) -> Result<()> {
+    pub(super) fn trim(&self, current: &Current) -> Result<()> {
         let Some(pool) = self.pool else {
             return Ok(());
         };
         // SAFETY: the pool is never destroyed, and trimming leaves live allocations alone.
-        unsafe { mem_pool::trim_to(pool, 0) }.or_fail("cuMemPoolTrimTo")
+        unsafe { (current.api().cuMemPoolTrimTo)(pool, 0) }.or_fail("cuMemPoolTrimTo failed")
     }
 }

@@ -1,5 +1,6 @@
 //! A GPU, and the ways of tensors onto it and off it.
 
+mod api;
 mod buffer;
 mod driver;
 mod memory;
@@ -12,10 +13,22 @@ use parking_lot::Mutex;
 
 pub(crate) use buffer::Buffer;
 use driver::Context;
-pub(crate) use driver::{Current, OwnStream, Stream};
+pub(crate) use driver::{Current, Event, OwnStream, Stream, is_in_use};
 use memory::Memory;
 
 use opweave_tensor::{Error, Result};
+
+static OPEN: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
+
+/// Waits for all kernels on this thread's current GPU, and on those that opweave has used.
+pub(crate) fn synchronize() -> Result<()> {
+    driver::synchronize()?;
+    let open = Vec::from_iter(OPEN.lock().values().copied());
+    open.into_iter().try_for_each(|gpu| {
+        let _current = gpu.enter()?;
+        driver::synchronize()
+    })
+}
 
 /// One of the GPUs that this process sees.
 ///
@@ -38,7 +51,6 @@ struct Device {
 impl Gpu {
     /// The GPU with this number, counted among those in `CUDA_VISIBLE_DEVICES`.
     pub fn new(index: usize) -> Result<Self> {
-        static OPEN: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
         let mut open = OPEN.lock();
         if let Some(&gpu) = open.get(&index) {
             return Ok(gpu);
@@ -140,7 +152,7 @@ impl Gpu {
         // SAFETY: the caller promises that the stream outlives the tensor, which alone keeps it.
         let stream = unsafe { Stream::foreign(stream) }?;
         let address = self.read_on(tensor, stream, &self.enter()?)?;
-        if let Some(buffer) = Buffer::of(self.buffer_of(tensor)?) {
+        if let Some(buffer) = Buffer::of(tensor) {
             buffer.add_reader(stream);
         }
         Ok(address)
@@ -153,7 +165,7 @@ impl Gpu {
     /// Where `tensor` lies, for work on `stream` that ends before the tensor is dropped.
     pub(crate) fn read_on(self, tensor: &Tensor, stream: Stream, current: &Current) -> Result<u64> {
         let buffer = self.buffer_of(tensor)?;
-        if let Some(buffer) = Buffer::of(buffer) {
+        if let Some(buffer) = Buffer::of(tensor) {
             buffer.hold_back(stream, current)?;
         }
         Ok(buffer.address())

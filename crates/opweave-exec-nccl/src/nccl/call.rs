@@ -13,7 +13,7 @@ use super::library::Library;
 use opweave_tensor::{Error, Result};
 
 /// What to do with the tensors of one value. Ranks are positions in the communicator.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Work {
     Send {
         to: usize,
@@ -197,7 +197,8 @@ impl Call {
 }
 
 impl Reduction {
-    /// NCCL has no booleans or complex numbers. They reduce as on the host.
+    /// NCCL has no booleans or complex numbers. They reduce as on the host. What NCCL would reduce
+    /// otherwise than the host does, the executor only has it gather.
     fn of(dtype: DType, op: ReduceOp) -> Result<Self> {
         let refused = || Error::usage(format_args!("NCCL cannot take the `{op}` of {dtype}"));
         let (element, op) = match (dtype, op) {

@@ -8,8 +8,11 @@ use std::{fmt, ptr};
 use super::api::{self, Api, Code};
 use opweave_tensor::{Error, Result};
 
-/// The first release that can abort several communicators as one group. One after another can hang.
-const OLDEST: Version = Version(22_200);
+/// Earlier releases keep a non-blocking call's state in its thread's own storage. They crash when
+/// that thread makes a second communicator, or another thread polls or closes the first.
+const OLDEST: Version = Version(22_700);
+/// How NCCL says that two ranks share a GPU: up to 2.29, and since.
+const SHARED_GPU: [&str; 2] = ["Duplicate GPU", "Multiple Ranks are using the same GPU"];
 
 /// What the members of a new communicator need to find each other.
 pub(crate) type Id = [u8; size_of::<api::ncclUniqueId>()];
@@ -76,7 +79,7 @@ impl Library {
         if !warning.is_empty() {
             message += &format!("; NCCL's last warning was: {warning}");
         }
-        if warning.contains("Duplicate GPU") {
+        if SHARED_GPU.iter().any(|words| warning.contains(words)) {
             let hint = "NCCL needs a GPU for each rank, as with `opweave run --gpus 1`";
             return Err(Error::usage(message).with_hint(hint));
         }

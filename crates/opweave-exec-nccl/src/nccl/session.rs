@@ -1,53 +1,68 @@
-//! One rank's communicators for one run, and the one stream on which they all work.
+//! Gives NCCL its work, all on one stream, and runs ahead of it by a bounded number of calls.
 //!
-//! One piece of work is under way at a time, so NCCL launches in the plan's order. After an error
-//! nothing is left to do but [`Session::end`].
+//! # Why running ahead cannot deadlock
+//!
+//! The checker has found one global order in which all of a plan's operations finish, even if each
+//! blocks its actor. Each rank queues its own in that order, on one stream, and [`Session::run`]
+//! returns only once NCCL has launched the kernel. On the GPU, an operation waits only for its peers
+//! and for earlier work of its own rank. So the earliest unfinished operation can always run.
+//!
+//! The host may still wait: for room in the queue, or unseen in `cudaFree`, `.item()` or the lazy
+//! loading of a kernel. Each such wait is only for operations that are already launched. At worst
+//! that gives the blocking run, which is the one that was checked, and which a bound of 0 gives too.
+//!
+//! The executor drains the queue at the end of each execution, and lets one run execute at a time.
+//! So the order goes on from one run to the next. A second stream would need a new argument.
 
 #![allow(unsafe_code)]
 
-use std::ffi::{c_char, c_int};
-use std::{mem, ptr};
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use opweave_tensor::{BoxError, DeviceBuffer, Layout, Tensor};
-use opweave_transport::Cancel;
+use opweave_tensor::{BoxError, Layout, Result, Tensor};
+use opweave_transport::device::Patience;
+use opweave_transport::{Cancel, Meeting};
 
-use super::api::{self, ncclComm_t};
-use super::call::{Call, Span, Work};
+use super::call::{Span, Work};
 use super::library::{Id, Library};
-use crate::gpu::{Buffer, Current, Gpu, OwnStream};
+use super::queue::Queue;
+use super::watchdog::Watchdog;
+use crate::allocator::Allocator;
+use crate::gpu::{Buffer, Current, Gpu};
 use crate::poll;
-use opweave_tensor::{Error, Result};
 
+/// What a session is made with.
+pub(crate) struct Setup {
+    pub(crate) library: Library,
+    pub(crate) gpu: Gpu,
+    /// How many calls may be unfinished when one returns.
+    pub(crate) run_ahead: usize,
+    pub(crate) allocator: Option<Arc<dyn Allocator>>,
+    pub(crate) close_timeout: Duration,
+}
+
+/// One rank's communicators. After an error, nothing is left to do but to drop it.
 pub(crate) struct Session {
-    library: Library,
-    gpu: Gpu,
-    stream: OwnStream,
-    comms: Vec<Comm>,
-    /// What the stream may still be reading or writing.
-    in_flight: Vec<Tensor>,
-    /// Set during each piece of work, and left so by one that fails.
-    broken: bool,
+    setup: Setup,
+    queue: Arc<Queue>,
+    watchdog: Watchdog,
+    /// For each communicator, this rank's position and the number of members.
+    places: Vec<(usize, usize)>,
+    /// The collectives that have run: the communicator, the work, and the bits in its size.
+    known: HashSet<(usize, Work, Option<u32>)>,
 }
-
-struct Comm {
-    raw: ncclComm_t,
-    /// This rank's position, and the number of members.
-    place: (usize, usize),
-}
-
-// SAFETY: NCCL lets a communicator move between threads, as long as only one uses it at a time.
-unsafe impl Send for Comm {}
 
 impl Session {
-    pub(crate) fn new(library: Library, gpu: Gpu) -> Result<Self> {
-        let stream = OwnStream::new(&gpu.enter()?)?;
+    /// It is aborted once the job of `meeting` is over.
+    pub(crate) fn new(setup: Setup, meeting: Option<Arc<Meeting>>) -> Result<Self> {
+        let queue = Arc::new(Queue::new(setup.library, &setup.gpu.enter()?)?);
         Ok(Self {
-            library,
-            gpu,
-            stream,
-            comms: Vec::new(),
-            in_flight: Vec::new(),
-            broken: false,
+            watchdog: Watchdog::start(&queue, setup.gpu, meeting, setup.close_timeout)?,
+            setup,
+            queue,
+            places: Vec::new(),
+            known: HashSet::new(),
         })
     }
 
@@ -59,164 +74,101 @@ impl Session {
         members: usize,
         cancel: Cancel<'_>,
     ) -> Result<usize, BoxError> {
-        // NCCL takes the GPU that is current.
-        let _current = self.begin()?;
-        let id = api::ncclUniqueId {
-            internal: id.map(|byte| c_char::from_ne_bytes([byte])),
-        };
-        let (mut raw, mut config) = (ptr::null_mut(), api::config());
-        // SAFETY: NCCL writes the handle and copies the id and the config before it returns, also
-        // when the rest goes on in its own thread.
-        let code = unsafe {
-            (self.library.api.ncclCommInitRankConfig)(
-                &raw mut raw,
-                members as c_int,
-                id,
-                me as c_int,
-                &raw mut config,
-            )
-        };
-        // One that has failed has to be aborted too.
-        if !raw.is_null() {
-            self.comms.push(Comm {
-                raw,
-                place: (me, members),
-            });
-        }
-        self.library.check("ncclCommInitRankConfig", code)?;
-        let index = self
-            .comms
-            .iter()
-            .position(|comm| comm.raw == raw)
-            .ok_or("NCCL gave no communicator")?;
-        poll::until(cancel, || {
-            self.is_ready(&self.comms[index], "setting up NCCL")
-        })?;
-        self.broken = false;
-        Ok(index)
+        let (current, comms) = (self.gpu().enter()?, &self.queue.comms);
+        let comm = comms.join(id, me, members, &current)?;
+        self.places.push((me, members));
+        poll::until(cancel, || comms.is_ready(comm, "setting up NCCL"))?;
+        Ok(comm)
     }
 
-    /// Does `work` on `inputs`, and returns a new tensor for each of `results` once the GPU is done.
+    /// Queues `work` on `inputs`, and returns a new tensor for each of `results`.
     pub(crate) fn run(
         &mut self,
         comm: usize,
         work: Work,
         inputs: &[Tensor],
         results: &[Layout],
-        cancel: Cancel<'_>,
+        Patience { cancel, timeout }: Patience<'_>,
     ) -> Result<Vec<Tensor>, BoxError> {
-        let current = self.begin()?;
-        let (comm, stream) = (&self.comms[comm], self.stream.get());
-        let (mut from, mut into) = (Vec::new(), Vec::new());
-        for tensor in inputs {
-            from.push(Span {
-                address: self.gpu.read_on(tensor, stream, &current)?,
-                len: tensor.layout().byte_len(),
-            });
-            self.in_flight.push(tensor.clone());
-        }
-        for layout in results {
-            let buffer = Buffer::unset(self.gpu, layout, stream, &current)?;
-            into.push(Span {
-                address: buffer.address(),
-                len: buffer.byte_len(),
-            });
-            self.in_flight.push(buffer.into_tensor(layout)?);
+        let (gpu, stream) = (self.gpu(), self.queue.stream.get());
+        let current = gpu.enter()?;
+        let take = |layout| {
+            self.take(layout, &current).or_else(|_| {
+                // Earlier work may hold the memory that is missing.
+                self.queue.shorten(0, &current, cancel)?;
+                self.take(layout, &current)
+            })
+        };
+        let outputs: Vec<_> = results.iter().map(take).collect::<Result<_, _>>()?;
+        // NCCL picks a collective's algorithm by its size, and connects for each on first use.
+        let size: usize = results.iter().map(Layout::byte_len).sum();
+        if matches!(work, Work::Collective { .. })
+            && self.known.insert((comm, work, size.checked_ilog2()))
+        {
+            self.make_room()?;
         }
 
-        let calls = work.calls(comm.place, &from, &into, results)?;
-        // SAFETY: the session was not broken, so the communicator is ready. `in_flight` keeps the
-        // memory until the stream is idle, here or in `abort`.
-        let make = |call: &Call| unsafe { call.make(self.library, comm.raw, stream.raw().cast()) };
-        self.library.group(|| calls.iter().try_for_each(make))?;
-        // Until it is ready, NCCL has not queued the work, and the stream would seem to be done.
-        poll::until(cancel, || self.is_ready(comm, "starting a transfer"))?;
-        poll::until(cancel, || {
-            // In this order, since a kernel that gives up leaves the stream idle too.
-            let idle = stream.is_idle(&current)?;
-            Ok(self.is_ready(comm, "a transfer")? && idle)
-        })?;
+        let Self { queue, .. } = &*self;
+        queue.push(comm, [inputs, &outputs].concat());
+        // An output waits too: its allocator may have given it out behind the last user's kernels.
+        let span = |tensor: &Tensor| {
+            let address = gpu.read_on(tensor, stream, &current)?;
+            let len = tensor.layout().byte_len();
+            Ok(Span { address, len })
+        };
+        let from = inputs.iter().map(span).collect::<Result<Vec<_>>>()?;
+        let into = outputs.iter().map(span).collect::<Result<Vec<_>>>()?;
+        let calls = work.calls(self.places[comm], &from, &into, results)?;
+        // SAFETY: each earlier call has waited until the communicator was ready, or has failed and
+        // so was the last. The queue keeps the memory until the stream has passed this point.
+        unsafe { queue.comms.launch(comm, &calls, stream) }?;
+        poll::until(cancel, || queue.comms.is_ready(comm, "starting a transfer"))?;
 
-        self.broken = false;
-        Ok(self.in_flight.drain(..).skip(inputs.len()).collect())
+        let end = Arc::new(stream.record(&current)?);
+        let buffers = outputs.iter().filter_map(Buffer::of);
+        buffers.for_each(|buffer| buffer.complete_at(&end));
+        queue.change_newest(|entry| entry.end = Some(end));
+        queue.shorten(self.setup.run_ahead, &current, cancel)?;
+        queue.change_newest(|entry| entry.limit = timeout.map(|limit| (Instant::now(), limit)));
+        Ok(outputs)
     }
 
-    /// Rules out an orderly end.
-    pub(crate) fn give_up(&mut self) {
-        self.broken = true;
+    /// Waits until all work has ended.
+    pub(crate) fn drain(&self, cancel: Cancel<'_>) -> Result<(), BoxError> {
+        if self.queue.is_empty() {
+            return Ok(());
+        }
+        self.queue.shorten(0, &self.gpu().enter()?, cancel)
+    }
+
+    /// Frees cached memory, since NCCL takes what it needs for a new connection from the driver.
+    pub(crate) fn make_room(&self) -> Result<(), BoxError> {
+        let (gpu, allocator) = (self.gpu(), self.setup.allocator.as_ref());
+        allocator.map_or(Ok(()), |allocator| allocator.trim(gpu))?;
+        Ok(gpu.trim(&gpu.enter()?)?)
     }
 
     pub(crate) fn gpu(&self) -> Gpu {
-        self.gpu
+        self.setup.gpu
     }
 
-    /// Closes the communicators in good order if that can be done before `cancel` fails, and
-    /// otherwise aborts them. NCCL may block in either for as long as it likes.
-    pub(crate) fn end(mut self, cancel: Cancel<'_>) {
-        let Ok(current) = self.gpu.enter() else {
-            return;
+    /// Begins an orderly end, in the background.
+    pub(crate) fn close(&mut self) {
+        self.watchdog.close();
+    }
+
+    /// Unset memory for a result.
+    fn take(&self, layout: &Layout, current: &Current) -> Result<Tensor, BoxError> {
+        let (gpu, allocator) = (self.gpu(), self.setup.allocator.as_ref());
+        let allocator = allocator.filter(|_| layout.byte_len() != 0);
+        let Some(tensor) = allocator.map_or(Ok(None), |theirs| theirs.take(gpu, layout))? else {
+            let buffer = Buffer::unset(gpu, layout, self.queue.stream.get(), current)?;
+            return Ok(buffer.into_tensor(layout)?);
         };
-        if self.broken || self.close(cancel).is_err() {
-            self.abort(&current, cancel);
+        let is_new = tensor.device_buffer().map(Arc::strong_count) == Some(1);
+        if !is_new || Buffer::of(&tensor).is_none() || tensor.layout() != layout {
+            return Err(format!("the allocator did not adopt new memory for {layout}").into());
         }
-        let _ = self.gpu.trim(&current);
-    }
-
-    fn close(&mut self, cancel: Cancel<'_>) -> Result<(), BoxError> {
-        // This also sends what NCCL still holds in buffers of its own.
-        for comm in &self.comms {
-            // SAFETY: the communicator is alive, ready, and finalized only here.
-            self.library.check("ncclCommFinalize", unsafe {
-                (self.library.api.ncclCommFinalize)(comm.raw)
-            })?;
-            poll::until(cancel, || self.is_ready(comm, "closing NCCL"))?;
-        }
-        // Destroying can wait for the other members, so all go in the order in which they were made.
-        while !self.comms.is_empty() {
-            let comm = self.comms.remove(0);
-            // SAFETY: the communicator is finalized, and off the list, so it is not used again.
-            self.library.check("ncclCommDestroy", unsafe {
-                (self.library.api.ncclCommDestroy)(comm.raw)
-            })?;
-        }
-        Ok(())
-    }
-
-    fn abort(&mut self, current: &Current, cancel: Cancel<'_>) {
-        // As one group, since freeing one communicator waits for the kernels of all others.
-        let _ = self.library.group(|| {
-            for comm in self.comms.drain(..) {
-                // SAFETY: no other thread has the communicator, and it is not used again.
-                unsafe { (self.library.api.ncclCommAbort)(comm.raw) };
-            }
-            Ok(())
-        });
-        if poll::until(cancel, || self.stream.get().is_idle(current)).is_ok() {
-            self.in_flight.clear();
-        }
-    }
-
-    fn begin(&mut self) -> Result<Current> {
-        if mem::replace(&mut self.broken, true) {
-            return Err(Error::usage("NCCL cannot be used after it has failed"));
-        }
-        self.gpu.enter()
-    }
-
-    /// Whether NCCL's own thread has finished the last call. Fails if anything has gone wrong in `comm`.
-    fn is_ready(&self, comm: &Comm, doing: &str) -> Result<bool> {
-        let mut state = api::SUCCESS;
-        // SAFETY: the communicator is on the list, so it is alive. NCCL writes one code.
-        let code = unsafe { (self.library.api.ncclCommGetAsyncError)(comm.raw, &raw mut state) };
-        self.library.check(doing, code)?;
-        self.library.check(doing, state)?;
-        Ok(state == api::SUCCESS)
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        // The stream was never seen to end, and a kernel may still use this memory.
-        mem::forget(mem::take(&mut self.in_flight));
+        Ok(tensor)
     }
 }

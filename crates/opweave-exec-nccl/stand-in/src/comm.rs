@@ -30,6 +30,8 @@ pub(crate) struct Comm {
     /// Whether the caller has been told of an error.
     pub(crate) failed: bool,
     pub(crate) finalized: bool,
+    /// Whether it has the buffers for large collectives.
+    pub(crate) is_grown: bool,
 }
 
 /// A call that is in progress.

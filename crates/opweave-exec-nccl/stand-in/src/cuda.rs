@@ -2,17 +2,20 @@
 //!
 //! A reference stands for a pointer that must not be null, and `usize` for a handle.
 
-use std::ffi::{c_char, c_int, c_uint};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::Once;
-use std::{env, ptr, slice};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::{ptr, slice};
 
 use crate::device::{Access, CURRENT, Mark, current, device};
-use crate::{Fault, broken, comm, require};
+use crate::room::ROOM;
+use crate::{Fault, broken, comm, note, require, setting};
 
 const SUCCESS: c_uint = 0;
 const OUT_OF_MEMORY: c_uint = 2;
 const NO_DEVICE: c_uint = 100;
 const NOT_READY: c_uint = 600;
+const ILLEGAL_ADDRESS: c_uint = 700;
 const MEMORY_POOLS_SUPPORTED: c_uint = 115;
 const RELEASE_THRESHOLD: c_uint = 4;
 const STREAM_NON_BLOCKING: c_uint = 1;
@@ -20,9 +23,10 @@ const FIRST_CONTEXT: usize = 0x100;
 const FIRST_POOL: usize = 0x200;
 
 static INIT: Once = Once::new();
+static KERNEL_HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 fn gpus() -> c_int {
-    env::var("STAND_IN_GPUS").map_or(1, |count| count.parse().unwrap())
+    setting("STAND_IN_GPUS").unwrap_or(1) as c_int
 }
 
 fn give<T>(place: &mut T, value: T) -> c_uint {
@@ -62,30 +66,22 @@ pub extern "C" fn cuInit(_flags: c_uint) -> c_uint {
     if gpus() == 0 { NO_DEVICE } else { SUCCESS }
 }
 
+fn words(code: c_uint) -> [&'static CStr; 2] {
+    match code {
+        NO_DEVICE => [c"CUDA_ERROR_NO_DEVICE", c"no device"],
+        ILLEGAL_ADDRESS => [c"CUDA_ERROR_ILLEGAL_ADDRESS", c"an illegal memory access"],
+        _ => [c"CUDA_ERROR_OUT_OF_MEMORY", c"out of memory"],
+    }
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn cuGetErrorName(code: c_uint, name: &mut *const c_char) -> c_uint {
-    give(
-        name,
-        if code == NO_DEVICE {
-            c"CUDA_ERROR_NO_DEVICE"
-        } else {
-            c"CUDA_ERROR_OUT_OF_MEMORY"
-        }
-        .as_ptr(),
-    )
+    give(name, words(code)[0].as_ptr())
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuGetErrorString(code: c_uint, text: &mut *const c_char) -> c_uint {
-    give(
-        text,
-        if code == NO_DEVICE {
-            c"no device"
-        } else {
-            c"out of memory"
-        }
-        .as_ptr(),
-    )
+    give(text, words(code)[1].as_ptr())
 }
 
 #[unsafe(no_mangle)]
@@ -164,12 +160,33 @@ fn wait_for(mark: &Mark) -> c_uint {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuStreamQuery(stream: usize) -> c_uint {
-    let end = end_of(stream);
-    if end.is_passed() {
-        wait_for(&end)
-    } else {
-        NOT_READY
+    query(&end_of(stream))
+}
+
+fn query(mark: &Mark) -> c_uint {
+    match mark.is_passed() {
+        true => wait_for(mark),
+        false => NOT_READY,
     }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxSynchronize() -> c_uint {
+    let marks = device().marks();
+    marks.iter().for_each(|mark| _ = wait_for(mark));
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuLaunchHostFunc(
+    stream: usize,
+    call: extern "C" fn(usize),
+    data: usize,
+) -> c_uint {
+    let mut device = device();
+    let stream = device.stream(stream);
+    device.queue(stream, &[], move |_| call(data));
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]
@@ -208,6 +225,9 @@ fn recorded(event: usize) -> Mark {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuStreamWaitEvent(stream: usize, event: usize, _flags: c_uint) -> c_uint {
+    if skips_this_wait() {
+        return SUCCESS;
+    }
     let mark = recorded(event);
     let mut device = device();
     let stream = device.stream(stream);
@@ -217,7 +237,27 @@ pub extern "C" fn cuStreamWaitEvent(stream: usize, event: usize, _flags: c_uint)
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuEventSynchronize(event: usize) -> c_uint {
+    if skips_this_wait() {
+        return SUCCESS;
+    }
     wait_for(&recorded(event))
+}
+
+fn skips_this_wait() -> bool {
+    static WAITS: AtomicUsize = AtomicUsize::new(1);
+    let skips = setting("STAND_IN_SKIP_WAIT") == Some(WAITS.fetch_add(1, SeqCst));
+    if skips {
+        note("skipping a wait");
+    }
+    skips
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuEventQuery(event: usize) -> c_uint {
+    match KERNEL_HAS_FAILED.load(SeqCst) {
+        true => ILLEGAL_ADDRESS,
+        false => query(&recorded(event)),
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -256,6 +296,7 @@ pub extern "C" fn cuMemPoolTrimTo(pool: usize, _keep: usize) -> c_uint {
         pool == FIRST_POOL + current(),
         "a pool is used on its own GPU",
     );
+    ROOM.lock().unwrap().trim();
     SUCCESS
 }
 
@@ -275,7 +316,7 @@ pub extern "C" fn cuMemAllocFromPoolAsync(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemAllocAsync(address: &mut u64, len: usize, stream: usize) -> c_uint {
-    if Fault::LittleMemory.is_on() && len > 1 << 20 {
+    if !ROOM.lock().unwrap().take(len, true) {
         return OUT_OF_MEMORY;
     }
     let mut device = device();
@@ -285,6 +326,9 @@ pub extern "C" fn cuMemAllocAsync(address: &mut u64, len: usize, stream: usize) 
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemAlloc_v2(address: &mut u64, len: usize) -> c_uint {
+    if !ROOM.lock().unwrap().take(len, false) {
+        return OUT_OF_MEMORY;
+    }
     give(address, device().allocate(len, None))
 }
 
@@ -292,19 +336,24 @@ pub extern "C" fn cuMemAlloc_v2(address: &mut u64, len: usize) -> c_uint {
 pub extern "C" fn cuMemFreeAsync(address: u64, stream: usize) -> c_uint {
     let mut device = device();
     let stream = device.stream(stream);
-    device.free(address, Some(stream));
+    let len = device.free(address, Some(stream));
+    ROOM.lock().unwrap().give_back(len, true);
     SUCCESS
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemFree_v2(address: u64) -> c_uint {
-    current();
-    device().free(address, None);
+    // It waits, but CUDA does not promise that: so the host has seen nothing by it.
+    let marks = device().marks();
+    marks.iter().for_each(Mark::wait);
+    let len = device().free(address, None);
+    ROOM.lock().unwrap().give_back(len, false);
     SUCCESS
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemsetD8Async(address: u64, byte: u8, len: usize, stream: usize) -> c_uint {
+    KERNEL_HAS_FAILED.store(Fault::BadKernel.is_on(), SeqCst);
     let mut device = device();
     let stream = device.stream(stream);
     device.queue(stream, &[(address, len, Access::Write)], move |regions| {

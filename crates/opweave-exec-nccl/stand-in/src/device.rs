@@ -213,6 +213,12 @@ impl Device {
         }
     }
 
+    /// The end of each stream of the current GPU.
+    pub(crate) fn marks(&self) -> Vec<Mark> {
+        let here = self.streams.iter().filter(|(_, one)| one.gpu == current());
+        here.map(|(&stream, _)| self.mark(stream)).collect()
+    }
+
     /// The host has seen that `mark` is passed.
     pub(crate) fn see(&mut self, mark: &Mark) {
         self.seen.join(&mark.clock);
@@ -292,7 +298,8 @@ impl Device {
         address
     }
 
-    pub(crate) fn free(&mut self, address: u64, stream: Option<usize>) {
+    /// Returns how long it was.
+    pub(crate) fn free(&mut self, address: u64, stream: Option<usize>) -> usize {
         let allocation = self
             .memory
             .remove(&address)
@@ -303,6 +310,7 @@ impl Device {
             now.covers(&allocation.used),
             "memory is freed only after all its uses",
         );
+        allocation.len as usize
     }
 
     pub(crate) fn is_tidy(&self) -> bool {

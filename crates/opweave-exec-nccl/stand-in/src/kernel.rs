@@ -1,13 +1,13 @@
 //! What one group of NCCL's calls does once its stream gets there.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 use std::{io, thread};
 
-use half::{bf16, f16};
-
+use crate::arithmetic::reduce;
 use crate::device::{Access, Region};
 use crate::wire::Wire;
-use crate::{Fault, broken};
+use crate::{Fault, broken, setting};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Function {
@@ -66,6 +66,11 @@ impl Call {
         }
     }
 
+    /// Whether NCCL would use another algorithm than for a few bytes, with buffers of its own.
+    pub(crate) fn is_large_collective(&self) -> bool {
+        !matches!(self.function, Function::Send(_) | Function::Receive(_)) && self.len() >= 1 << 20
+    }
+
     fn len(&self) -> usize {
         let sizes = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2];
         self.count
@@ -121,6 +126,8 @@ pub(crate) fn run(
     me: usize,
     members: usize,
 ) -> io::Result<()> {
+    let slowness = setting("STAND_IN_KERNEL_MILLISECONDS").unwrap_or(0);
+    thread::sleep(Duration::from_millis(slowness as u64));
     let (mut regions, mut parcels, mut outputs) = (regions.into_iter(), Vec::new(), Vec::new());
     for call in calls {
         let uses = call.uses(me, members);
@@ -179,46 +186,4 @@ fn deliver(wire: &Wire, parcels: Vec<Parcel>) -> io::Result<BTreeMap<Lane, Vec<V
             .map(|(lane, thread)| Ok((lane, thread.join().unwrap()?)))
             .collect()
     })
-}
-
-/// The numbers are those of `ncclDataType_t` and `ncclRedOp_t`. Exact for what fits an `f64`.
-fn reduce(dtype: u32, op: u32, parts: &[Vec<u8>]) -> Vec<u8> {
-    let fold = |numbers: &mut dyn Iterator<Item = f64>| match op {
-        0 => numbers.sum(),
-        1 => numbers.product(),
-        2 => numbers.fold(f64::NEG_INFINITY, f64::max),
-        3 => numbers.fold(f64::INFINITY, f64::min),
-        4 => numbers.sum::<f64>() / parts.len() as f64,
-        _ => broken("an operation is one that NCCL has"),
-    };
-    macro_rules! each {
-        ($type:ty) => {
-            each!($type, |x| x as f64, |x| x as $type)
-        };
-        ($type:ty, $load:expr, $store:expr) => {{
-            let element = |index: usize| {
-                let numbers = parts
-                    .iter()
-                    .map(|part| <$type>::from_le_bytes(part.as_chunks().0[index]));
-                fold(&mut numbers.map($load))
-            };
-            (0..parts[0].len() / size_of::<$type>())
-                .map(element)
-                .map($store)
-                .flat_map(<$type>::to_le_bytes)
-                .collect()
-        }};
-    }
-    match dtype {
-        0 => each!(i8),
-        1 => each!(u8),
-        2 => each!(i32),
-        3 => each!(u32),
-        4 => each!(i64),
-        5 => each!(u64),
-        6 => each!(f16, f16::to_f64, f16::from_f64),
-        7 => each!(f32),
-        8 => each!(f64),
-        _ => each!(bf16, bf16::to_f64, bf16::from_f64),
-    }
 }

@@ -16,8 +16,18 @@
 //!   allowed, and after that nothing.
 //! - Destroying a communicator waits for its other members. Aborting one waits for all kernels.
 //! - At exit, no communicator, event or memory may be left.
+//! - Reductions have NCCL's arithmetic: integers wrap, each step rounds, and a NaN may be dropped.
+//! - A pool keeps what is freed until it is trimmed. NCCL takes memory for each communicator, and
+//!   more at its first large collective. `cuMemFree` waits for all streams.
+//! - `cuLaunchHostFunc` makes a kernel that takes as long as a test likes.
 //!
-//! `STAND_IN_GPUS` is the number of GPUs, 1 by default, and `STAND_IN_FAULT` names a [`Fault`].
+//! | Variable | |
+//! | --- | --- |
+//! | `STAND_IN_GPUS` | the number of GPUs, 1 by default |
+//! | `STAND_IN_MEMORY` | how many bytes they have |
+//! | `STAND_IN_KERNEL_MILLISECONDS` | how long each of NCCL's kernels takes, at least |
+//! | `STAND_IN_SKIP_WAIT` | which wait for an event does nothing, from 1, as if it were deleted |
+//! | `STAND_IN_FAULT` | names a [`Fault`] |
 
 #![allow(
     unsafe_code,
@@ -31,13 +41,17 @@
 pub mod cuda;
 pub mod nccl;
 
+mod arithmetic;
 mod comm;
 mod device;
 mod kernel;
+mod room;
 mod wire;
 
 use std::env;
 use std::fmt::Display;
+
+pub use arithmetic::reduce;
 
 /// The exit code after a broken rule.
 pub const BROKEN: i32 = 86;
@@ -49,8 +63,8 @@ pub enum Fault {
     OldNccl,
     OtherNccl,
     NoPools,
-    /// No more than 1 MiB can be taken at once.
-    LittleMemory,
+    /// Once memory has been set, queries report an illegal address.
+    BadKernel,
     /// NCCL does not notice a lost peer, as over NVLink.
     Silence,
     /// A kernel that receives more than one byte fails.
@@ -63,6 +77,10 @@ impl Fault {
     fn is_on(self) -> bool {
         env::var("STAND_IN_FAULT").is_ok_and(|name| name == format!("{self:?}"))
     }
+}
+
+fn setting(name: &str) -> Option<usize> {
+    env::var(name).ok().map(|number| number.parse().unwrap())
 }
 
 /// Tells the test what has happened.

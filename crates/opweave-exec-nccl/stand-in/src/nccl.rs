@@ -10,7 +10,8 @@ use std::thread;
 use crate::comm::{COMMS, Comm, SUCCESS, WARNING, remove, with};
 use crate::device::{Mark, current, device};
 use crate::kernel::{self, Call, Function};
-use crate::wire::PEER_GONE;
+use crate::room::ROOM;
+use crate::wire::{Failure, NO_MEMORY, PEER_GONE};
 use crate::{Fault, broken, note, require};
 
 thread_local! {
@@ -41,7 +42,7 @@ struct Group {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclGetVersion(version: &mut c_int) -> u32 {
-    let faults = [(Fault::OldNccl, 22_105), (Fault::OtherNccl, 23_007)];
+    let faults = [(Fault::OldNccl, 22_605), (Fault::OtherNccl, 23_007)];
     *version = faults
         .iter()
         .find(|(fault, _)| fault.is_on())
@@ -106,8 +107,11 @@ pub extern "C" fn ncclCommInitRankConfig(
         kernel: None,
         failed: false,
         finalized: false,
+        is_grown: false,
     };
-    let code = comm.start(None, move |wire| wire.connect(&id, me, members, gpu));
+    let code = comm.start(None, move |wire| {
+        take_buffers().and_then(|()| wire.connect(&id, me, members, gpu))
+    });
     *handle = device().new_handle();
     COMMS
         .lock()
@@ -223,10 +227,18 @@ pub extern "C" fn ncclGroupEnd() -> u32 {
             note("connecting");
         }
         device().reserve(stream, true);
+        let grows = !comm.is_grown && calls.iter().any(Call::is_large_collective);
+        comm.is_grown |= grows;
         comm.start(Some((stream, calls)), move |wire| {
+            grows.then(take_buffers).transpose()?;
             kernel::connect(wire, &fresh).map_err(|_| PEER_GONE)
         })
     })
+}
+
+fn take_buffers() -> Result<(), Failure> {
+    let fits = ROOM.lock().unwrap().take(1 << 20, false);
+    fits.then_some(()).ok_or(NO_MEMORY)
 }
 
 /// Adds to the open group, or makes a group of one.

@@ -9,14 +9,16 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 use std::{env, thread};
 
-use crate::require;
+use crate::{Fault, require};
 
 const POLL: Duration = Duration::from_millis(2);
 
 /// An `ncclResult_t`, and the warning that goes with it.
 pub(crate) type Failure = (u32, &'static str);
 pub(crate) const PEER_GONE: Failure = (6, "a peer has closed its connection");
+pub(crate) const NO_MEMORY: Failure = (1, "Cuda failure 2 'out of memory'");
 const DUPLICATE: Failure = (5, "Duplicate GPU detected");
+const DUPLICATE_SINCE_2_30: Failure = (5, "Multiple Ranks are using the same GPU/Partition");
 
 #[derive(Default)]
 pub(crate) struct Wire {
@@ -68,7 +70,10 @@ impl Wire {
             .iter()
             .any(|&(member, same_place, _)| member != me && same_place)
         {
-            return Err(DUPLICATE);
+            return Err(match Fault::OtherNccl.is_on() {
+                true => DUPLICATE_SINCE_2_30,
+                false => DUPLICATE,
+            });
         }
         incoming.sort_by_key(|&(member, ..)| member);
         self.sockets.get_or_init(|| {

@@ -5,9 +5,9 @@
 use std::process::Command;
 use std::{env, thread};
 
-use opweave_nccl_stand_in::BROKEN;
 use opweave_nccl_stand_in::cuda::*;
 use opweave_nccl_stand_in::nccl::*;
+use opweave_nccl_stand_in::{BROKEN, reduce};
 
 const IN_PROGRESS: u32 = 7;
 const BYTE: u32 = 1;
@@ -94,6 +94,16 @@ fn each_mistake_ends_the_process_and_names_its_rule() {
             "{rule}: {stderr}"
         );
     }
+}
+
+#[test]
+fn reductions_have_the_arithmetic_of_nccl() {
+    let (sum, max, avg) = (0, 2, 4);
+    assert_eq!(reduce(BYTE, avg, &[vec![200], vec![200]]), [72]);
+    let floats = [f32::NAN, 1.0].map(|float| float.to_le_bytes().to_vec());
+    assert_eq!(reduce(7, max, &floats), 1f32.to_le_bytes());
+    let halves = [2048.0, 1.0, 1.0].map(|it| half::f16::from_f32(it).to_le_bytes().to_vec());
+    assert_eq!(reduce(6, sum, &halves), halves[0]);
 }
 
 fn stream() -> usize {

@@ -1,4 +1,4 @@
-//! The cases for a machine with one GPU. They run against the stand-in too.
+//! The cases for a machine with a GPU. They run against the stand-in too.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -16,6 +16,9 @@ pub(crate) const ALL: &[Case] = named![
     a_failed_task_spoils_one_execution,
     memory_and_streams_of_another_library,
     ranks_close_at_different_times,
+    three_stages_with_slow_kernels,
+    a_driven_run_whose_caller_has_no_part,
+    a_recording_has_the_time_of_the_kernels,
 ];
 
 /// Time for the survivor's kernel to start. If it has not, the case shows less but still holds.
@@ -27,7 +30,7 @@ fn one_rank_alone(machine: &Machine) {
         .lines()
         .find(|line| line.starts_with("NCCL 2."))
         .unwrap();
-    if let Machine::Gpu = machine {
+    if machine.is_real() {
         print!("{version}: ");
     }
 }
@@ -61,7 +64,26 @@ fn memory_and_streams_of_another_library(machine: &Machine) {
 }
 
 fn ranks_close_at_different_times(machine: &Machine) {
-    machine.start("late_to_close", 2).succeed();
+    let output = machine.start("late_to_close", 2).succeed().output(0);
+    if !machine.is_real() {
+        assert_eq!(
+            output.matches("member").count(),
+            1,
+            "the runs did not share: {output}"
+        );
+    }
+}
+
+fn three_stages_with_slow_kernels(machine: &Machine) {
+    machine.start("slow_stages", 3).succeed();
+}
+
+fn a_driven_run_whose_caller_has_no_part(machine: &Machine) {
+    machine.start("served", 3).succeed();
+}
+
+fn a_recording_has_the_time_of_the_kernels(machine: &Machine) {
+    machine.start("recorded", 2).succeed();
 }
 
 pub(crate) fn kill_the_stuck_rank(machine: &Machine, mut ranks: Ranks) -> Ranks {
@@ -72,7 +94,7 @@ pub(crate) fn kill_the_stuck_rank(machine: &Machine, mut ranks: Ranks) -> Ranks 
     ranks.wait_for_word(1, "noticed");
     let noticed = killed.elapsed();
     ranks.fails(1, &["rank 0"]);
-    if let Machine::Gpu = machine {
+    if machine.is_real() {
         print!(
             "failed after {noticed:.2?}, exited after {:.2?}: ",
             killed.elapsed()

@@ -5,8 +5,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use opweave_nccl_stand_in::BROKEN;
+
 use crate::cases::kill_the_stuck_rank;
-use crate::ranks::{Machine, Ranks};
+use crate::ranks::{Machine, RUN_AHEAD, Ranks};
 use crate::{Case, named};
 
 pub(crate) const ALL: &[Case] = named![
@@ -18,12 +20,28 @@ pub(crate) const ALL: &[Case] = named![
     a_lost_peer_that_nccl_does_not_notice,
     an_abort_that_never_returns,
     an_error_in_nccl_aborts_every_rank,
-    too_little_memory_to_receive,
+    a_cache_holds_all_free_memory,
+    a_faulty_kernel_is_not_blamed_on_nccl,
+    the_toolkits_stub_is_not_taken_for_the_driver,
     two_ranks_on_one_gpu,
     different_releases_of_nccl,
     a_tensor_on_the_wrong_gpu,
     what_is_missing_is_named_on_every_rank,
     the_wheel_is_found_among_python_packages,
+];
+
+/// For an actor that runs ahead.
+pub(crate) const AHEAD: &[Case] = named![
+    the_host_queues_its_next_task_before_the_transfer_has_finished,
+    no_wait_can_be_left_out,
+    the_watchdog_frees_a_task_whose_peer_is_lost,
+    the_watchdog_frees_a_task_after_the_timeout,
+    an_error_in_nccl_aborts_every_rank,
+    an_abort_that_never_returns,
+    a_cache_holds_all_free_memory,
+    a_faulty_kernel_is_not_blamed_on_nccl,
+    a_gpu_without_memory_pools,
+    a_forked_child_leaves_the_communicators_alone,
 ];
 
 const NCCL: &str = "libnccl.so.2";
@@ -76,7 +94,7 @@ fn collectives_among_some_of_three_ranks(machine: &Machine) {
 }
 
 fn a_caller_needs_no_gpu(machine: &Machine) {
-    // Each of the others sees only its own GPU, as under Slurm.
+    // Each of the others sees only its own GPU.
     let ranks = machine.start_with("served", 3, |rank, command, _| {
         command
             .env("STAND_IN_GPUS", rank.min(1).to_string())
@@ -123,26 +141,94 @@ fn an_error_in_nccl_aborts_every_rank(machine: &Machine) {
     assert!((0..2).all(|rank| ranks.output(rank).contains("aborted")));
 }
 
-fn too_little_memory_to_receive(machine: &Machine) {
-    let ranks = with_fault(machine, "other_streams", "LittleMemory", &[1]);
-    both_fail(
-        ranks,
-        &[
-            "rank 1",
-            "cannot take 4194304 bytes of GPU 0",
-            "out of memory",
-        ],
-    );
+fn a_cache_holds_all_free_memory(machine: &Machine) {
+    let start = |own_pool: bool| {
+        machine.start_with("full_memory", 2, |_, command, _| {
+            command.env("STAND_IN_MEMORY", (32 << 20).to_string());
+            command.envs(own_pool.then_some(("OWN_POOL", "1")));
+        })
+    };
+    start(false).succeed();
+    let words = [
+        "rank 1",
+        "cannot take 4194304 bytes of GPU 0",
+        "out of memory",
+    ];
+    start(true).fails(1, &words);
+}
+
+fn a_faulty_kernel_is_not_blamed_on_nccl(machine: &Machine) {
+    let words = [
+        "a kernel failed in or before task `a` of actor `A` (rank 0)",
+        "CUDA_ERROR_ILLEGAL_ADDRESS",
+        "CUDA_LAUNCH_BLOCKING",
+    ];
+    with_fault(machine, "faulty_kernel", "BadKernel", &[0]).fails(0, &words);
+}
+
+fn the_toolkits_stub_is_not_taken_for_the_driver(machine: &Machine) {
+    let ranks = machine.start_with("alone", 1, |_, _, libraries| {
+        // As a copy it is another library, whose contexts mean nothing to NCCL.
+        let stub = libraries.join("libcuda.so");
+        fs::remove_file(&stub).unwrap();
+        fs::copy(libraries.join(NCCL), stub).unwrap();
+    });
+    ranks.succeed();
+}
+
+fn the_host_queues_its_next_task_before_the_transfer_has_finished(machine: &Machine) {
+    let outputs = |variables: &[(&str, &str)]| {
+        let ranks = machine.start_with("slow_stages", 2, |_, command, _| {
+            command.env("STAND_IN_KERNEL_MILLISECONDS", "20");
+            command.envs(variables.iter().copied());
+        });
+        let ranks = ranks.succeed();
+        [0, 1].map(|rank| ranks.output(rank))
+    };
+    let (ahead, blocking) = (outputs(&[("GATED", "1")]), outputs(&[(RUN_AHEAD, "0")]));
+    assert!(ahead[0].contains("before the transfer had finished"));
+    let results = |output: String| {
+        let line = output.lines().find(|line| line.starts_with("results: 16 "));
+        line.unwrap().to_owned()
+    };
+    assert_eq!(ahead.map(results), blocking.map(results));
+}
+
+/// The stand-in skips each wait in turn. The sender's is for the producer. The receiver's are for
+/// its allocator (twice, with the warm-up), for the transfer, for the reader before the memory is
+/// freed, and for the contents before they go to the host.
+fn no_wait_can_be_left_out(machine: &Machine) {
+    let skipping = |which: [usize; 2]| {
+        machine.start_with("every_wait", 2, |rank, command, _| {
+            command.env("STAND_IN_SKIP_WAIT", which[rank].to_string());
+        })
+    };
+    skipping([1, 0]).ends_with(0, BROKEN);
+    (1..=5).for_each(|nth| skipping([0, nth]).ends_with(1, BROKEN));
+    let ranks = skipping([2, 6]).succeed();
+    assert!((0..2).all(|rank| !ranks.output(rank).contains("skipping")));
+}
+
+fn the_watchdog_frees_a_task_whose_peer_is_lost(machine: &Machine) {
+    let mut ranks = with_fault(machine, "stuck_in_transfer", "Silence", &[1]);
+    ranks.wait_for_word(1, "reading");
+    kill_the_stuck_rank(machine, ranks);
+}
+
+fn the_watchdog_frees_a_task_after_the_timeout(machine: &Machine) {
+    let mut ranks = machine.start("stuck_for_too_long", 2);
+    ranks.fails(1, &["NCCL failed on rank 1", "300ms"]);
 }
 
 fn two_ranks_on_one_gpu(machine: &Machine) {
-    let ranks = machine.start_with("pipeline", 2, |_, command, _| {
-        _ = command.env_remove("NCCL_HOSTID")
-    });
-    both_fail(
-        ranks,
-        &["Duplicate GPU", "hint: NCCL needs a GPU for each rank"],
-    );
+    for release in ["", "OtherNccl"] {
+        let ranks = machine.start_with("pipeline", 2, |_, command, _| {
+            command
+                .env_remove("NCCL_HOSTID")
+                .env("STAND_IN_FAULT", release);
+        });
+        both_fail(ranks, &["hint: NCCL needs a GPU for each rank"]);
+    }
 }
 
 fn different_releases_of_nccl(machine: &Machine) {
@@ -161,7 +247,11 @@ fn a_tensor_on_the_wrong_gpu(machine: &Machine) {
 
 fn what_is_missing_is_named_on_every_rank(machine: &Machine) {
     type Variables = &'static [(&'static str, &'static str)];
-    let lacks: [(Variables, &[&str]); 8] = [
+    let lacks: [(Variables, &[&str]); 9] = [
+        (
+            &[(RUN_AHEAD, "-1")],
+            &["RUN_AHEAD is \"-1\", but must be a number"],
+        ),
         (
             &[("STAND_IN_GPUS", "0")],
             &[
@@ -186,7 +276,7 @@ fn what_is_missing_is_named_on_every_rank(machine: &Machine) {
         ),
         (
             &[("STAND_IN_FAULT", "OldNccl"), ("PATH", "/none")],
-            &["it is NCCL 2.21.5, but 2.22.0 or later", "pip install"],
+            &["it is NCCL 2.26.5, but 2.27.0 or later", "pip install"],
         ),
         (
             &[("OPWEAVE_NCCL_LIBRARY", "/none/nccl.so")],

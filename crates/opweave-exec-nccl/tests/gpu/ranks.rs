@@ -7,18 +7,20 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use cudarc::driver::result;
 use tempfile::TempDir;
 
 /// Names the worker that a process is to be.
 pub(crate) const WORKER: &str = "OPWEAVE_TEST_WORKER";
-const TIME_LIMIT: Duration = Duration::from_secs(60);
+pub(crate) const RUN_AHEAD: &str = "OPWEAVE_NCCL_RUN_AHEAD";
+/// Longer than `self_test` gives NCCL to load its kernels.
+const TIME_LIMIT: Duration = Duration::from_secs(130);
 /// How many of each rank's last lines a failure shows.
 const SHOWN: usize = 30;
 
 /// NCCL refuses two ranks on one GPU, unless they seem to be on different hosts. Then they talk
-/// over sockets, and these keep them to loopback.
-const AS_IF_ON_TWO_HOSTS: [(&str, &str); 6] = [
-    ("NCCL_SOCKET_IFNAME", "lo"),
+/// over sockets. That shows correctness and real blocking, but neither speed nor NVLink.
+const AS_IF_ON_TWO_HOSTS: [(&str, &str); 5] = [
     ("NCCL_NET", "Socket"),
     ("NCCL_IB_DISABLE", "1"),
     ("NCCL_P2P_DISABLE", "1"),
@@ -26,9 +28,10 @@ const AS_IF_ON_TWO_HOSTS: [(&str, &str); 6] = [
     ("NCCL_NVLS_ENABLE", "0"),
 ];
 
-pub(crate) enum Machine {
-    Gpu,
-    StandIn(PathBuf),
+pub(crate) struct Machine {
+    /// The library, and how many GPUs it has.
+    pub(crate) stand_in: Option<(PathBuf, usize)>,
+    pub(crate) run_ahead: usize,
 }
 
 /// The processes of one job. Dropping this ends those that are left.
@@ -39,6 +42,16 @@ pub(crate) struct Ranks {
 }
 
 impl Machine {
+    pub(crate) fn is_real(&self) -> bool {
+        self.stand_in.is_none()
+    }
+
+    fn gpus(&self) -> usize {
+        let real = || result::init().and_then(|()| result::device::get_count());
+        let stand_in = self.stand_in.as_ref();
+        stand_in.map_or_else(|| real().unwrap() as usize, |&(_, gpus)| gpus)
+    }
+
     pub(crate) fn start(&self, worker: &str, size: usize) -> Ranks {
         self.start_with(worker, size, |_, _, _| {})
     }
@@ -78,8 +91,8 @@ impl Machine {
                 .env("MASTER_ADDR", "127.0.0.1")
                 .env("MASTER_PORT", port.max(1).to_string());
             command
-                .env("NCCL_HOSTID", format!("rank-{rank}"))
-                .envs(AS_IF_ON_TWO_HOSTS);
+                .env("NCCL_SOCKET_IFNAME", "lo")
+                .env(RUN_AHEAD, self.run_ahead.to_string());
             command.env(
                 "NCCL_DEBUG",
                 env::var_os("NCCL_DEBUG").unwrap_or("WARN".into()),
@@ -92,14 +105,22 @@ impl Machine {
             ] {
                 command.env_remove(name);
             }
-            if let Self::StandIn(library) = self {
+            if self.gpus() >= size {
+                command.env("LOCAL_RANK", rank.to_string());
+            } else {
+                command
+                    .env("NCCL_HOSTID", format!("rank-{rank}"))
+                    .envs(AS_IF_ON_TWO_HOSTS);
+            }
+            if let Some((library, gpus)) = &self.stand_in {
                 fs::create_dir(&libraries).unwrap();
-                // cudarc tries the first of these names before the driver's own.
-                for name in ["libcuda.so", "libnccl.so.2"] {
+                // The workers' own kernels go through cudarc, which tries the first of these first.
+                for name in ["libcuda.so", "libcuda.so.1", "libnccl.so.2"] {
                     symlink(library, libraries.join(name)).unwrap();
                 }
                 command
                     .env("LD_LIBRARY_PATH", &libraries)
+                    .env("STAND_IN_GPUS", gpus.to_string())
                     .env_remove("OPWEAVE_NCCL_LIBRARY");
             }
             adjust(rank, &mut command, &libraries);
@@ -157,7 +178,7 @@ impl Ranks {
     }
 
     #[track_caller]
-    fn ends_with(&mut self, rank: usize, code: i32) {
+    pub(crate) fn ends_with(&mut self, rank: usize, code: i32) {
         let status = self.wait(|ranks| ranks.children[rank].try_wait().unwrap());
         assert!(
             status.code() == Some(code),

@@ -12,7 +12,9 @@ use opweave_pipeline::{Named, Pipeline};
 use opweave_schedule::plan;
 use opweave_tensor::DeviceBuffer;
 
-use crate::streams::other_streams;
+use crate::streams::{
+    every_wait, faulty_kernel, full_memory, other_streams, recorded, slow_stages,
+};
 use crate::twin::{PLANNED, compare, join};
 use crate::{Outcome, named};
 
@@ -25,6 +27,12 @@ pub(crate) const ALL: &[Worker] = named![
     crossed,
     failing_task,
     other_streams,
+    slow_stages,
+    every_wait,
+    recorded,
+    full_memory,
+    faulty_kernel,
+    stuck_for_too_long,
     stuck_in_transfer,
     stuck_in_all_reduce,
     late_to_close,
@@ -144,11 +152,23 @@ fn collectives() -> Outcome {
 }
 
 fn every_type(task: &Context<'_>, _: &[Tensor]) -> Outcome<Vec<(Tensor, bool)>> {
-    // So small that nothing overflows or is rounded, and even, so that a mean of two is whole.
-    let seed = task.id().index();
-    let numbers = || (0..12).map(|index: usize| ((index + index / 3 * seed + seed) % 3 * 2) as i8);
-    let signed = || numbers().map(|number| number - 2);
     let is = |op: ReduceOp| task.name().starts_with(op.as_str());
+    // So small that no float is rounded, and such that a mean of two or three is whole.
+    let (seed, step) = (task.id().index(), if is(ReduceOp::Avg) { 6 } else { 2 });
+    let numbers =
+        || (0..12).map(|index: usize| ((index + index / 3 * seed + seed) % 3 * step) as i8);
+    let signed = || numbers().map(|number| number - 2);
+    // Where NCCL's own arithmetic is not the host's.
+    let has_nan = is(ReduceOp::Min) || is(ReduceOp::Max);
+    let floats = || {
+        numbers().map(|n| {
+            if has_nan && n == 0 {
+                f32::NAN
+            } else {
+                n.into()
+            }
+        })
+    };
     macro_rules! bytes {
         ($numbers:ident, $convert:expr) => {
             $numbers()
@@ -164,10 +184,12 @@ fn every_type(task: &Context<'_>, _: &[Tensor]) -> Outcome<Vec<(Tensor, bool)>> 
         (DType::I32, bytes!(signed, i32::from)),
         (DType::I64, bytes!(signed, i64::from)),
         (DType::I8, bytes!(signed, |n| n)),
-        (DType::F16, bytes!(numbers, f16::from)),
-        (DType::BF16, bytes!(numbers, bf16::from)),
-        (DType::F32, bytes!(numbers, f32::from)),
-        (DType::F64, bytes!(numbers, f64::from)),
+        (DType::U8, bytes!(numbers, |n| 200 + n as u8)),
+        (DType::I64, bytes!(numbers, |n| i64::MIN + i64::from(n))),
+        (DType::F16, bytes!(floats, f16::from_f32)),
+        (DType::BF16, bytes!(floats, bf16::from_f32)),
+        (DType::F32, bytes!(floats, f32::from)),
+        (DType::F64, bytes!(floats, f64::from)),
     ];
     if is(ReduceOp::Sum) || is(ReduceOp::Avg) {
         all.push((DType::Complex64, bytes!(numbers, f32::from)));
@@ -319,7 +341,11 @@ fn on_another_gpu() -> Outcome {
 }
 
 fn stuck_in_transfer() -> Outcome {
-    stuck(&one_edge()?)
+    stuck(&one_edge()?, None)
+}
+
+fn stuck_for_too_long() -> Outcome {
+    stuck(&one_edge()?, Some(Duration::from_millis(300)))
 }
 
 fn stuck_in_all_reduce() -> Outcome {
@@ -330,11 +356,13 @@ fn stuck_in_all_reduce() -> Outcome {
         &graph
             .collective(Collective::new(CollectiveKind::AllReduce, ["b", "a"]))
             .build()?,
+        None,
     )
 }
 
 /// Rank 0 announces task `a`'s value but never hands it to NCCL, so rank 1's kernel waits for it.
-fn stuck(graph: &Graph) -> Outcome {
+/// If rank 1 runs ahead, its task then waits in CUDA, where the executor cannot end the wait.
+fn stuck(graph: &Graph, limit: Option<Duration>) -> Outcome {
     struct Never;
 
     impl DeviceBuffer for Never {
@@ -365,12 +393,23 @@ fn stuck(graph: &Graph) -> Outcome {
         .task("a", |_, _| {
             Ok(Tensor::on_device(DType::F32, &[1024], Arc::new(Never))?)
         })
-        .tasks(|_, _| Ok(gpu.upload(&ones)?));
-    let error = job.run(&plan(graph)?).in_step(actor)?.step(()).unwrap_err();
+        .tasks(|_, task| {
+            for tensor in task.inputs().flatten() {
+                println!("reading");
+                tensor.to_host()?;
+            }
+            Ok(gpu.upload(&ones)?)
+        });
+    let mut run = job.run(&plan(graph)?).in_step(actor)?;
+    run.set_timeout(limit.filter(|_| job.rank() == 1));
+    let mut error = run.step(()).unwrap_err();
+    while error.kind() == ErrorKind::Timeout {
+        error = run.resume().unwrap_err();
+    }
     println!("noticed");
     assert_eq!(
         (error.kind(), error.rank()),
-        (ErrorKind::Lost, Some(0)),
+        (ErrorKind::Lost, Some(limit.is_some().into())),
         "{error}"
     );
     // The abort leaves the GPU usable.

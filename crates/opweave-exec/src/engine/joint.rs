@@ -3,15 +3,13 @@
 //! Whether the device is used is decided from headers alone, which all who take part have seen.
 //! So either all call the communicator, or none does.
 
-use opweave_tensor::{BoxError, Error, ErrorKind, Layout, Result, Tensor, Value};
-use opweave_transport::Cancel;
-use opweave_transport::device::{Communicator, DeviceCollective};
+use opweave_tensor::{Error, Result, Tensor, Value};
 
 use super::Core;
 use super::header::{self, Header};
 use super::slot::Slot;
 use crate::program::{Membership, Transfer};
-use crate::rank::{Limits, Wait};
+use crate::rank::Limits;
 
 impl Core {
     pub(super) fn announce(&mut self, Transfer { party, tag, slot }: Transfer) -> Result<()> {
@@ -30,8 +28,8 @@ impl Core {
         let tensors: Value = header::only(&self.slots[to.slot].value, true).collect();
         if self.announced && self.slots[ready].failure.is_none() && !tensors.is_empty() {
             let rank = self.links.config.ranks[to.party];
-            self.on_device(limits, &[], |device, cancel| {
-                device.send(rank, &tensors, cancel).map(|()| Vec::new())
+            self.on_device(limits, &[], |device, patience| {
+                device.send(rank, &tensors, patience).map(|()| Vec::new())
             })?;
         }
         Ok(())
@@ -47,8 +45,8 @@ impl Core {
         let (mut received, layouts) = (Vec::new(), header::device_layouts(&entries));
         if !layouts.is_empty() {
             let rank = self.links.config.ranks[from.party];
-            received = self.on_device(limits, &layouts, |device, cancel| {
-                device.receive(rank, &layouts, cancel)
+            received = self.on_device(limits, &layouts, |device, patience| {
+                device.receive(rank, &layouts, patience)
             })?;
         }
         self.slots[from.slot].value = header::merge(&entries, host.iter().cloned(), received);
@@ -81,15 +79,10 @@ impl Core {
         if let Some(group) = member.group.filter(|_| !layouts.is_empty()) {
             let own = member.contribution(&self.slots[member.slot].value);
             let own: Value = header::only(own, true).collect();
-            let call = DeviceCollective {
-                kind: member.kind,
-                op: member.op,
-                group,
-                root: member.root,
-                results: &layouts,
-            };
-            computed = self.on_device(limits, &layouts, |device, cancel| {
-                device.collective(&call, &own, cancel)
+            let used = self.links.config.device.as_ref();
+            let group = used.map_or(&[][..], |used| &used.topology.groups[group]);
+            computed = self.on_device(limits, &layouts, |device, patience| {
+                member.run_on(device, group, &own, &layouts, patience)
             })?;
         }
         self.slots[member.slot].value = header::merge(&results, Vec::from(host), computed);
@@ -129,29 +122,6 @@ impl Core {
             }
         }
         Ok(())
-    }
-
-    /// Makes a call that is to give tensors of `layouts`. There is no way back from a failed one.
-    fn on_device(
-        &mut self,
-        limits: Limits,
-        layouts: &[Layout],
-        call: impl FnOnce(&mut dyn Communicator, Cancel<'_>) -> Result<Vec<Tensor>, BoxError>,
-    ) -> Result<Vec<Tensor>> {
-        let wait = Wait::new(limits);
-        let outcome = match &mut self.device {
-            Some(device) => call(&mut **device, &|| self.links.check(&wait)),
-            None => Err("it has no communicator".into()),
-        };
-        let cause = match outcome {
-            Ok(tensors) if tensors.iter().map(Tensor::layout).eq(layouts) => return Ok(tensors),
-            Ok(_) => Error::lost("the communicator returned other tensors than were asked for"),
-            Err(cause) => Error::caused_by(ErrorKind::Lost, cause),
-        };
-        let me = self.links.rank.number();
-        let cause = cause.context(format_args!("NCCL failed on rank {me}"));
-        // NCCL often notices a dead peer before the meeting does, but cannot say which it is.
-        Err(self.links.rank.meeting.abort_after_grace(me, cause))
     }
 }
 

@@ -7,6 +7,7 @@
 mod actor;
 mod collective;
 mod context;
+mod device;
 mod header;
 mod joint;
 mod recording;
@@ -21,8 +22,8 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 pub use actor::Actor;
 pub(crate) use actor::Tasks;
 pub use context::Context;
+use opweave_graph::TaskId;
 use opweave_tensor::{Error, ErrorKind, Result, Tensor, Value};
-use opweave_transport::device::Communicator;
 pub(crate) use recording::{Recorder, timing};
 use slot::Slot;
 
@@ -30,7 +31,7 @@ use crate::diagnostics::{ActorStatus, IDLE};
 use crate::links::{Arrival, Links};
 use crate::outputs::Outputs;
 use crate::program::{ARGUMENT, Action, Compute, Program, Tag, Transfer};
-use crate::rank::{Limits, Wait, is_pause};
+use crate::rank::{Device, Limits, Turn, Wait, is_pause};
 
 pub(crate) struct Engine {
     status: Arc<ActorStatus>,
@@ -41,7 +42,12 @@ pub(crate) struct Engine {
 struct Core {
     links: Links,
     recorder: Option<Recorder>,
-    device: Option<Box<dyn Communicator>>,
+    /// Present until the run is over, if this actor uses it.
+    device: Option<Arc<Device>>,
+    /// Held during an execution. A driven actor may be called at any time, so it keeps it.
+    turn: Option<Turn>,
+    /// Whether this execution is recorded, and its tasks may leave work on a GPU.
+    times_kernels: bool,
     slots: Vec<Slot>,
     execution: u64,
     /// The next step, or `IDLE`.
@@ -51,27 +57,32 @@ struct Core {
     over: Option<Error>,
     /// Whether the last `Announce` promised tensors on the device.
     announced: bool,
+    /// The task that was called last.
+    last_task: Option<TaskId>,
 }
 
 impl Engine {
     pub(crate) fn new(
         program: Program,
         links: Links,
-        device: Option<Box<dyn Communicator>>,
+        turn: Option<Turn>,
         recorder: Option<Recorder>,
     ) -> Self {
         let slots = (0..program.slots).map(|_| Slot::default()).collect();
         let status = links.rank.registry.add_actor(program);
         let core = Core {
+            device: links.rank.device.clone().filter(|_| turn.is_some()),
+            turn: turn.filter(|_| links.config.caller().is_some()),
+            times_kernels: false,
             links,
             recorder,
-            device,
             slots,
             execution: 0,
             step: IDLE,
             failure: None,
             over: None,
             announced: false,
+            last_task: None,
         };
         Self { status, core }
     }
@@ -96,12 +107,19 @@ impl Engine {
             return Err(over.clone());
         }
         core.links.rank.meeting.check_process()?;
+        if let (Some(device), None) = (&core.device, &core.turn) {
+            core.turn = Some(device.take_turn(core.links.config.run)?);
+        }
         // The slot is empty already, and moving a value shows in the time of a round trip.
         if !argument.is_empty() {
             core.slots[ARGUMENT].value = argument;
         }
         core.step = 0;
-        core.recorder.iter_mut().for_each(Recorder::clear);
+        if let Some(recorder) = &mut core.recorder {
+            recorder.clear();
+            let transport = core.links.rank.options.device.as_ref();
+            core.times_kernels = transport.is_some_and(|transport| transport.is_in_use());
+        }
         Ok(())
     }
 
@@ -135,6 +153,7 @@ impl Engine {
             }
         }
         core.slots[ARGUMENT].clear();
+        core.turn.take_if(|_| core.links.config.caller().is_none());
         (core.step, core.execution) = (IDLE, core.execution + 1);
         self.status.step.store(IDLE, Release);
         self.status.execution.store(core.execution, Release);
@@ -154,10 +173,8 @@ impl Engine {
         self.status.step.store(IDLE, Release);
         core.slots.iter_mut().for_each(Slot::clear);
         core.links.close();
-        // Once the job is over it is just dropped, which aborts it.
-        if let (Some(device), Ok(())) = (core.device.take(), core.links.rank.meeting.check()) {
-            device.close();
-        }
+        core.turn = None;
+        core.device.take().inspect(|device| device.trim());
     }
 }
 
@@ -165,7 +182,7 @@ impl Drop for Engine {
     fn drop(&mut self) {
         let Links { rank, config, .. } = &self.core.links;
         if rank.is_forked() {
-            return std::mem::forget(self.core.device.take());
+            return std::mem::forget((self.core.device.take(), self.core.turn.take()));
         }
         // A peer that has this actor's header may be inside NCCL, where only an abort reaches it.
         if self.is_under_way() && self.core.device.is_some() {
@@ -189,6 +206,9 @@ impl Core {
             status.step.store(self.step, Release);
             if let Some(recorder) = &mut self.recorder {
                 recorder.begin_step();
+            }
+            if self.turn.is_some() && self.hands_out_results(&step.action) {
+                self.drain(limits)?;
             }
             match step.action {
                 Action::Compute(ref compute) => self.compute(status, compute, tasks)?,
@@ -217,11 +237,17 @@ impl Core {
                     self.links.send(caller, Tag::NEXT, execution, Ok(&value))?;
                 }
             }
+            if self.times_kernels {
+                self.wait_for_kernels(&step.action, limits)?;
+            }
             if let Some(recorder) = &mut self.recorder {
                 recorder.end_step(step.op, matches!(step.action, Action::Await(_)));
             }
             step.frees.iter().for_each(|&slot| self.slots[slot].clear());
             self.step += 1;
+        }
+        if self.turn.is_some() {
+            self.drain(limits)?;
         }
         Ok(())
     }
@@ -242,6 +268,7 @@ impl Core {
             return Ok(());
         }
         let config = &status.program.config;
+        self.last_task = Some(compute.task);
         let context = Context {
             graph: config.graph(),
             compute,
@@ -251,9 +278,15 @@ impl Core {
         };
         let mut value = Value::new();
         let call = AssertUnwindSafe(|| tasks.call(compute.nth, &context, &mut value));
+        self.turn.iter().for_each(|turn| turn.set_in_task(true));
         let outcome = panic::catch_unwind(call);
         // A child that the task has forked may come back from it too.
         self.links.rank.meeting.check_process()?;
+        if let Some(turn) = &self.turn {
+            turn.set_in_task(false);
+            // It may have read what a transfer left when it was broken off.
+            self.links.rank.meeting.check()?;
+        }
         let (how, failure) = match outcome {
             Ok(Ok(())) => {
                 self.slots[compute.slot].value = value;

@@ -1,5 +1,6 @@
 //! This process's place in a job, which all its runs share.
 
+mod device;
 mod gather;
 mod wait;
 
@@ -7,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io, mem, thread};
 
+pub(crate) use device::{Device, Turn};
 pub(crate) use gather::Gather;
 use opweave_meet::{Meeting, OwnerProcess, wire};
 use opweave_tensor::{Error, ErrorKind, Result};
@@ -24,6 +26,8 @@ pub(crate) struct Rank {
     pub(crate) options: JobOptions,
     pub(crate) registry: Arc<Registry>,
     pub(crate) meeting: Arc<Meeting>,
+    /// After the meeting, since closing it may wait for ranks that wait to hear the goodbye.
+    pub(crate) device: Option<Arc<Device>>,
     watchers: Vec<Watcher>,
     /// That of the run which was started last. It also holds for leaving.
     pub(crate) timeout: Mutex<Option<Duration>>,
@@ -51,6 +55,7 @@ impl Rank {
             response.as_ref().map(wire::encode).unwrap_or_default()
         });
         let mut rank = Self {
+            device: options.device.as_deref().map(Device::open),
             options,
             registry,
             meeting: Arc::new(meeting),
@@ -124,10 +129,14 @@ impl Drop for Rank {
     fn drop(&mut self) {
         let watchers = mem::take(&mut self.watchers);
         if self.is_forked() {
-            return mem::forget((mem::take(&mut self.options), watchers));
+            return mem::forget((mem::take(&mut self.options), self.device.take(), watchers));
         }
         // The other ranks have been told why.
         let _ = self.flush();
+        // Once the job is over it is just dropped, which aborts it.
+        if let (Some(device), Ok(())) = (&self.device, self.meeting.check()) {
+            device.communicator.lock().close();
+        }
         watchers.into_iter().for_each(Watcher::stop);
     }
 }

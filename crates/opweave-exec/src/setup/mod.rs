@@ -75,8 +75,11 @@ fn set_up<'a, S>(
         let actor = actor.ok_or_else(|| Error::usage("this rank has more than one actor"))?;
         actor.bind(graph, id)
     };
-    let actors: Result<Vec<_>> = open::check_device(rank, &config)
-        .and_then(|()| local.clone().map(ActorId::from_index).map(bind).collect());
+    let mut turn = None;
+    let actors: Result<Vec<_>> = open::check_device(rank, &config).and_then(|taken| {
+        turn = taken;
+        local.clone().map(ActorId::from_index).map(bind).collect()
+    });
     let programs = Vec::from_iter(local.map(|actor| Program::compile(&config, actor, &traffic)));
 
     // Before the last exchange, since after it a quick rank may finish and leave.
@@ -97,11 +100,12 @@ fn set_up<'a, S>(
     }
 
     let mut links = open::lanes(gather, &config, &traffic, &proposals).map_err(fatal)?;
-    let mut device = open::device(gather, &config).map_err(fatal)?;
+    open::device(gather, &config).map_err(fatal)?;
+    let user = (config.device.as_ref()).and_then(|used| used.actors.get(&me).copied());
     let caller = config.caller().and_then(|caller| links.remove(&caller));
     let engine = |(program, links): (Program, Links)| {
-        let device = device.take_if(|(user, _)| *user == program.actor).unzip().1;
-        Engine::new(program, links, device, clock.map(Recorder::new))
+        let turn = turn.take_if(|_| user == Some(program.actor));
+        Engine::new(program, links, turn, clock.map(Recorder::new))
     };
     let engines = programs.into_iter().zip(links.into_values()).map(engine);
     Ok(Started {

@@ -1,17 +1,16 @@
-//! Opening a run's lanes, and its communicator.
+//! Opening a run's lanes, and connecting its device.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use opweave_tensor::{Error, ErrorKind, Result};
-use opweave_transport::device::Communicator;
 use opweave_transport::host::{Lane, Wiring};
 use opweave_transport::threads::{self, THREAD};
 
 use crate::control::Proposal;
 use crate::links::Links;
 use crate::program::{RunConfig, Traffic};
-use crate::rank::{Gather, Rank};
+use crate::rank::{Gather, Rank, Turn};
 
 /// The links of each party on this rank.
 pub(super) fn lanes(
@@ -87,41 +86,36 @@ pub(super) fn lanes(
     }
 }
 
-/// Fails unless this rank could open a communicator, should the run need one.
-pub(super) fn check_device(rank: &Rank, config: &RunConfig) -> Result<()> {
-    match (&config.device, &rank.options.device) {
+/// Fails unless this rank could use the device, should the run need it. If it does, the run has
+/// its turn from now on.
+pub(super) fn check_device(rank: &Rank, config: &RunConfig) -> Result<Option<Turn>> {
+    match (
+        &config.device,
+        rank.options.device.as_ref().zip(rank.device.as_ref()),
+    ) {
         (Some(_), None) => {
             let error = Error::usage("the plan uses NCCL, but this program was built without it");
             Err(error.with_hint(
                 "turn on opweave's `nccl` feature, or set OPWEAVE_NCCL=emulate to run on the CPU",
             ))
         }
-        (Some(used), Some(transport)) if used.actors.contains_key(&rank.number()) => {
+        (Some(used), Some((transport, device))) if used.actors.contains_key(&rank.number()) => {
             let checked = transport.check();
-            checked.map_err(|cause| Error::caused_by(ErrorKind::Usage, cause))
+            checked.map_err(|cause| Error::caused_by(ErrorKind::Usage, cause))?;
+            device.take_turn(config.run).map(Some)
         }
-        _ => Ok(()),
+        _ => Ok(None),
     }
 }
 
-/// This rank's communicator, and the actor that uses it.
-pub(super) fn device(
-    gather: &Gather<'_>,
-    config: &RunConfig,
-) -> Result<Option<(usize, Box<dyn Communicator>)>> {
-    let (Some(used), Some(transport)) = (&config.device, &gather.rank.options.device) else {
-        return Ok(None);
+/// Connects the rank's communicator for the run.
+pub(super) fn device(gather: &Gather<'_>, config: &RunConfig) -> Result<()> {
+    let (Some(used), Some(device)) = (&config.device, &gather.rank.device) else {
+        return Ok(());
     };
-    let opened = transport.open(&used.topology, gather);
-    let communicator = opened.map_err(|cause| match cause.downcast::<Error>() {
+    let connected = device.communicator.lock().connect(&used.topology, gather);
+    connected.map_err(|cause| match cause.downcast::<Error>() {
         Ok(ours) => *ours,
         Err(cause) => Error::caused_by(ErrorKind::Lost, cause),
-    })?;
-    match (
-        used.actors.get(&gather.rank.number()).copied(),
-        communicator,
-    ) {
-        (Some(_), None) => Err(Error::lost("the device transport gave no communicator")),
-        (actor, communicator) => Ok(actor.zip(communicator)),
-    }
+    })
 }

@@ -9,7 +9,9 @@ use std::time::Duration;
 use opweave_exec::{Actor, BoxError, DType, ErrorKind, Job, Layout, Tensor, Value};
 use opweave_graph::{Collective, CollectiveKind, Transport};
 use opweave_tensor::DeviceBuffer;
-use opweave_transport::device::{Communicator, DeviceCollective, DeviceTransport, Topology};
+use opweave_transport::device::{
+    Communicator, DeviceCollective, DeviceTransport, Patience, Topology,
+};
 use opweave_transport::{Cancel, Peers};
 
 use crate::common::*;
@@ -50,27 +52,11 @@ struct StandIn {
     /// Whether this is a communicator that has not been closed.
     is_open: bool,
     rank: usize,
-    groups: Vec<Vec<usize>>,
 }
 
 impl DeviceTransport for StandIn {
-    fn open(
-        &self,
-        topology: &Topology,
-        peers: &dyn Peers,
-    ) -> Result<Option<Box<dyn Communicator>>, BoxError> {
-        let ids = peers.exchange(&[peers.rank() as u8])?;
-        assert!(ids.iter().enumerate().all(|(rank, id)| *id == [rank as u8]));
-        let mine = || Self {
-            is_open: true,
-            wires: Arc::clone(&self.wires),
-            closed: self.closed.clone(),
-            aborted: self.aborted.clone(),
-            rank: peers.rank(),
-            groups: topology.groups.clone(),
-        };
-        let takes_part = topology.ranks.contains(&peers.rank());
-        Ok(takes_part.then(|| Box::new(mine()) as _))
+    fn open(&self) -> Box<dyn Communicator> {
+        Box::new(self.clone())
     }
 }
 
@@ -91,7 +77,15 @@ impl StandIn {
 }
 
 impl Communicator for StandIn {
-    fn send(&mut self, to: usize, tensors: &[Tensor], cancel: Cancel<'_>) -> Result<(), BoxError> {
+    fn connect(&mut self, topology: &Topology, peers: &dyn Peers) -> Result<(), BoxError> {
+        let ids = peers.exchange(&[peers.rank() as u8])?;
+        assert!(ids.iter().enumerate().all(|(rank, id)| *id == [rank as u8]));
+        self.rank = peers.rank();
+        self.is_open |= topology.ranks.contains(&self.rank);
+        Ok(())
+    }
+
+    fn send(&mut self, to: usize, tensors: &[Tensor], wait: Patience<'_>) -> Result<(), BoxError> {
         assert!(
             !tensors.is_empty()
                 && tensors
@@ -105,7 +99,7 @@ impl Communicator for StandIn {
             .lock()
             .unwrap()
             .insert((self.rank, to), tensors.to_vec());
-        self.poll(cancel, |wires| {
+        self.poll(wait.cancel, |wires| {
             (!wires.contains_key(&(self.rank, to))).then_some(())
         })
     }
@@ -114,9 +108,9 @@ impl Communicator for StandIn {
         &mut self,
         from: usize,
         _: &[Layout],
-        cancel: Cancel<'_>,
+        wait: Patience<'_>,
     ) -> Result<Vec<Tensor>, BoxError> {
-        self.poll(cancel, |wires| wires.remove(&(from, self.rank)))
+        self.poll(wait.cancel, |wires| wires.remove(&(from, self.rank)))
     }
 
     /// An all-reduce of one number between two members.
@@ -124,18 +118,15 @@ impl Communicator for StandIn {
         &mut self,
         call: &DeviceCollective<'_>,
         tensors: &[Tensor],
-        cancel: Cancel<'_>,
+        wait: Patience<'_>,
     ) -> Result<Vec<Tensor>, BoxError> {
-        let other = *self.groups[call.group]
-            .iter()
-            .find(|&&rank| rank != self.rank)
-            .unwrap();
+        let other = *call.group.iter().find(|&&rank| rank != self.rank).unwrap();
         let mut theirs = Vec::new();
         for sending in [self.rank < other, self.rank > other] {
             if sending {
-                self.send(other, tensors, cancel)?
+                self.send(other, tensors, wait)?
             } else {
-                theirs = self.receive(other, &[], cancel)?
+                theirs = self.receive(other, &[], wait)?
             }
         }
         Ok(vec![on_gpu(
@@ -143,9 +134,18 @@ impl Communicator for StandIn {
         )])
     }
 
-    fn close(mut self: Box<Self>) {
-        self.is_open = false;
-        self.closed.raise();
+    fn drain(&mut self, _: Cancel<'_>) -> Result<(), BoxError> {
+        Ok(())
+    }
+
+    fn upload(&mut self, tensor: &Tensor) -> Result<Tensor, BoxError> {
+        Ok(on_gpu(tensor.item()?))
+    }
+
+    fn close(&mut self) {
+        if std::mem::take(&mut self.is_open) {
+            self.closed.raise();
+        }
     }
 }
 
@@ -260,6 +260,51 @@ fn a_device_error_aborts_every_rank_with_its_cause() {
         );
     });
     assert_eq!((device.closed.get(), device.aborted.get()), (0, 3));
+}
+
+#[test]
+fn a_run_is_refused_while_another_is_under_way() {
+    let plan = plan(graph("a@A b@B<a").transport(Transport::Nccl).output("b"));
+    let refused = Counter::default();
+    on_ranks(with(&StandIn::default()), 2, |job| {
+        let [mut first, mut second] = [(); 2].map(|()| job.run(&plan).in_step(relay()).unwrap());
+        let outputs = if job.rank() == 0 {
+            refused.wait_for(1);
+            first.step(on_gpu(1))
+        } else {
+            first.set_timeout(Duration::from_millis(1));
+            assert_eq!(first.step(()).unwrap_err().kind(), ErrorKind::Timeout);
+            // It would take the first run's tensor for its own.
+            let error = second.step(()).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Usage);
+            assert_says(&error, &["another plan that uses NCCL is under way"]);
+            refused.raise();
+            first.set_timeout(None);
+            first.resume()
+        };
+        let both = [outputs.unwrap(), second.step(on_gpu(2)).unwrap()];
+        let got = Vec::from_iter(both.iter().flat_map(|all| all.iter()).flat_map(seen));
+        assert_eq!(got, &[(1, true), (2, true)][..2 * job.rank()]);
+    });
+}
+
+#[test]
+fn a_task_may_step_another_run() {
+    let plan = plan(graph("a@A b@B<a").transport(Transport::Nccl).output("b"));
+    on_ranks(with(&StandIn::default()), 2, |job| {
+        let mut inner = job.run(&plan).in_step(relay()).unwrap();
+        let both = crate::common::plan(graph("a@A b@B c@B<a").transport(Transport::Nccl));
+        let actor = Actor::new(Vec::new()).tasks(|got, task| {
+            if task.name() != "c" {
+                got.extend(inner.step(on_gpu(3))?.iter().flat_map(seen));
+            }
+            got.extend(task.inputs().flat_map(seen));
+            Ok(on_gpu(4))
+        });
+        let mut outer = job.run(&both).in_step(actor).unwrap();
+        outer.step(()).unwrap();
+        assert_eq!(outer.state(), &[(3, true), (4, true)][..2 * job.rank()]);
+    });
 }
 
 #[test]

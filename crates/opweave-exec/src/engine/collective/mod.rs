@@ -4,6 +4,7 @@
 //! much of its host tensors as that member needs. All see all layouts, so all refuse alike; and
 //! they reduce in the members' order, so all get the same bits, on every run.
 
+mod on_device;
 mod reduce;
 
 use std::fmt::Display;
