@@ -98,7 +98,10 @@ class Buckets:
         ]
 
     def _pack(self, bucket: list[_Piece]) -> list[torch.Tensor]:
-        """The large pieces, and then as one the small ones and a 1 for each with a gradient."""
+        """The large pieces, the small ones as one, and which of them all have a gradient.
+
+        That stays on the host, since reading it from a GPU would wait for the sum.
+        """
         large: list[torch.Tensor] = []
         small: list[torch.Tensor] = []
         flags = []
@@ -115,13 +118,15 @@ class Buckets:
                 # Its memory is then free for the sum.
                 self._taken[weight] = None
             (large if size >= _LARGE else small).append(flat)
-        packed = [*large, torch.cat([*small, bucket[0].weight.tensor.new_tensor(flags)])]
-        return packed if self.correction == 1 else [one.mul_(self.correction) for one in packed]
+        packed = [*large, torch.cat(small)] if small else large
+        if self.correction != 1:
+            packed = [one.mul_(self.correction) for one in packed]
+        return [*packed, torch.tensor(flags, dtype=torch.bool, device="cpu")]
 
     def _unpack(self, bucket: list[_Piece], packed: list[torch.Tensor]) -> None:
         sizes = [piece.size for piece in bucket if piece.size < _LARGE]
-        *rest, flags = packed[-1].split([*sizes, len(bucket)])
-        large, small = iter(packed), iter(rest)
+        *tensors, flags = packed
+        large, small = iter(tensors), iter(tensors[-1].split(sizes) if sizes else ())
         for (weight, start, size), flag in zip(bucket, flags.tolist(), strict=True):
             piece = next(large if size >= _LARGE else small)
             if not flag:

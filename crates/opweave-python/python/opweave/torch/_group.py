@@ -16,6 +16,8 @@ from opweave._runs import InStep
 
 # Large tensors go in pieces, which keeps shared memory small: a container has only 64 MB of it.
 PIECE_BYTES = 4 << 20
+# On a GPU each piece costs a handshake and a wait, and only its copies need room.
+GPU_PIECE_BYTES = 256 << 20
 
 
 class Group:
@@ -133,11 +135,13 @@ class Group:
         gives = kind != "broadcast" or self.rank == ranks[0]
         takes = kind != "broadcast" or not gives
         dense = tensor.detach().contiguous()
-        for piece in dense.view(-1).split(PIECE_BYTES // dense.element_size()):
+        room = PIECE_BYTES if transport == "host" else GPU_PIECE_BYTES
+        for piece in dense.view(-1).split(room // dense.element_size()):
             given = (piece.cpu() if transport == "host" else piece) if gives else None
             result = self._step(key, given)
             if takes:
                 piece.copy_(result)
+            del result
         if takes and not tensor.is_contiguous():
             tensor.copy_(dense)
 

@@ -16,7 +16,7 @@ import torch
 from torch import optim
 
 from opweave._errors import UsageError
-from opweave.torch._group import PIECE_BYTES
+from opweave.torch._group import GPU_PIECE_BYTES, PIECE_BYTES
 from opweave.torch._weights import Weight, Weights
 
 # These treat each element by itself. Any other gets whole weights, as Muon and Adafactor need.
@@ -105,16 +105,18 @@ class Shards:
 
     def _rounds(self, weights: list[Weight], copy: int) -> list[list[torch.Tensor]]:
         rounds: list[list[torch.Tensor]] = []
-        free = 0
+        # A round brings a piece from every other copy.
+        on_gpu = self._group.transport == "nccl"
+        room, free = GPU_PIECE_BYTES // self._group.copies if on_gpu else PIECE_BYTES, 0
         for weight in weights:
             share = narrowed(weight.tensor.data, self.rows(weight, copy))
             pieces = [share] if share.numel() else []
-            if share.nbytes > PIECE_BYTES:
-                pieces = share.split(max(1, PIECE_BYTES * len(share) // share.nbytes))
+            if share.nbytes > room:
+                pieces = share.split(max(1, room * len(share) // share.nbytes))
             for piece in pieces:
                 if piece.nbytes > free:
                     rounds.append([])
-                    free = PIECE_BYTES
+                    free = room
                 rounds[-1].append(piece)
                 free -= piece.nbytes
         return rounds
