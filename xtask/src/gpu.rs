@@ -1,17 +1,19 @@
 //! `cargo xtask gpu`: the tests that need a GPU, as files to copy to a machine that has one.
 
-use std::fs;
 use std::path::{self, Path, PathBuf};
+use std::{fs, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::python;
 use crate::shell::{Run, cargo, command, root};
-use crate::workspace::Workspace;
+use crate::workspace::{Workspace, files};
 
 const BINARY: &str = "opweave-gpu-test";
-const SCRIPT: &str = "gpu_pipeline.py";
+const SCRIPTS: &str = "crates/opweave-python/tests/gpu/*.py";
+/// The bundle has to be quick to copy to a machine that is rented by the minute.
+const MOST_MIB: f64 = 48.0;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -21,8 +23,8 @@ pub(crate) struct Args {
     /// Run the tests on this machine too
     #[arg(long)]
     run: bool,
-    /// Also build the Python wheel, and add the test of a pipeline on CUDA tensors. To run here,
-    /// it needs a `python3` that has torch
+    /// Add the optimised Python package, its tests, the measurements, and `run`, which runs
+    /// everything. That needs a `python3` that has torch
     #[arg(long)]
     python: bool,
 }
@@ -39,32 +41,39 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let out = path::absolute(args.out.as_ref().unwrap_or(&default))?;
     fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
 
-    let binary = build_binary(&out)?;
-    let size = fs::metadata(&binary)?.len() as f64 / f64::from(1 << 20);
-    eprintln!("built {} ({size:.1} MiB)", binary.display());
+    let mut program = build_binary(&out)?;
     if args.python {
-        build_package(&workspace, &out)?;
+        program = add_python(&workspace, &out)?;
     }
+    let size = size_of_folder(&out)? as f64 / f64::from(1 << 20);
+    eprintln!("built {} ({size:.1} MiB)", out.display());
+    ensure!(size < MOST_MIB, "the folder must stay under {MOST_MIB} MiB");
     if args.run {
-        command(&binary).run()?;
-        if args.python {
-            command("python3").arg(out.join(SCRIPT)).run()?;
-        }
-        return Ok(());
+        return command(&program).current_dir(&out).run();
     }
-    eprintln!("Copy it to a machine with a GPU, and run it there without arguments.");
-    if args.python {
-        eprintln!("Copy the whole folder, and also run `python3 {SCRIPT}` there.");
-    }
+    let name = program.strip_prefix(&out)?.display();
+    eprintln!("Copy the folder to a machine with a GPU, and run `./{name}` there.");
     Ok(())
 }
 
-/// Unpacks the wheel beside the script, where Python finds it with nothing installed.
-fn build_package(workspace: &Workspace, out: &Path) -> Result<()> {
-    python::unpack_package(workspace, out)?;
-    let script = root().join("crates/opweave-python/tests").join(SCRIPT);
-    fs::copy(script, out.join(SCRIPT))?;
-    Ok(())
+/// Unpacks the wheel beside the scripts, where Python finds it with nothing installed. Returns the
+/// one that runs everything.
+fn add_python(workspace: &Workspace, out: &Path) -> Result<PathBuf> {
+    python::unpack_package(workspace, "release", out)?;
+    for script in files(&[SCRIPTS])? {
+        let name = Path::new(&script).file_name().unwrap_or_default();
+        fs::copy(root().join(&script), out.join(name))?;
+    }
+    fs::rename(out.join("run.py"), out.join("run"))?;
+    Ok(out.join("run"))
+}
+
+fn size_of_folder(folder: &Path) -> Result<u64> {
+    let size = |entry: io::Result<fs::DirEntry>| match entry? {
+        entry if entry.file_type()?.is_dir() => size_of_folder(&entry.path()),
+        entry => Ok(entry.metadata()?.len()),
+    };
+    fs::read_dir(folder)?.map(size).sum()
 }
 
 fn build_binary(out: &Path) -> Result<PathBuf> {

@@ -30,7 +30,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let package = tempfile::tempdir()?;
-    python::unpack_package(&Workspace::load()?, package.path())?;
+    python::unpack_package(&Workspace::load()?, "dev", package.path())?;
     args.servers
         .up("python")?
         .args(["sh", "-c", r#"exec "$TEST_PYTEST_PYTHON" "$0" "$@""#])

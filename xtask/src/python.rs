@@ -29,12 +29,16 @@ pub(crate) fn maturin(workspace: &Workspace) -> Result<PathBuf> {
     environment(workspace, "maturin", &["maturin>=1.9,<2"])
 }
 
-/// Builds the package unoptimised and without the cluster backends, and unpacks it in `out`.
-pub(crate) fn unpack_package(workspace: &Workspace, out: &Path) -> Result<()> {
+/// Builds the package in Cargo's `profile` and without the cluster backends, and unpacks it in `out`.
+pub(crate) fn unpack_package(workspace: &Workspace, profile: &str, out: &Path) -> Result<()> {
     let python = maturin(workspace)?;
     let wheels = workspace.target_directory.join("python/wheel");
     let build = "-m maturin build --locked --no-default-features --features extension,nccl --out";
-    command(&python).args(build.split(' ')).arg(&wheels).run()?;
+    command(&python)
+        .args(build.split(' '))
+        .arg(&wheels)
+        .args(["--profile", profile])
+        .run()?;
     let install = "-m pip install --quiet --upgrade --no-index --no-deps opweave --find-links";
     command(&python)
         .args(install.split(' '))

@@ -12,8 +12,15 @@ const BUILD: &str = "--profile dev --no-default-features --features extension,nc
 /// The variables that name a Python with the newest PyTorch that is supported, and with the oldest.
 const NEWEST: &str = "TEST_PYTEST_PYTHON";
 const OLDEST: &str = "TEST_OLDEST_PYTHON";
-/// The tests of all that uses PyTorch's private names.
-const ON_THE_OLDEST: [&str; 5] = ["splitting", "replay", "compile", "loop", "copies"];
+/// The tests of all that uses PyTorch's private names, and of the bundle for a machine with a GPU.
+const ON_THE_OLDEST: [&str; 6] = [
+    "splitting",
+    "replay",
+    "compile",
+    "loop",
+    "copies",
+    "gpu_bundle",
+];
 
 #[test]
 #[ignore = "needs Python with torch, transformers, maturin and pytest"]
@@ -49,7 +56,7 @@ fn the_wheel_passes_its_tests() {
     let (mut pretrained, mut oldest, mut rest) = (
         pytest(NEWEST, "-k;distilgpt2"),
         pytest(OLDEST, &files.join(";")),
-        pytest(NEWEST, "-k;not distilgpt2"),
+        pytest(NEWEST, "-k;not distilgpt2 and not gpu_bundle"),
     );
     // Side by side, since each half mostly keeps to one core.
     let passed = thread::scope(|scope| {

@@ -1,8 +1,6 @@
-"""The programs in the manual, and the GPU check as far as it runs without a GPU."""
+"""The programs in the manual."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -47,10 +45,3 @@ def test_the_readmes_lines():
 
 def test_the_guides_script_is_short():
     assert len((TESTS.parent / "examples/finetune.py").read_text().splitlines()) < 50
-
-
-def test_the_gpu_check_on_the_cpu():
-    command = [sys.executable, TESTS / "gpu_pipeline.py", "cpu"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("equals one process") == 2
