@@ -109,7 +109,9 @@ pub(crate) fn slow_stages() -> Outcome {
         if is_gated && made.is_empty() {
             gate.put_in(stream)?;
         }
-        stream.dawdle()?;
+        // A step's first and last kernels give even a slow host the time to get too far ahead.
+        let is_at_an_end = [0, 7].contains(&made.len());
+        (0..if is_at_an_end { 20 } else { 1 }).try_for_each(|_| stream.dawdle())?;
         stream.run(|| _ = FINISHED.fetch_add(1, SeqCst))?;
         let memory = Memory::filled(mark(task.id(), task.execution()), stream)?;
         for (nth, input) in task.inputs().enumerate() {
@@ -126,6 +128,10 @@ pub(crate) fn slow_stages() -> Outcome {
     let mut run = job.run(&plan).in_step(actor)?;
     for _ in 0..2 {
         run.step(())?;
+        // The last stage sends what each of its backward passes makes.
+        let is_last = job.rank() + 1 == job.world_size();
+        let has_ended = FINISHED.load(SeqCst) == run.state().len();
+        assert!(has_ended || !is_last, "the step left a transfer unfinished");
     }
     let mut digest = DefaultHasher::new();
     for (task, execution, tensor) in run.state() {
