@@ -65,3 +65,35 @@ pub(crate) fn adopt(
     });
     adopted.map_err(|error| cannot(format_args!("keep a connection to rank {peer}"), error))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+    use std::thread;
+
+    use super::*;
+    use crate::Meeting;
+
+    #[test]
+    fn a_job_without_a_token_admits_no_stranger_once_it_has_met() {
+        let free = TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr());
+        let (address, ages) = (free.unwrap(), Duration::from_secs(120));
+        let settings = |rank| Settings {
+            rank,
+            ports: vec![address.port()],
+            ..Settings::loopback(3, String::new()).unwrap()
+        };
+        let joining = [0, 1, 2].map(settings);
+        let joining = joining.map(|it| thread::spawn(|| Meeting::join(it, &|| false)));
+        let ranks = joining.map(|it| it.join().unwrap().unwrap());
+        ranks[1].connect(2, 7).unwrap();
+        assert!(ranks[2].accept(1, 7, ages).unwrap().is_some());
+
+        let stranger = settings(1);
+        stranger.drawn.set(String::new()).unwrap();
+        for purpose in [Purpose::Join(1), Purpose::Control, Purpose::Stream(7)] {
+            let called = connect(&stranger, address, 0, purpose, ages);
+            assert!(matches!(called, Err(Failure::Refused(_))), "{called:?}");
+        }
+    }
+}

@@ -29,6 +29,8 @@ pub(crate) enum Frame {
     Abort(Error),
     /// The last frame of a rank that leaves in good order.
     Goodbye,
+    /// From rank 0, before the addresses: the token of a job that had none.
+    Token(String),
 }
 
 impl Frame {
@@ -66,6 +68,7 @@ mod tests {
             Frame::Response(9, body()),
             Frame::Abort(Error::lost("gone").with_hint("wait")),
             Frame::Goodbye,
+            Frame::Token("drawn".into()),
         ] {
             let again = Frame::read(&mut &*frame.encode()).unwrap();
             assert_eq!(format!("{again:?}"), format!("{frame:?}"));

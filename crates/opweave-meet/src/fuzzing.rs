@@ -17,7 +17,7 @@ pub fn fuzz(bytes: &[u8]) {
     let _ = handshake::initiate(&mut silent, &rank("1"), 0, Purpose::Control, |_| Ok(()));
     let hello = silent.heard.into_iter().chain(std::iter::repeat(0));
     let forged: Vec<u8> = hello.zip(bytes).map(|(one, other)| one ^ other).collect();
-    assert!(handshake::verify(&mut Peer::saying(&forged), &rank("0")).is_err());
+    assert!(handshake::verify(&mut Peer::saying(&forged), &rank("0"), || ()).is_err());
 
     // A number has several encodings, so it is the second round that must change nothing.
     let mut rest = bytes;

@@ -82,16 +82,20 @@ pub(crate) fn initiate<S: Read + Write>(
 }
 
 /// The listener's side, up to its last word. Returns the caller's hello and the proof with which
-/// [`write_reply`] would admit it.
+/// [`write_reply`] would admit it. `await_token` returns once rank 0's token has had time to come.
 pub(crate) fn verify(
     stream: &mut (impl Read + Write),
     me: &Settings,
+    await_token: impl FnOnce(),
 ) -> Result<(Hello, Vec<u8>), Failure> {
     let hello = Hello::read(stream, Sha256::digest(&me.job).into())?;
     let challenge: [u8; 16] = random()?;
     write_reply(stream, Ok(&challenge))?;
     let theirs: [u8; 32] = read_array(stream)?;
     let Hello { from, to, size, .. } = hello;
+    if key(me, hello.purpose).is_none() {
+        await_token();
+    }
     let expected = proof(me, b"caller", &hello, &challenge)?;
     let reason = if expected.verify_slice(&theirs).is_err() {
         format!("rank {from} does not hold this job's token (OPWEAVE_JOB_TOKEN)")
@@ -203,8 +207,17 @@ fn read_magic(from: &mut impl Read) -> io::Result<()> {
     }
 }
 
+/// Without a token anyone may join, but only those who have joined may connect afterwards.
+fn key(me: &Settings, purpose: Purpose) -> Option<&String> {
+    match purpose {
+        Purpose::Control | Purpose::Stream(_) if me.token.is_empty() => me.drawn.get(),
+        _ => Some(&me.token),
+    }
+}
+
 fn proof(me: &Settings, side: &[u8], hello: &Hello, challenge: &[u8]) -> io::Result<Hmac<Sha256>> {
-    let mac = Hmac::<Sha256>::new_from_slice(me.token.as_bytes());
+    let key = key(me, hello.purpose).ok_or_else(|| invalid("the ranks have not met"))?;
+    let mac = Hmac::<Sha256>::new_from_slice(key.as_bytes());
     let mac = mac.map_err(|error| io::Error::other(error.to_string()))?;
     Ok(mac
         .chain_update(side)

@@ -11,8 +11,9 @@ use crate::dial;
 use crate::frame::Frame;
 use crate::handshake::{Failure, Purpose};
 use crate::listener::describe_ports;
-use crate::shared::{Peer, Shared, State, has_left};
+use crate::shared::{Peer, Shared, State, cannot, has_left};
 use crate::torchrun::Store;
+use crate::wire::random;
 
 /// The pause between rounds of calls to rank 0 grows from the first to the second.
 const RETRY_PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(200));
@@ -56,12 +57,20 @@ impl Joining<'_> {
         }
         // Before any rank can go on to join another job through it.
         let _ = self.shared.me.store.as_ref().map(Store::forget_token);
+        let me = &self.shared.me;
+        if me.token.is_empty() {
+            let token = random::<16>().map_err(|error| cannot("make a token", error))?;
+            me.drawn.get_or_init(|| format!("{token:x?}"));
+        }
         let (addresses, connections) = self.shared.update(|state| {
             state.met = true;
             let addresses = state.peers.iter().filter_map(|peer| peer.address);
             (Frame::Addresses(addresses.collect()), state.connections())
         });
         for connection in connections {
+            if let Some(token) = me.drawn.get() {
+                connection.send(&Frame::Token(token.clone()));
+            }
             connection.send(&addresses);
             connection.flush();
         }

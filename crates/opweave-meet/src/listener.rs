@@ -13,7 +13,7 @@ use crate::connection::{self, Connection};
 use crate::fork::NotInherited;
 use crate::handshake::{self, Failure, Hello, Purpose};
 use crate::reader;
-use crate::shared::{Shared, cannot};
+use crate::shared::{Shared, State, cannot};
 
 /// Handshakes that may be under way at once, beyond one for each rank. Past that the oldest is
 /// dropped, so that silent connections can neither pile up nor keep a rank out.
@@ -125,7 +125,10 @@ fn serve(shared: &Arc<Shared>, mut stream: TcpStream, from: IpAddr, number: u64)
     let _ = stream.set_nodelay(true);
     let _ = stream.set_read_timeout(Some(shared.me.link_timeout.max(Duration::from_secs(1))));
     let rank = shared.me.rank;
-    let admitted = handshake::verify(&mut stream, &shared.me).and_then(|(hello, proof)| {
+    let has_met = |state: &mut State| state.met.then_some(Ok(()));
+    let await_token = || drop(shared.wait(shared.me.link_timeout, has_met));
+    let verified = handshake::verify(&mut stream, &shared.me, await_token);
+    let admitted = verified.and_then(|(hello, proof)| {
         shared.lock().handshakes.remove(&number);
         let connection = admit(shared, stream.try_clone()?, from, &hello, &proof)?;
         tracing::debug!(rank, peer = hello.from, %from, purpose = ?hello.purpose, "admitted");

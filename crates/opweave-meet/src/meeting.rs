@@ -85,7 +85,7 @@ impl Meeting {
         let me = &self.shared.me;
         let exposed = self.listener.is_some() && !me.listen.is_some_and(|ip| ip.is_loopback());
         (exposed && me.token.is_empty()).then_some(
-            "OPWEAVE_JOB_TOKEN is not set, so anyone who can reach this host may join the job",
+            "OPWEAVE_JOB_TOKEN is not set, so anyone who can reach this host may join the job while it starts",
         )
     }
 

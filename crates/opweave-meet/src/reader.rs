@@ -42,6 +42,8 @@ fn read_frames(shared: &Shared, connection: &Arc<Connection>) -> io::Result<()> 
     loop {
         match Frame::read(&mut stream)? {
             Frame::Goodbye => return Ok(()),
+            Frame::Token(token) if connection.peer == 0 => drop(shared.me.drawn.set(token)),
+            Frame::Token(_) => return Err(invalid("it sent a token")),
             Frame::Addresses(addresses) => take_addresses(shared, connection, addresses)?,
             Frame::Message(topic, body) => {
                 shared.update(|state| state.peers[connection.peer].put(topic, body.into_vec()))?

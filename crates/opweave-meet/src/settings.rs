@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use opweave_exec_error::{Error, Result};
@@ -29,6 +30,8 @@ pub struct Settings {
     /// Tells this job from its neighbours, and from its own earlier attempts.
     pub(crate) job: String,
     pub(crate) token: String,
+    /// For a job that has no token, the one that rank 0 hands out when all have met.
+    pub(crate) drawn: OnceLock<String>,
     /// Where to agree on a token, for a job that was given none.
     pub(crate) store: Option<Store>,
     pub(crate) join_timeout: Duration,
@@ -100,6 +103,7 @@ impl Settings {
             listen: listen.or(loopback),
             job: format!("{id} {attempt} {master_port}"),
             token,
+            drawn: OnceLock::new(),
             store,
             join_timeout: timeout("OPWEAVE_JOIN_TIMEOUT", JOIN_TIMEOUT)?,
             link_timeout: timeout("OPWEAVE_LINK_TIMEOUT", LINK_TIMEOUT)?,
@@ -129,6 +133,7 @@ impl Settings {
             listen: Some(Ipv4Addr::LOCALHOST.into()),
             job: String::new(),
             token,
+            drawn: OnceLock::new(),
             store: None,
             join_timeout: JOIN_TIMEOUT,
             link_timeout: LINK_TIMEOUT,
