@@ -9,6 +9,7 @@ use futures::{FutureExt, StreamExt, stream};
 use tokio::time::Instant;
 use tracing::{debug, trace};
 
+pub use crate::mute::{muted, unmuted};
 use crate::secrets::hide_current;
 use crate::{Error, ErrorKind, Result};
 

@@ -10,7 +10,7 @@ use opweave_select::JobQueue;
 
 use crate::{
     Activity, Attach, Attempt, Detached, Error, Failure, Launch, Listing, Locator, LogQuery,
-    LogStream, Placement, Progress, QueueQuery, Result,
+    LogStream, Placement, Progress, QueueQuery, Relaunch, Result,
 };
 
 /// How often a [`Run`] is polled, unless it overrides [`Run::changed`].
@@ -264,6 +264,12 @@ pub trait Run: Send + Sync + 'static {
 
     /// The workers' copy of its code, likewise.
     fn job_folder(&self) -> Option<PathBuf> {
+        None
+    }
+
+    /// What [`Relaunch::of`] gave at its launch, likewise. With this and [`Run::backend_id`], another
+    /// machine follows the job to its next launch.
+    fn relaunch(&self) -> Option<Relaunch> {
         None
     }
 

@@ -6,7 +6,7 @@ use std::iter;
 use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_s3::config::http::HttpResponse;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
-use opweave_backend::calls::traced;
+use opweave_backend::calls::{muted, traced};
 use opweave_backend::{Error, ErrorKind, Result};
 
 use crate::Address;
@@ -23,7 +23,7 @@ where
 {
     async fn call(self, action: &str, bucket: &Address) -> Result<T> {
         // The SDK's futures are large.
-        let sent = Box::pin(self);
+        let sent = Box::pin(muted(self));
         let answer = async { sent.await.map_err(|it| explain(action, bucket, &it)) };
         traced(&format!("AWS: {action} in {bucket}"), answer).await
     }

@@ -24,7 +24,7 @@ use aws_sdk_s3::Client;
 use aws_sdk_s3::config::{Builder, RequestChecksumCalculation};
 use aws_sdk_s3::presigning::PresigningConfig;
 use aws_sdk_s3::types::Object;
-use opweave_backend::calls::traced;
+use opweave_backend::calls::{muted, traced};
 use opweave_backend::{Attempt, Error, Launch, Result};
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
@@ -99,7 +99,7 @@ impl Claim {
         // S3 names a bucket's region even where it refuses the call.
         let client = Client::from_conf(settings.clone().build());
         let head = client.head_bucket().bucket(self.bucket.name()).send();
-        let region = match traced("AWS: s3:HeadBucket", head).await {
+        let region = match traced("AWS: s3:HeadBucket", muted(head)).await {
             Ok(answer) => answer.bucket_region,
             Err(error) => match error.raw_response() {
                 Some(it) => it.headers().get("x-amz-bucket-region").map(Into::into),

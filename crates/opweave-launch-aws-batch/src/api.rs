@@ -6,7 +6,7 @@ use aws_sdk_batch::config::http::HttpResponse;
 use aws_sdk_batch::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_batch::operation::list_jobs::builders::ListJobsFluentBuilder;
 use aws_sdk_batch::types::{ComputeEnvironmentDetail, JobDetail, JobQueueDetail, JobSummary};
-use opweave_backend::calls::{retry_when, traced};
+use opweave_backend::calls::{muted, retry_when, traced};
 
 use crate::fault::{Cause, Fault};
 use crate::options::Timing;
@@ -37,7 +37,7 @@ impl Api {
         sent: impl Future<Output = Result<T, SdkError<E, HttpResponse>>>,
     ) -> impl Future<Output = Answer<T>> {
         // The SDK's futures are large, and these are held many at a time.
-        let sent = Box::pin(sent);
+        let sent = Box::pin(muted(sent));
         async move {
             let answer = async { sent.await.map_err(|e| Fault::new(action, &self.region, &e)) };
             traced(&format!("AWS: {action} in {}", self.region), answer).await

@@ -17,7 +17,8 @@ use crate::clock::since;
 use crate::fault::Cause;
 use crate::options::{BACKEND, Options};
 use crate::request::{
-    self, CLAIM_PARAMETER, DEFINITION_PREFIX, ID_TAG, NAME_TAG, REMOVED_TAG, USER_TAG,
+    self, CLAIM_PARAMETER, DEFINITION_PREFIX, ID_TAG, NAME_TAG, RELAUNCH_PARAMETER, REMOVED_TAG,
+    USER_TAG,
 };
 use crate::run::{BatchRun, Spot};
 
@@ -146,7 +147,8 @@ fn tag<'a>(job: &'a JobDetail, key: &str) -> Option<&'a str> {
 }
 
 fn run_of(region: Arc<Region>, job: &JobDetail) -> BatchRun {
-    let claim = job.parameters().and_then(|all| all.get(CLAIM_PARAMETER));
+    let parameter = |key| job.parameters().and_then(|all| all.get(key));
+    let claim = parameter(CLAIM_PARAMETER);
     let spot = Spot {
         region: region.api.region.clone(),
         job_id: job.job_id().unwrap_or_default().to_owned(),
@@ -155,6 +157,7 @@ fn run_of(region: Arc<Region>, job: &JobDetail) -> BatchRun {
     };
     let mut run = BatchRun::new(region, spot);
     run.name = tag(job, NAME_TAG).map(str::to_owned);
+    run.relaunch = parameter(RELAUNCH_PARAMETER).and_then(|text| serde_json::from_str(text).ok());
     run
 }
 

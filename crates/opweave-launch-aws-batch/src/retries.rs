@@ -5,7 +5,7 @@ use std::error::Error;
 use aws_sdk_batch::config::interceptors::FinalizerInterceptorContextRef;
 use aws_sdk_batch::config::retry::{RetryConfig, RetryPartition, TokenBucket};
 use aws_sdk_batch::config::{ConfigBag, Intercept, RuntimeComponents};
-use opweave_backend::calls::{Backoff, backoff};
+use opweave_backend::calls::{Backoff, backoff, unmuted};
 
 use crate::options::Timing;
 
@@ -45,11 +45,11 @@ impl Intercept for Tries {
         settings: &mut ConfigBag,
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         let status = context.response().map(|response| response.status());
-        match status {
+        unmuted(|| match status {
             Some(status) if status.is_success() => {}
             Some(status) => tracing::debug!("AWS: one try of a call got HTTP {status}"),
             None => tracing::debug!("AWS: one try of a call got no answer"),
-        }
+        });
         // Of the client's errors, the SDK repeats only throttling.
         let tries = most_tries(status.is_some_and(|status| status.is_client_error()));
         let retries = RetryConfig::standard()

@@ -11,8 +11,8 @@ use std::time::{Duration, SystemTime};
 use aws_sdk_batch::types::{JobDetail, JobStatus};
 use futures::future::{join_all, try_join_all};
 use opweave_backend::{
-    Activity, Error, Failure, Locator, LogQuery, LogStream, Outcome, Progress, Result, Run,
-    async_trait, follow,
+    Activity, Error, Failure, Locator, LogQuery, LogStream, Outcome, Progress, Relaunch, Result,
+    Run, async_trait, follow,
 };
 use opweave_bucket::Claim;
 use opweave_job::Reason;
@@ -55,6 +55,8 @@ pub(crate) struct BatchRun {
     reports: Arc<Mutex<HashMap<String, Option<FirstFailure>>>>,
     /// The name in its tag, if it was found by a search.
     pub(crate) name: Option<String>,
+    /// From its parameters, likewise.
+    pub(crate) relaunch: Option<Relaunch>,
 }
 
 type History = (u32, Vec<Failure>);
@@ -108,6 +110,7 @@ impl BatchRun {
             withdrawn: Arc::default(),
             reports: Arc::default(),
             name: None,
+            relaunch: None,
         }
     }
 
@@ -305,6 +308,10 @@ impl Run for BatchRun {
 
     fn job_name(&self) -> Option<String> {
         self.name.clone()
+    }
+
+    fn relaunch(&self) -> Option<Relaunch> {
+        self.relaunch
     }
 
     fn restarted(&self) -> Vec<Failure> {

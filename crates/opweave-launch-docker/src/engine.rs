@@ -12,7 +12,7 @@ use bollard::errors::Error as Fault;
 use bollard::query_parameters::{EventsOptions, ListContainersOptions};
 use bollard::{API_DEFAULT_VERSION, Docker};
 use futures::StreamExt;
-use opweave_backend::calls::{log_retry, traced};
+use opweave_backend::calls::{log_retry, muted, traced};
 use opweave_backend::{Batcher, Error, ErrorKind, Result};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
@@ -177,7 +177,7 @@ pub(crate) async fn call<T>(
     to: &str,
     call: impl Future<Output = Result<T, Fault>>,
 ) -> Result<T, Fault> {
-    traced(&format!("Docker: {to}"), call).await
+    traced(&format!("Docker: {to}"), muted(call)).await
 }
 
 /// The HTTP status, if the engine answered.

@@ -51,12 +51,7 @@ impl KubernetesLauncher {
         Ok((target, cluster))
     }
 
-    /// Creates the attempt, and says whether its image has turned out to lack a shell.
-    async fn start(
-        &self,
-        launch: &Launch,
-        manifests: &Manifests<'_>,
-    ) -> Result<(KubernetesRun, bool)> {
+    async fn start(&self, launch: &Launch, manifests: &Manifests<'_>) -> Result<KubernetesRun> {
         let (attempt, job) = (launch.attempt(), launch.attempt().job());
         let (target, cluster) = self.connect(&Table::read(&job.settings)?).await?;
         run::create(&cluster, manifests, launch).await?;
@@ -71,13 +66,13 @@ impl KubernetesLauncher {
             None,
         );
         let has_doubts = manifests.presumes_shell() || manifests.secret(launch).is_some();
-        if !(launch.is_detached() && has_doubts) {
-            return Ok((run, false));
+        if launch.is_detached()
+            && has_doubts
+            && let Err(error) = run.see_started(launch).await
+        {
+            return Err(run::undo(&cluster, attempt.name(), error).await);
         }
-        match run.see_started(launch).await {
-            Ok(lacks_shell) => Ok((run, lacks_shell)),
-            Err(error) => Err(run::undo(&cluster, attempt.name(), error).await),
-        }
+        Ok(run)
     }
 
     /// Finds an attempt by its labels.
@@ -163,6 +158,9 @@ impl Launcher for KubernetesLauncher {
             job.has_services()
                 .then_some("stopping its services at its end"),
         )
+        .urgent(
+            render::goes_without_shell(job, &table).then_some("telling an eviction from a success"),
+        )
         .urgent((has_secret || has_link).then_some(secret))
         .urgent(needs_tools.then_some("restarts if the image has neither python3 nor busybox"))
         .urgent((restarts && has_link).then_some("restarts once a link to the bucket has expired"))
@@ -227,20 +225,9 @@ impl Launcher for KubernetesLauncher {
                 // The first error is the one to report.
                 let _ = bucket.release().await;
             }
-            return Ok(Box::new(started?.0));
+            return Ok(Box::new(started?));
         }
-        let (run, lacks_shell) = self.start(launch, &manifests).await?;
-        if !(lacks_shell && manifests.presumes_shell()) {
-            return Ok(Box::new(run));
-        }
-        run.remove().await?;
-        launch.warn(
-            "the image has no /bin/sh, so with no client attached the cluster goes by a worker's \
-             exit code alone, even if its pod was evicted or it wrote a result file, and \
-             restarts nothing",
-        );
-        let (run, _) = self.start(launch, &manifests.without_shell()).await?;
-        Ok(Box::new(run))
+        Ok(Box::new(self.start(launch, &manifests).await?))
     }
 
     async fn attach(&self, wanted: &Attach) -> Result<Box<dyn Run>> {

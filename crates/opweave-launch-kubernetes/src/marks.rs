@@ -34,6 +34,8 @@ pub(crate) const REPLICAS: &str = "opweave/replicas";
 pub(crate) const ERROR_TIMEOUT: &str = "opweave/error-timeout";
 /// Annotation of a Job whose pods restart the gang themselves: how often they may, as JSON.
 pub(crate) const RESTARTS: &str = "opweave/restarts";
+/// Annotation of a Job after which its supervisor may launch another: when it does, as JSON.
+pub(crate) const RELAUNCH: &str = "opweave/relaunch";
 /// Annotation of a Job whose code is in a bucket: its claim there, as JSON.
 pub(crate) const CODE: &str = "opweave/code";
 /// Annotation of a Job and its pods: the rank of completion index 0.

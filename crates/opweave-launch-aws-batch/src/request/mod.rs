@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use opweave_backend::support::{pruned, role_fault};
-use opweave_backend::{Attempt, Error, Result, TOKEN_VAR};
+use opweave_backend::{Attempt, Error, Relaunch, Result, TOKEN_VAR};
 use opweave_bucket::Claim;
 use opweave_job::JobSpec;
 use serde_json::{Value, json};
@@ -37,6 +37,8 @@ pub(crate) const USER_TAG: &str = "opweave/user";
 pub(crate) const REMOVED_TAG: &str = "opweave/removed";
 /// Holds the job's [`Claim`], so that any machine can give that up.
 pub(crate) const CLAIM_PARAMETER: &str = "opweaveCode";
+/// Holds its [`Relaunch`], so that any machine can follow it to its next launch.
+pub(crate) const RELAUNCH_PARAMETER: &str = "opweaveRelaunch";
 
 const MAX_TAG_CHARS: usize = 256;
 const MAX_DEFINITION_BYTES: usize = 24 * 1024;
@@ -203,6 +205,7 @@ fn submission(
         "parameters": {
             ranks::PARAMETER: ranks::describe(job),
             ranks::SERVICES_PARAMETER: job.has_services().then(|| job.gang_replicas().to_string()),
+            RELAUNCH_PARAMETER: Relaunch::of(attempt).map(|it| json!(it).to_string()),
             CLAIM_PARAMETER: claim(attempt, options).map(|claim| json!(claim).to_string()),
         },
         "tags": tags,

@@ -434,3 +434,20 @@ async fn a_denied_call_names_the_action_to_allow() {
         "so the job definition is registered anew",
     );
 }
+
+#[tokio::test]
+async fn a_programs_own_subscriber_is_told_of_calls_and_never_what_they_send() {
+    let world = World::new();
+    let path = world.dir.path().join("log");
+    let subscriber = tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::TRACE)
+        .with_writer(std::fs::File::create(&path).unwrap());
+    let _guard = tracing::subscriber::set_default(subscriber.finish());
+    let handle = world.launch(job(1, "echo $OPWEAVE_JOB_TOKEN")).await;
+    let token = output(&handle).await.remove(&0).unwrap();
+
+    let log = std::fs::read_to_string(path).unwrap();
+    assert_has(&log, "AWS: batch:SubmitJob");
+    assert_eq!(token.trim().len(), 32);
+    assert!(!log.contains(token.trim()) && !log.contains("Signature="));
+}

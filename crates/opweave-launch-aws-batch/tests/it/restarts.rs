@@ -65,3 +65,21 @@ async fn requeue_covers_a_lost_host_and_no_crash() {
         );
     }
 }
+
+#[tokio::test]
+async fn another_machine_waits_for_the_restart_that_batch_leaves_to_the_supervisor() {
+    let world = World::new();
+    let gate = world.dir.path().join("gate");
+    let script = format!(
+        "until [ -e {} ]; do sleep 0.1; done; [ $OPWEAVE_ATTEMPT = 11 ]",
+        gate.display()
+    );
+    let here = world.launch(job(1, &script).retries(10)).await;
+    let there = world.elsewhere().attach(here.id()).await.unwrap();
+    std::fs::write(gate, "").unwrap();
+
+    let (here, there) = tokio::join!(wait(&here), wait(&there));
+    assert_eq!(world.aws.state().submitted().len(), 2);
+    assert_eq!((here.state, here.attempt), (State::Succeeded, 11), "{here}");
+    assert_eq!((there.state, there.attempt), (here.state, 11), "{there}");
+}

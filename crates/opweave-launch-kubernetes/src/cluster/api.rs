@@ -14,7 +14,7 @@ use kube::api::{
     AttachParams, DeleteParams, ListParams, LogParams, Patch, PatchParams, PostParams,
 };
 use kube::core::Request;
-use opweave_backend::calls::{retry, traced};
+use opweave_backend::calls::{muted, retry, traced};
 use opweave_backend::{Error, ErrorKind, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -247,7 +247,7 @@ impl Api {
         doing: &str,
         call: impl Future<Output = kube::Result<T>>,
     ) -> Result<T> {
-        match tokio::time::timeout(self.timeout, call).await {
+        match tokio::time::timeout(self.timeout, muted(call)).await {
             Ok(Ok(answer)) => Ok(answer),
             Ok(Err(error)) => {
                 if matches!(&error, kube::Error::Api(status) if status.code == 401) {

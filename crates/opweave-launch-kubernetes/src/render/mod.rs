@@ -17,13 +17,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use opweave_backend::support::{pruned, role_fault};
-use opweave_backend::{Attempt, Error, Launch, Restarts, Result};
+use opweave_backend::{Attempt, Error, Launch, Relaunch, Restarts, Result};
 use opweave_bucket::Claim;
 use opweave_job::{JobSpec, Replica, Role};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub(crate) use self::start::{can_restart, signal_command};
+pub(crate) use self::start::{can_restart, goes_without_shell, signal_command};
 use crate::settings::Table;
 use crate::{code, marks};
 
@@ -121,12 +121,6 @@ impl<'a> Manifests<'a> {
         )
     }
 
-    /// The same as with `shell = false`.
-    pub(crate) fn without_shell(mut self) -> Self {
-        self.table.shell = Some(false);
-        self
-    }
-
     /// All but the Secret and the code, as a list that kubectl reads.
     pub(crate) fn list(&self) -> Result<Value> {
         let items: Vec<_> = self.jobs()?.into_iter().chain(self.service()).collect();
@@ -175,7 +169,6 @@ impl<'a> Manifests<'a> {
             )
             .map(|(name, value)| (secret_key(&name), value))
             .collect();
-        // Beside others the token stays, since a node may keep this Secret for a launch with no shell.
         let is_needed = data.len() > usize::from(self.makes_token());
         let secret = json!({
             "apiVersion": "v1",
@@ -226,6 +219,7 @@ impl<'a> Manifests<'a> {
                 marks::WORLD_SIZE: job.rank_count().to_string(),
                 marks::REPLICAS: group.replicas.to_string(),
                 marks::RESTARTS: self.restarts().map(|it| json!(it).to_string()),
+                marks::RELAUNCH: Relaunch::of(attempt).map(|it| json!(it).to_string()),
                 marks::CODE: self.claim().map(|it| json!(it).to_string()),
                 marks::ERROR_TIMEOUT: seconds(self.table.error_timeout).to_string(),
             },

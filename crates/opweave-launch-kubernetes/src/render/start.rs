@@ -52,6 +52,12 @@ pub(crate) fn can_restart(job: &JobSpec, table: &Table) -> bool {
     table.shell != Some(false) && !job.has_services() && job.roles.iter().all(can)
 }
 
+/// Whether some role of a detached job has no start-up program. The cluster then goes by its exit
+/// code alone, which an evicted worker may give as 0.
+pub(crate) fn goes_without_shell(job: &JobSpec, table: &Table) -> bool {
+    table.shell == Some(false) || job.roles.iter().any(|role| odd_secret(role).is_some())
+}
+
 /// The command that sends `signal` to a container's own process.
 pub(crate) fn signal_command(signal: UserSignal) -> Vec<String> {
     let name = signal.to_string().replace("SIG", "");

@@ -207,3 +207,15 @@ fn odd_variables_get_keys_of_their_own() {
     let keys = ["HF_TOKEN", "a b", "a-20b", ".."].map(secret_key);
     assert_eq!(keys, ["HF_TOKEN", "a-20b", "a-2d20b", "-2e-2e"]);
 }
+
+#[test]
+fn a_keeper_watches_for_evictions_where_no_start_up_program_does() {
+    let watches = |more: &str| {
+        let job = job("job.toml", &format!("{ROLE}{more}"));
+        let duties = KubernetesLauncher::new().detached(&job).urgent;
+        duties.contains(&"telling an eviction from a success")
+    };
+    assert!(!watches(""));
+    assert!(watches("[kubernetes]\nshell = false"));
+    assert!(watches("secret_env = ['api.key']"));
+}

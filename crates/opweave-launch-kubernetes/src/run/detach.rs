@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use opweave_backend::{Error, Failure, Launch, Outcome, Progress, Result, Run};
+use opweave_backend::{Error, ErrorKind, Launch, Outcome, Progress, Result, Run};
 use opweave_job::JobSpec;
 use tokio::time::sleep;
 
@@ -16,15 +16,18 @@ use crate::state::{NO_SHELL, job, pod};
 const STAY: Duration = Duration::from_secs(20);
 
 impl KubernetesRun {
-    /// Returns once the pods have started, or that may take long. Says whether the image has turned
-    /// out to lack a shell.
-    pub(crate) async fn see_started(&self, launch: &Launch) -> Result<bool> {
+    /// Returns once the pods have started, or that may take long. Refuses an image that turns out to
+    /// lack a shell.
+    pub(crate) async fn see_started(&self, launch: &Launch) -> Result<()> {
         let has_ended = tokio::select! {
             has_ended = self.until_started() => has_ended,
             () = sleep(STAY) => false,
             () = launch.cancelled() => return Err(Error::cancelled()),
         };
-        Ok(has_ended && self.see_ended(launch.attempt().job()).await?)
+        match has_ended {
+            true => self.see_ended(launch.attempt().job()).await,
+            false => Ok(()),
+        }
     }
 
     /// Says whether the attempt has ended or failed meanwhile.
@@ -53,16 +56,14 @@ impl KubernetesRun {
     }
 
     /// Does what the first `opweave status` would. A pod that can never start would hold its GPUs.
-    async fn see_ended(&self, job: &JobSpec) -> Result<bool> {
-        let lacks_shell = |cause: &Failure| cause.message.contains(NO_SHELL);
-        let lacks_shell = match self.poll().await? {
-            Progress::Failing(cause) | Progress::Ended(Outcome::Failed(cause)) => {
-                lacks_shell(&cause)
-            }
-            _ => false,
-        };
+    async fn see_ended(&self, job: &JobSpec) -> Result<()> {
+        if let Progress::Failing(cause) | Progress::Ended(Outcome::Failed(cause)) =
+            self.poll().await?
+            && cause.message.contains(NO_SHELL)
+        {
+            return Err(Error::new(ErrorKind::NeverStarted, cause.message));
+        }
         self.terminate(job.grace_or_default()).await?;
-        self.finish().await?;
-        Ok(lacks_shell)
+        self.finish().await
     }
 }

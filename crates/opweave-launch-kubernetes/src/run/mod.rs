@@ -18,8 +18,8 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::DeleteParams;
 use opweave_backend::{
-    Activity, Error, Failure, Locator, LogQuery, LogStream, Notifier, Outcome, Progress, Result,
-    Run, UserSignal, async_trait, calls, follow,
+    Activity, Error, Failure, Locator, LogQuery, LogStream, Notifier, Outcome, Progress, Relaunch,
+    Result, Run, UserSignal, async_trait, calls, follow,
 };
 use opweave_bucket::Claim;
 use opweave_job::MAX_REPLICAS;
@@ -299,6 +299,10 @@ impl Run for KubernetesRun {
         let pod = self.found.as_ref()?.spec.as_ref()?.template.spec.as_ref()?;
         let seconds = pod.termination_grace_period_seconds?.try_into().ok()?;
         Some(Duration::from_secs(seconds))
+    }
+
+    fn relaunch(&self) -> Option<Relaunch> {
+        marks::json_annotation(self.found.as_ref()?, marks::RELAUNCH)
     }
 
     fn restarted(&self) -> Vec<Failure> {

@@ -38,16 +38,6 @@ pub(crate) fn judge(
     let (mut facts, mut excused) = (Facts::default(), Vec::new());
     facts.lingers = objects.pods.iter().any(|pod| pod::is_active(pod, now));
     let (mut pods, mut workers) = (deletions.by_rank(), 0u32);
-    // A launch that finds no shell makes its Job anew, under the same name.
-    pods.retain(|_, pod| {
-        let is_there = |uid: &str| {
-            objects
-                .jobs
-                .iter()
-                .any(|it| it.uid().as_deref() == Some(uid))
-        };
-        pod.owner_references().iter().all(|it| is_there(&it.uid))
-    });
     pods.extend(objects.pods_by_rank());
     for job in objects.jobs.iter().filter(|job| !job::is_deleted(job)) {
         for rank in job::ranks(job) {

@@ -7,7 +7,7 @@ use opweave_launch::JobHandle;
 use serde_json::json;
 
 use crate::detached::come_back;
-use crate::world::{World, fails, outcome, sh, until};
+use crate::world::{GATE, World, fails, outcome, sh, until};
 
 /// Notes each attempt, and saves at SIGTERM.
 const SAVER: &str = "trap 'echo saved >>/gate/rank$RANK; exit 0' TERM
@@ -36,6 +36,10 @@ async fn evict_in(world: &World, id: &JobId, attempt: &str, rank: u32) {
 
 async fn from_elsewhere(world: &World, id: &JobId) -> JobHandle {
     come_back(world, id).await;
+    attach_elsewhere(world, id).await
+}
+
+async fn attach_elsewhere(world: &World, id: &JobId) -> JobHandle {
     let table = format!("[kubernetes]\nkubeconfig = {:?}", world.kubeconfig());
     let settings = opweave_text::Source::from_bytes("opweave.toml", table).unwrap();
     let config = Config::default().then_file(&settings).unwrap();
@@ -123,4 +127,18 @@ async fn a_gang_of_two_roles_restarts_whole_and_stays_cancelled() {
     assert_eq!(both().await, ["1 saved 2 saved ", "1 2 saved "]);
     let live = "get pods -o name --field-selector=status.phase!=Failed,status.phase!=Succeeded";
     until(async || world.kubectl(live).await, String::is_empty).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Kubernetes"]
+async fn another_machine_follows_the_restart_that_a_client_makes() {
+    let world = World::new().await;
+    let role = world.gated(sh(&format!("{GATE}; [ $OPWEAVE_ATTEMPT = 2 ]")));
+    let job = JobSpec::new(role).retries(1);
+    let here = world.launch_with(job, json!({})).await;
+    let there = attach_elsewhere(&world, here.id()).await;
+    world.open_gate();
+    let (here, there) = tokio::join!(outcome(&here), outcome(&there));
+    assert_eq!((here.state, here.attempt), (State::Succeeded, 2), "{here}");
+    assert_eq!((there.state, there.attempt), (here.state, 2), "{there}");
 }

@@ -104,7 +104,8 @@ async fn only_several_workers_need_a_shell() {
         world.launch(bare("-P")).await,
     );
     let several = world.launch(bare("-V").workers(2)).await;
-    let detached = world.detach(world.with_secret(bare("-V")), json!({})).await;
+    let plain = json!({ "shell": false });
+    let detached = world.detach(world.with_secret(bare("-V")), plain).await;
 
     assert!(succeeds(&short).await.contains("catatonit"));
     reaches(&idle, State::Running, "").await;
@@ -113,5 +114,25 @@ async fn only_several_workers_need_a_shell() {
     fails(&several, Reason::NeverStarted, words).await;
     let detached = world.launchers.attach(&detached).await.unwrap();
     assert!(succeeds(&detached).await.contains("catatonit"));
-    assert!(world.warnings().contains("the image has no /bin/sh"));
+}
+
+#[tokio::test]
+#[ignore = "needs Kubernetes"]
+async fn detaching_is_refused_for_an_image_that_turns_out_to_lack_a_shell() {
+    let world = World::new().await;
+    let bare = Role::new(["/pause", "-P"]).image(variable("TEST_K8S_BARE_IMAGE"));
+    let job = world.here(world.with_secret(bare), json!({}));
+    // If the pod is slow to start, the launch returns first.
+    let why = match world.launchers.detach(job).await {
+        Ok(id) => {
+            let job = world.launchers.attach(&id).await.unwrap();
+            let status = job.wait().await.unwrap();
+            assert_eq!(status.reason, Some(Reason::NeverStarted));
+            job.remove().await.unwrap();
+            status.to_string()
+        }
+        Err(error) => error.to_string(),
+    };
+    assert!(why.contains("no /bin/sh; set `shell = false`"), "{why}");
+    assert_eq!(world.kubectl("get jobs,secrets -o name").await, "");
 }

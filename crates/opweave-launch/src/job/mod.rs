@@ -115,6 +115,10 @@ impl Job {
         if let Some(run) = self.runs.lock().get(&launched.name) {
             return Ok(Arc::clone(run));
         }
+        Ok(self.keep_run(&launched.name, self.attach(launched).await?))
+    }
+
+    async fn attach(&self, launched: &Launched) -> Result<Box<dyn Run>> {
         let settings = match &self.spec {
             Some(spec) => spec.settings.clone(),
             None => self.context.filled_in(Settings::default()),
@@ -123,8 +127,7 @@ impl Job {
         let target = target.client(self.context.clone());
         let backend = launched.backend.as_deref().unwrap_or(self.id.backend());
         let launcher = self.context.launcher(backend)?;
-        let run = self.call("attach", launcher.attach(&target)).await?;
-        Ok(self.keep_run(&launched.name, run))
+        self.call("attach", launcher.attach(&target)).await
     }
 
     fn keep_run(&self, name: &str, run: Box<dyn Run>) -> Arc<dyn Run> {

@@ -10,6 +10,7 @@ use opweave_store::{Launched, Record};
 
 use super::Job;
 use crate::context::Context;
+use crate::supervision::Sought;
 use crate::{ErrorKind, Notice, Result};
 
 impl Job {
@@ -35,6 +36,33 @@ impl Job {
         match store.create(&record) {
             Ok(_) | Err(opweave_store::Error::Exists(_)) => Self::new(context, store.read(id)?),
             Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Looks for what follows the last launch of a job from another machine, which has `ended` so.
+    pub(super) async fn seek(&self, record: &Record, ended: &Status) -> Sought {
+        let Some(known) = record.launches.last().and_then(|it| it.backend_id.clone()) else {
+            return Sought::Nothing;
+        };
+        let look = || async {
+            let run = self.attach(&Launched::new(self.id.slug(), 1)).await?;
+            self.call("poll", run.poll()).await.map(|_| run)
+        };
+        let newest = match retry(look).await {
+            Ok(run) => run,
+            Err(error) if error.kind() == ErrorKind::Unavailable => return Sought::NotYet,
+            Err(_) => return Sought::Nothing,
+        };
+        if newest.backend_id() != Some(known) {
+            let name = format!("{}-{}", self.id.slug(), record.launches.len() + 1);
+            let mut launched = Launched::new(name, newest.attempt().unwrap_or(ended.attempt));
+            launched.locator = Some(newest.locator().into());
+            launched.backend_id = newest.backend_id();
+            return Sought::Newer(Box::new(launched));
+        }
+        match newest.relaunch() {
+            Some(it) if it.may_follow(&newest.restarted(), ended) => Sought::NotYet,
+            _ => Sought::Nothing,
         }
     }
 }

@@ -150,6 +150,11 @@ impl Supervisor {
                     Action::Clear { remove } => {
                         next = Some(Event::Cleared(self.clear(remove).await))
                     }
+                    Action::Seek(ended) => {
+                        next = Some(Event::Sought(
+                            self.job.seek(&self.state.record, &ended).await,
+                        ))
+                    }
                     Action::Place(number) => next = Some(Event::Placed(self.place(number).await)),
                     Action::Launch(attempt) => next = Some(self.hand_over(*attempt).await),
                     Action::Abandon(error) => return Err(error),

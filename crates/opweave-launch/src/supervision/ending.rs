@@ -1,7 +1,7 @@
 //! What follows the end of a launch: a retry, a move to another queue, or the job's outcome.
 
 use opweave_backend::{Failure, Outcome, Restarts};
-use opweave_job::{JobSpec, Reason, Status};
+use opweave_job::{JobSpec, Reason, State, Status};
 use opweave_select::is_pattern;
 use opweave_store::Restarted;
 
@@ -62,11 +62,18 @@ impl Supervision {
         match (self.next_attempt(), self.now.cancel) {
             (Some(number), None) => self.actions.push(Action::Place(number)),
             (Some(_), Some(_)) => self.not_launched(Error::cancelled()),
-            (None, _) => {
-                if let Some((status, _)) = self.ending.take() {
-                    self.finish(status);
+            (None, cancel) => match self.ending.take() {
+                Some((status, overdue))
+                    if self.record.job.is_none()
+                        && cancel.is_none()
+                        && status.state != State::Succeeded =>
+                {
+                    self.actions.push(Action::Seek(Box::new(status.clone())));
+                    self.ending = Some((status, overdue));
                 }
-            }
+                Some((status, _)) => self.finish(status),
+                None => {}
+            },
         }
     }
 
@@ -145,7 +152,7 @@ impl Supervision {
         self.finish(status);
     }
 
-    fn finish(&mut self, mut status: Status) {
+    pub(super) fn finish(&mut self, mut status: Status) {
         if let Some(lost) = &self.record.lost_output {
             let before = status.message.map(|message| message + "; ");
             status.message = Some(before.unwrap_or_default() + lost);

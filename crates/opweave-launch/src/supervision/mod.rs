@@ -5,6 +5,7 @@
 //! disk and the backend are the caller's. The last action is a call, whose answer is the next
 //! event, unless the job is over. All that a successor would need is in the record.
 
+mod elsewhere;
 mod ending;
 mod stall;
 mod start;
@@ -20,6 +21,7 @@ use opweave_job::{Reason, State, Status};
 use opweave_store::Record;
 use tokio::time::Instant;
 
+pub(crate) use self::elsewhere::Sought;
 pub(crate) use self::ending::fails_over;
 use self::stall::Quiet;
 use self::stop::Signals;
@@ -73,6 +75,7 @@ pub(crate) enum Event {
     },
     /// Whether the launch was also removed.
     Cleared(Result<bool>),
+    Sought(Sought),
     Placed(Result<Box<Prepared>>),
     /// With a first look at it, where that costs little.
     Launched(Result<(Locator, Option<Seen>)>),
@@ -117,6 +120,8 @@ pub(crate) enum Action {
     Clear {
         remove: bool,
     },
+    /// Look for a launch that another machine has made after the one that ended so.
+    Seek(Box<Status>),
     /// Find a queue for the attempt of this number.
     Place(u32),
     Launch(Box<Attempt>),
@@ -165,6 +170,7 @@ impl Supervision {
             Event::PollFailed(error) => self.poll_failed(error),
             Event::Signalled { grace, outcome } => self.signalled(grace, outcome),
             Event::Cleared(outcome) => self.cleared(outcome),
+            Event::Sought(sought) => self.sought(sought),
             Event::Placed(attempt) => self.placed(attempt),
             Event::Launched(outcome) => self.launched(outcome),
         }
@@ -187,6 +193,9 @@ impl Supervision {
 
     fn polled(&mut self, mut seen: Seen, asked: Option<Instant>) {
         self.failed_polls = 0;
+        if let Some((ended, _)) = &self.ending {
+            return self.actions.push(Action::Seek(Box::new(ended.clone())));
+        }
         let activity = seen.activity.take();
         if let Some(outcome) = self.observe(seen) {
             let remove = self.conclude(outcome);
@@ -224,7 +233,7 @@ impl Supervision {
         self.record.started = self.record.started.or(seen.times.0);
         let (state, message) = match seen.progress {
             Progress::Ended(outcome) => {
-                self.record.ended = seen.times.1;
+                self.record.ended = seen.times.1.or(self.record.ended);
                 return Some(outcome);
             }
             _ if self.record.stopping.is_some() => return None,

@@ -108,6 +108,7 @@ impl World {
                 prop_assert!(!self.is_live);
                 Event::Cleared(works.map(|()| remove))
             }
+            Action::Seek(_) => unreachable!("the job was launched here"),
             Action::Place(number) => Event::Placed(works.map(|()| self.attempt(record, number))),
             Action::Launch(attempt) => {
                 prop_assert!(!self.is_live, "two copies of the job would run");

@@ -159,3 +159,20 @@ async fn a_wait_that_could_not_reach_the_backend_can_be_made_again() {
     assert_eq!(handle.wait().await, Err(expired));
     assert_eq!(handle.wait().await.unwrap().state, State::Succeeded);
 }
+
+#[tokio::test(start_paused = true)]
+async fn another_machine_gives_no_outcome_while_a_restart_may_come() {
+    for (spec, state) in [
+        (job().retries(1), State::Queued),
+        (job().requeue(1), State::Failed),
+        (job(), State::Failed),
+    ] {
+        let backend = Scripted::new([vec![failed(Reason::Exited)]]);
+        let launchers = backend.launchers().without_keeper();
+        let id = launchers.detach(spec).await.unwrap();
+        let elsewhere = launchers.state_dir(backend.dir.path().join("elsewhere"));
+        let handle = elsewhere.attach(&id).await.unwrap();
+        assert_eq!(handle.poll().await.unwrap().state, state);
+        assert_eq!(handle.terminate(None).await.unwrap().state, State::Failed);
+    }
+}

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use opweave_backend::{
-    Attach, Attempt, Exit, Failure, Launch, Locator, Outcome, Placement, Progress, Run, async_trait,
+    Attach, Attempt, Exit, Failure, Launch, Locator, Outcome, Placement, Progress, Relaunch, Run,
+    async_trait,
 };
 use opweave_job::{JobSpec, Reason, Role};
 use opweave_launch::{
@@ -36,6 +37,8 @@ pub(crate) struct World {
     pub(crate) site: Option<&'static str>,
     /// Whether a launch is refused with a quote of its secrets.
     pub(crate) echoes: bool,
+    /// That of the newest launch.
+    pub(crate) relaunch: Option<Relaunch>,
     pub(crate) calls: Vec<String>,
     pub(crate) warnings: Vec<String>,
     pub(crate) attempts: BTreeMap<String, (VecDeque<Result<Progress>>, Option<Instant>)>,
@@ -231,6 +234,7 @@ impl Launcher for Scripted {
             .attempts
             .insert(launch.attempt().name().to_owned(), (script.into(), None));
         assert!(used_before.is_none());
+        world.relaunch = Relaunch::of(launch.attempt());
         Ok(self.run(launch.attempt().name()))
     }
 
@@ -293,6 +297,14 @@ impl Run for ScriptedRun {
             Stream::Stdout,
             self.name.as_str(),
         )]))
+    }
+
+    fn backend_id(&self) -> Option<String> {
+        Some(self.name.clone())
+    }
+
+    fn relaunch(&self) -> Option<Relaunch> {
+        self.backend.world().relaunch
     }
 
     async fn finish(&self) -> Result<()> {
