@@ -1,14 +1,19 @@
-//! What backends and workers leave for us: Slurm's listings, a result file, and a local job's log.
+//! What backends and workers leave for us: Slurm's listings, a result file, a container's report and
+//! marks, and a local job's log.
 
 #![no_main]
 
+use std::time::{Duration, SystemTime};
+
 use futures::StreamExt;
-use opweave_backend::{Exit, Failure, LogQuery, Stream};
+use opweave_backend::shell::Report;
+use opweave_backend::{Activity, Exit, Failure, LogQuery, Stream};
 use opweave_fuzz::{assert_peak_below, scratch};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     opweave_launch_slurm::fuzz(&String::from_utf8_lossy(bytes));
     result_file(bytes);
+    container(bytes);
     // A log has to go by the disk, which is slow. No rank is so high that this byte is set.
     if bytes.get(3) == Some(&0) {
         log(bytes);
@@ -26,6 +31,17 @@ fn result_file(bytes: &[u8]) {
     if let Some(failure) = after_success {
         assert!(failure.exit_code.is_some_and(|code| code != 0));
         assert!(failure.message.starts_with("rank 5 ") && failure.message.chars().count() < 1100);
+        assert!(!failure.message.contains(char::is_control), "{failure:?}");
+    }
+}
+
+fn container(bytes: &[u8]) {
+    let mut activity = Activity::default();
+    for line in String::from_utf8_lossy(bytes).lines() {
+        activity.saw_line(SystemTime::UNIX_EPOCH, line);
+    }
+    let reported = Report::parse(bytes).and_then(|report| report.failure());
+    for failure in reported.into_iter().chain([activity.stall(Duration::MAX)]) {
         assert!(!failure.message.contains(char::is_control), "{failure:?}");
     }
 }

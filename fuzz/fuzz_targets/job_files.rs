@@ -23,7 +23,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             Config::default().then_torchx(&source),
         ] {
             match config {
-                Ok(config) => as_settings(&config, &source),
+                Ok(config) => {
+                    as_settings(&config, &source);
+                    match config.profile("debug") {
+                        Ok(config) => as_settings(&config, &source),
+                        Err(error) => assert_plain(error),
+                    }
+                }
                 Err(error) => assert_well_told(error, &source),
             }
         }
@@ -43,6 +49,10 @@ fn as_job(job: JobSpec) {
                 .eq(0..job.rank_count())
         ),
         Err(error) => return assert_plain(error),
+    }
+    for member in job.members().take(4) {
+        assert!(member.job.sweep.is_empty());
+        member.job.validate().unwrap_or_else(assert_plain);
     }
     let json = serde_json::to_string(&job).unwrap();
     let again = JobSpec::from_source(&Source::from_bytes("job.json", json).unwrap());

@@ -62,8 +62,8 @@ impl Settings {
         let (key, inner) = keys.split_once('.').unwrap_or((keys, ""));
         let mut value = match serde_json::from_str::<Value>(text) {
             _ if text.starts_with(['[', '{', '"']) => {
-                let source =
-                    Source::from_bytes(format!("{backend}.{keys}"), format!("value = {text}"))?;
+                let name = format!("{backend}.{keys}").escape_debug().to_string();
+                let source = Source::from_bytes(name, format!("value = {text}"))?;
                 source
                     .parse::<Map<String, Value>>()?
                     .remove("value")
@@ -103,6 +103,8 @@ impl Settings {
         let mut fault = file::unknown_key(unknown, &known, tables);
         if closest(unknown, known) == Some("role") {
             fault = fault.with_hint("a role starts with `[[role]]`");
+        } else if file::KEYS.contains(&unknown.as_str()) {
+            fault = fault.with_hint(format_args!("`{unknown}` is the job's key, and no backend"));
         }
         Err(Origin::error(self.origin(unknown, ""), fault))
     }

@@ -53,6 +53,7 @@ fn flags_say_what_only_a_file_could() {
         ("--mount data", "SOURCE:TARGET"),
         ("--set account=x", "BACKEND.KEY=VALUE"),
         ("--set slrum.account=x", "did you mean `slurm`?"),
+        ("--set timeout.hours=1", "is the job's key"),
         ("--on slurm --set slurm.acount=x", "did you mean `account`?"),
         ("--on slurm,local", "local: the job names no queue for it"),
     ] {
