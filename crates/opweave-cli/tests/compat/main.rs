@@ -7,10 +7,20 @@ use std::process::{Command, Stdio};
 
 #[test]
 fn release_0_1() {
+    run(include_str!("v0_1.sh"));
+}
+
+#[test]
+fn release_0_2() {
+    run(include_str!("v0_2.sh"));
+}
+
+#[allow(clippy::unwrap_used, reason = "a test's helper")]
+fn run(script: &str) {
     let home = tempfile::tempdir().unwrap();
     let bin = Path::new(env!("CARGO_BIN_EXE_opweave")).parent().unwrap();
     let output = Command::new("bash")
-        .args(["--norc", "-c", include_str!("v0_1.sh")])
+        .args(["--norc", "-c", script])
         .env_clear()
         .env("HOME", home.path())
         .env("PATH", format!("{}:/usr/bin:/bin", bin.display()))

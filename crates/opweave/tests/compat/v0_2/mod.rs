@@ -1,0 +1,7 @@
+//! Release 0.2.
+
+mod files;
+
+mod launch;
+
+mod plan;
