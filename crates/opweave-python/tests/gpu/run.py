@@ -71,7 +71,8 @@ class Report:
                 target, ratio = 1 if what.startswith("step") else 1.05, ours / theirs
                 cells = [what, result.name.split("::")[1], f"{ours * 1e3:.3f}"]
                 cells += [f"{theirs * 1e3:.3f}", f"{ratio:.2f}", f"under {target}"]
-                lines.append(f"| {' | '.join(cells)} | {'yes' if ratio < target else 'no'} |")
+                met = "no GPU" if cells[1] == "emulated" else "yes" if ratio < target else "no"
+                lines.append(f"| {' | '.join(cells)} | {met} |")
         for result in self.failures():
             lines += ["", f"## {result.name}", "", "```text", result.log or result.failure, "```"]
         return "\n".join(lines) + "\n"

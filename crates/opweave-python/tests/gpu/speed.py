@@ -4,6 +4,7 @@ The two take turns in one process, and each time is the median of its rounds. A 
 both GPUs idle and ends when this rank's is idle again.
 """
 
+import atexit
 import copy
 import functools
 import os
@@ -91,7 +92,6 @@ def transformer_step(job):
         times = compare(job, ours, theirs)
         for name, parameter in part.named_parameters():
             assert_near(model.get_parameter(name).grad, parameter.grad, 0.1, name)
-    dist.destroy_process_group()
     return [[f"step, {depth} layers of {width}, {rows} x {length} tokens", *times]]
 
 
@@ -121,3 +121,4 @@ def compare(job, *calls):
 def join_torch(job):
     store = dist.FileStore(os.environ["TORCH_STORE"], 2)
     dist.init_process_group("nccl" if ON_GPU else "gloo", store=store, rank=job.rank, world_size=2)
+    atexit.register(dist.destroy_process_group)
