@@ -170,6 +170,19 @@ impl Graph {
         Ok(Self::new(data))
     }
 
+    /// The same graph, in which each task changes its actor's memory by what `memory` gives.
+    ///
+    /// # Errors
+    ///
+    /// Names a task whose amount is not finite or is too large.
+    pub fn with_memory(&self, mut memory: impl FnMut(TaskRef<'_>) -> f64) -> Result<Self, Error> {
+        let mut builder = self.to_builder();
+        for (task, copy) in self.tasks().zip(&mut builder.tasks) {
+            copy.memory = memory(task);
+        }
+        builder.build()
+    }
+
     /// A builder that holds this graph, to change its settings or add to it.
     pub fn to_builder(&self) -> GraphBuilder {
         let name = |id: TaskId| Name::new(self.task(id).name());

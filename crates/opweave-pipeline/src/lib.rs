@@ -16,6 +16,7 @@ mod action;
 mod copies;
 pub mod csv;
 mod error;
+mod given;
 mod named;
 mod order;
 mod pipeline;
@@ -24,6 +25,7 @@ mod stages;
 
 pub use action::{Action, Pass};
 pub use error::Error;
+pub use given::Order;
 pub use named::Named;
 pub use pipeline::Pipeline;
 pub use stages::Stage;

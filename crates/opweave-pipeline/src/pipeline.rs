@@ -1,16 +1,15 @@
-//! A named schedule at a given size.
+//! A named schedule at a given size, or an order that is given.
 
 use opweave_graph::{Graph, MAX_TASKS, Transport};
 use opweave_text::Fault;
 
 use crate::order::{self, Size};
-use crate::{Error, Named, Pass, Stage, copies};
+use crate::{Error, Named, Order, Pass, Stage, copies};
 
 /// A named schedule for some ranks and microbatches. Nothing is checked until it is used.
 #[derive(Clone, Debug)]
 pub struct Pipeline {
-    schedule: Named,
-    size: Size,
+    rows: Rows,
     copies: usize,
     stages: Vec<Stage>,
     /// Whether the one entry of `stages` is the whole model.
@@ -21,17 +20,32 @@ pub struct Pipeline {
     memory_limit: Option<f64>,
 }
 
+#[derive(Clone, Debug)]
+enum Rows {
+    Named(Named, Size),
+    Given(Order),
+}
+
 impl Pipeline {
     /// With one stage on each rank, or two where the schedule is made for several.
     pub fn new(schedule: Named, ranks: usize, microbatches: usize) -> Self {
         let chunks = schedule.fixed_chunks().unwrap_or(2);
+        let size = Size {
+            ranks,
+            microbatches,
+            chunks,
+        };
+        Self::of(Rows::Named(schedule, size))
+    }
+
+    /// With the ranks, stages and microbatches of `order`.
+    pub fn in_order(order: Order) -> Self {
+        Self::of(Rows::Given(order))
+    }
+
+    fn of(rows: Rows) -> Self {
         Self {
-            schedule,
-            size: Size {
-                ranks,
-                microbatches,
-                chunks,
-            },
+            rows,
             copies: 1,
             stages: vec![Stage::default()],
             is_whole: false,
@@ -42,10 +56,12 @@ impl Pipeline {
         }
     }
 
-    /// Sets the number of stages on each rank.
+    /// Sets the number of stages on each rank of a named schedule.
     #[must_use]
     pub fn chunks(mut self, chunks: usize) -> Self {
-        self.size.chunks = chunks;
+        if let Rows::Named(_, size) = &mut self.rows {
+            size.chunks = chunks;
+        }
         self
     }
 
@@ -113,8 +129,17 @@ impl Pipeline {
     /// A size that the schedule cannot have or that is past the limit, the wrong number of
     /// [`Stage`]s, or a cost or an amount of memory that is negative or not finite.
     pub fn graph(&self) -> Result<Graph, Error> {
-        self.check_size()?;
-        let (given, count) = (self.stages.len(), self.size.ranks * self.size.chunks);
+        if self.copies == 0 {
+            return Err(Error::new("a pipeline needs at least one copy"));
+        }
+        let (rows, count) = match &self.rows {
+            &Rows::Named(schedule, size) => {
+                self.check_size(schedule, size)?;
+                (order::rows(schedule, size), size.ranks * size.chunks)
+            }
+            Rows::Given(order) => (order.rows.clone(), order.stages()),
+        };
+        let given = self.stages.len();
         if given != 1 && given != count {
             let message = format!(
                 "costs or memory are given for {given} stages, but the pipeline has {count}"
@@ -131,7 +156,6 @@ impl Pipeline {
                 "stage {stage} holds a negative amount of memory"
             )));
         }
-        let rows = order::rows(self.schedule, self.size);
         let tasks = rows.iter().map(Vec::len).sum::<usize>() + count * usize::from(self.copies > 1);
         check_task_count(tasks.saturating_mul(self.copies))?;
         let has_halves = rows.iter().flatten().any(|one| one.pass == Pass::Input);
@@ -153,18 +177,16 @@ impl Pipeline {
         builder.build().map_err(|error| Error(error.into()))
     }
 
-    fn check_size(&self) -> Result<(), Error> {
+    fn check_size(&self, schedule: Named, size: Size) -> Result<(), Error> {
         let Size {
             ranks,
             microbatches,
             chunks,
-        } = self.size;
-        let schedule = self.schedule;
+        } = size;
         for (count, what) in [
             (ranks, "rank"),
             (microbatches, "microbatch"),
             (chunks, "chunk"),
-            (self.copies, "copy"),
         ] {
             if count == 0 {
                 return Err(Error::new(format_args!(

@@ -64,7 +64,7 @@ pub(crate) fn run(args: &Args) -> Result {
 }
 
 /// The plan, or why the answer is no.
-fn check(source: &Source, exports: &Exports) -> Result<Result<Plan>> {
+pub(super) fn check(source: &Source, exports: &Exports) -> Result<Result<Plan>> {
     let is_csv = csv::is_csv(source);
     let (graph, stored) = if is_csv {
         let contents = csv::read(source).map_err(Failure::usage)?;

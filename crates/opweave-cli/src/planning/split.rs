@@ -1,17 +1,18 @@
 //! `opweave split`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 use opweave::graph::Transport;
 use opweave::job::Size;
-use opweave::pipeline::Named;
-use opweave::pipeline::split::{self, Measurement, Part, Rank, Refusal, Setup, Split};
+use opweave::pipeline::split::{self, Measurement, Ordering, Part, Rank, Refusal, Setup, Split};
+use opweave::pipeline::{Named, Order};
 use opweave::text::Source;
 use opweave::timeline::{Timeline, number};
 
+use super::check;
 use super::exports::{Exports, columns};
-use super::model::{schedules, transports};
+use super::model::transports;
 use crate::failure::{Failure, Result};
 use crate::output;
 
@@ -25,9 +26,12 @@ pub(crate) struct Args {
     /// How many microbatches make a batch
     #[arg(long, value_name = "M")]
     microbatches: usize,
-    /// The schedule
-    #[arg(long, default_value = "1f1b", ignore_case = true, value_parser = schedules())]
-    schedule: Named,
+    /// A schedule's name, `auto` to choose the order too, or a plan or CSV file
+    #[arg(long, default_value = "1f1b")]
+    schedule: String,
+    /// Copies of the pipeline, each with P ranks and M microbatches
+    #[arg(long, value_name = "D", default_value_t = 1)]
+    data_parallel: usize,
     /// Stages on each rank [default: 1, or 2 where the schedule needs several]
     #[arg(long, value_name = "V")]
     chunks: Option<usize>,
@@ -84,8 +88,9 @@ pub(crate) fn run(args: &Args) -> Result {
         Ok(())
     } else {
         let (time, table) = (number(split.step_time), table(&model, &split));
+        let order = split.schedule.map_or("an order of its own", Named::name);
         output::line(format_args!(
-            "step time {time} s\n\n{table}\n\n{}",
+            "step time {time} s, with {order}\n\n{table}\n\n{}",
             timeline().to_text(columns())
         ))
     }
@@ -108,11 +113,29 @@ fn setup(args: &Args) -> Result<Setup> {
             .into_iter()
             .zip(each("memory", &memory, f64::INFINITY)?);
     let ranks = ranks.map(|(speed, memory)| Rank::new(speed, memory));
-    let mut setup = Setup::new(args.schedule, ranks, args.microbatches);
+    let mut setup = Setup::new(
+        ordering(&args.schedule, &args.exports)?,
+        ranks,
+        args.microbatches,
+    );
     setup.chunks = args.chunks.unwrap_or(setup.chunks);
+    setup.copies = args.data_parallel;
     setup.transport = args.transport;
     setup.recompute = !args.no_recompute;
     Ok(setup)
+}
+
+fn ordering(schedule: &str, exports: &Exports) -> Result<Ordering> {
+    match schedule.parse::<Named>() {
+        Ok(named) => Ok(named.into()),
+        Err(_) if schedule.eq_ignore_ascii_case("auto") => Ok(Ordering::Auto),
+        Err(unknown) if !Path::new(schedule).exists() => Err(Failure::usage(unknown)),
+        Err(_) => {
+            let source = Source::read(schedule).map_err(Failure::usage)?;
+            let plan = check::check(&source, exports)??;
+            Ok(Order::of_plan(&plan).map_err(Failure::usage)?.into())
+        }
+    }
 }
 
 fn table(model: &Measurement, split: &Split) -> String {

@@ -9,6 +9,7 @@ mod read;
 mod write;
 
 pub use read::{Contents, is_csv, read};
+pub(crate) use write::rows_of;
 pub use write::write;
 
 /// The two forms of the file, named as PyTorch's `format` argument names them.

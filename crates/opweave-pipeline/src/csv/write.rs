@@ -21,14 +21,7 @@ use crate::{Action, Error, Pass};
 /// The graph is not a training pipeline whose tasks are named as [`Action`]s.
 pub fn write(plan: &Plan, form: Form) -> Result<String, Error> {
     let refuse = |why| Error::new(format_args!("PyTorch's CSV cannot hold this plan: {why}"));
-    let actions = actions(plan.graph()).map_err(refuse)?;
-    let computes = |actor| {
-        let computes = plan.ops(actor).iter().filter(|op| op.peer().is_none());
-        computes.map(|op| actions[op.task().index()]).collect()
-    };
-    let rows: Vec<Vec<Action>> = plan.graph().actors().map(computes).collect();
-    check_shape(plan.graph(), &actions, &rows).map_err(refuse)?;
-
+    let rows = rows_of(plan).map_err(refuse)?;
     let cells: Vec<Vec<Cell>> = match form {
         Form::ComputeOnly => rows
             .iter()
@@ -40,7 +33,7 @@ pub fn write(plan: &Plan, form: Form) -> Result<String, Error> {
                 .tasks()
                 .all(|task| task.transport() == Transport::Nccl) =>
         {
-            with_transfers(plan.schedule(), &actions)
+            with_transfers(plan.schedule(), &actions(plan.graph()).map_err(refuse)?)
         }
         Form::ComputeComms => return write(&over_nccl(plan.graph(), &rows)?, form),
     };
@@ -51,6 +44,18 @@ pub fn write(plan: &Plan, form: Form) -> Result<String, Error> {
             .join(",")
     };
     Ok(cells.iter().map(|row| line(row) + "\r\n").collect())
+}
+
+/// Each rank's computes, or why they are not a training step's.
+pub(crate) fn rows_of(plan: &Plan) -> Result<Vec<Vec<Action>>, String> {
+    let actions = actions(plan.graph())?;
+    let computes = |actor| {
+        let computes = plan.ops(actor).iter().filter(|op| op.peer().is_none());
+        computes.map(|op| actions[op.task().index()]).collect()
+    };
+    let rows: Vec<Vec<Action>> = plan.graph().actors().map(computes).collect();
+    check_shape(plan.graph(), &actions, &rows)?;
+    Ok(rows)
 }
 
 /// Each task's action, by task id.

@@ -8,20 +8,37 @@ use opweave_text::quoted;
 
 use super::predict::{Split, predict};
 use super::share::Case;
-use super::{Measurement, Setup, search};
+use super::{Measurement, Ordering, Setup, auto, search};
 use crate::Error;
 
 /// The most tasks that are planned in all, to judge the best splits.
 const PLANNED_TASKS: usize = 32_000;
 
 /// Chooses the cuts that give the shortest step within each rank's memory. Where memory is short,
-/// it also chooses the blocks to recompute.
+/// it also chooses the blocks to recompute. With [`Ordering::Auto`], it chooses the order too.
 ///
 /// # Errors
 ///
 /// Numbers that make no sense, fewer blocks than stages, or too little memory.
 pub fn choose(model: &Measurement, setup: &Setup) -> Result<Split, Refusal> {
+    find(model, setup, None)?.ok_or_else(|| no_fit(model, setup))
+}
+
+/// `None` if nothing fits.
+pub(super) fn find(
+    model: &Measurement,
+    setup: &Setup,
+    cuts: Option<&[usize]>,
+) -> Result<Option<Split>, Error> {
+    if setup.schedule == Ordering::Auto {
+        return auto::best(model, setup, cuts);
+    }
     let case = Case::new(model, setup)?;
+    if let Some(cuts) = cuts {
+        let bounds = bounds_of(&case, cuts)?;
+        let fits = first_excess(&case, &bounds).is_none();
+        return fits.then(|| predict(&case, &bounds)).transpose();
+    }
     let found = search::best(&case);
     // Playing is exact unless transfers block. Then only the planner can tell the best few apart.
     let planned = match setup.transport {
@@ -46,7 +63,7 @@ pub fn choose(model: &Measurement, setup: &Setup) -> Result<Split, Refusal> {
             best = Some(split);
         }
     }
-    best.ok_or_else(|| no_fit(model, setup))
+    Ok(best)
 }
 
 /// As [`choose`], for cuts that are given: the number of the first block of each stage but the first.
@@ -55,31 +72,44 @@ pub fn choose(model: &Measurement, setup: &Setup) -> Result<Split, Refusal> {
 ///
 /// As [`choose`], and cuts that do not rise or do not give the schedule's number of stages.
 pub fn evaluate(model: &Measurement, setup: &Setup, cuts: &[usize]) -> Result<Split, Refusal> {
-    let case = Case::new(model, setup)?;
+    if let Some(split) = find(model, setup, Some(cuts))? {
+        return Ok(split);
+    }
+    let message = if setup.schedule == Ordering::Auto {
+        "with these cuts, found no order that fits the ranks' memory".to_owned()
+    } else {
+        let case = Case::new(model, setup)?;
+        let (rank, excess) = first_excess(&case, &bounds_of(&case, cuts)?).unwrap_or_default();
+        format!(
+            "with these cuts, rank {rank} needs {} more memory",
+            bytes(excess)
+        )
+    };
+    Err(Refusal::NoFit {
+        message,
+        ranks_needed: None,
+    })
+}
+
+fn bounds_of(case: &Case<'_>, cuts: &[usize]) -> Result<Vec<usize>, Error> {
     let needed = case.layout.rank_of.len() - 1;
     if cuts.len() != needed {
         let message = format!("the schedule needs {needed} cuts, not {}", cuts.len());
-        return Err(Error::new(message).into());
+        return Err(Error::new(message));
     }
-    let bounds = [&[0], cuts, &[model.blocks.len()]].concat();
+    let bounds = [&[0], cuts, &[case.model.blocks.len()]].concat();
     if !bounds.is_sorted_by(|one, next| one < next) {
         let message = "the cuts must be in the model's order, and leave each stage a block";
-        return Err(Error::new(message).into());
+        return Err(Error::new(message));
     }
-    for rank in 0..setup.ranks.len() {
-        let excess = case.share_of(rank, &bounds).excess;
-        if excess > 0.0 {
-            let message = format!(
-                "with these cuts, rank {rank} needs {} more memory",
-                bytes(excess)
-            );
-            return Err(Refusal::NoFit {
-                message,
-                ranks_needed: None,
-            });
-        }
-    }
-    Ok(predict(&case, &bounds)?)
+    Ok(bounds)
+}
+
+/// The first rank that is over its memory, and by how much.
+fn first_excess(case: &Case<'_>, bounds: &[usize]) -> Option<(usize, f64)> {
+    let excess = |rank| (rank, case.share_of(rank, bounds).excess);
+    let mut ranks = (0..case.setup.ranks.len()).map(excess);
+    ranks.find(|&(_, excess)| excess > 0.0)
 }
 
 /// Why there is no split.
@@ -116,8 +146,13 @@ impl fmt::Display for Refusal {
 impl std::error::Error for Refusal {}
 
 fn no_fit(model: &Measurement, setup: &Setup) -> Refusal {
+    let each = if setup.copies > 1 {
+        " in each copy"
+    } else {
+        ""
+    };
     let start = format!(
-        "found no split that fits the memory of {}",
+        "found no split that fits the memory of {}{each}",
         ranks(setup.ranks.len())
     );
     let largest = setup
@@ -130,8 +165,13 @@ fn no_fit(model: &Measurement, setup: &Setup) -> Refusal {
             .tied
             .iter()
             .filter(|tie| tie.blocks.contains(&block.name));
-        let tied: f64 = ties.map(|tie| tie.fixed_memory).sum();
-        let alone = tied + block.fixed_memory + block.working_memory + block.memory;
+        let tied: f64 = ties
+            .map(|tie| tie.fixed_memory + model.state(tie.gradient_size, setup.copies))
+            .sum();
+        let alone = tied
+            + block.fixed_memory
+            + model.state(block.gradient_size, setup.copies)
+            + (block.working_memory + block.memory) * f64::from(model.joined.max(1));
         if alone > largest {
             let (name, alone) = (quoted(&block.name), bytes(alone));
             let message =
@@ -143,15 +183,20 @@ fn no_fit(model: &Measurement, setup: &Setup) -> Refusal {
         }
     }
     let fixed: f64 = model.blocks.iter().map(|block| block.fixed_memory).sum();
-    let most = model.blocks.len() / setup.chunks;
+    let most = model.blocks.len() / (setup.stages() / setup.ranks.len()).max(1);
     let mut more = setup.clone();
     let ranks_needed = (setup.ranks.len() + 1..=most).find(|_| {
         more.ranks.extend(setup.ranks.last());
+        let tried = match more.schedule {
+            Ordering::Auto => auto::frugal(&more),
+            _ => more.clone(),
+        };
         more.ranks.iter().map(|rank| rank.memory).sum::<f64>() >= fixed
-            && Case::new(model, &more).is_ok_and(|case| search::fits(&case))
+            && Case::new(model, &tried).is_ok_and(|case| search::fits(&case))
     });
     let message = match ranks_needed {
-        Some(needed) => format!("{start}; {needed} ranks would do"),
+        Some(needed) => format!("{start}; {needed} ranks{each} would do"),
+        None if matches!(setup.schedule, Ordering::Given(_)) => format!("{start} in this order"),
         None => format!(
             "{start}, or of any number up to {most}, which is all that the blocks allow; \
              smaller microbatches or another schedule may fit"

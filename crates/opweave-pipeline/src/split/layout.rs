@@ -13,8 +13,8 @@ pub(super) struct Layout {
     pub(super) rank_of: Vec<usize>,
     /// Each rank's stages, in the model's order.
     pub(super) stages_of: Vec<Vec<usize>>,
-    /// For each rank, the microbatches that are live in each of its stages, at each moment that
-    /// could be its peak.
+    /// For each rank, at each moment that could be its peak: the microbatches that are live in
+    /// each of its stages, and then those of each that are between their I and their W.
     pub(super) live: Vec<Vec<Vec<f64>>>,
     /// Every task, after those that it waits for.
     tasks: Vec<Task>,
@@ -34,10 +34,10 @@ pub(super) type Costs = [f64; 4];
 
 impl Layout {
     pub(super) fn new(setup: &Setup) -> Result<Self, Error> {
-        let graph = setup.pipeline().transport(Transport::Host).graph()?;
+        let graph = setup.pipeline()?.transport(Transport::Host).graph()?;
         let operations = Operations::in_bind_order(&graph);
         let order = (operations.order()).map_err(|_| Error::new("the schedule has a cycle"))?;
-        let (ranks, stages) = (setup.ranks.len(), setup.ranks.len() * setup.chunks);
+        let (ranks, stages) = (setup.ranks.len(), setup.stages());
         let mut layout = Self {
             rank_of: vec![0; stages],
             stages_of: vec![Vec::new(); ranks],
@@ -77,16 +77,22 @@ impl Layout {
 
     fn peaks(&self) -> Vec<Vec<Vec<f64>>> {
         let mut live = vec![0.0; self.rank_of.len()];
+        let mut halfway = live.clone();
         let mut peaks = vec![Vec::<Vec<f64>>::new(); self.stages_of.len()];
         let covers = |one: &[f64], other: &[f64]| one.iter().zip(other).all(|(a, b)| a >= b);
         for task in &self.tasks {
             let (stage, rank) = (task.stage as usize, task.rank as usize);
             match task.pass {
                 Pass::Forward => live[stage] += 1.0,
-                Pass::Backward | Pass::Weight => live[stage] -= 1.0,
-                Pass::Input => {}
+                Pass::Backward => live[stage] -= 1.0,
+                Pass::Input => halfway[stage] += 1.0,
+                Pass::Weight => {
+                    (live[stage], halfway[stage]) = (live[stage] - 1.0, halfway[stage] - 1.0)
+                }
             }
-            let now = Vec::from_iter(self.stages_of[rank].iter().map(|&stage| live[stage]));
+            let own = self.stages_of[rank].iter();
+            let now = own.clone().map(|&stage| live[stage]);
+            let now = Vec::from_iter(now.chain(own.map(|&stage| halfway[stage])));
             if !peaks[rank].iter().any(|peak| covers(peak, &now)) {
                 peaks[rank].retain(|peak| !covers(&now, peak));
                 peaks[rank].push(now);

@@ -15,6 +15,7 @@ const MAX_FILE_BYTES: usize = 4 << 20;
 
 /// Low enough that the sum over all blocks is within a graph's limit.
 const MAX_NUMBER: f64 = 1e14;
+const MAX_STATES: f64 = 8.0;
 
 /// A model's blocks, measured on one microbatch. Times are in seconds, and amounts in bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +38,18 @@ pub struct Measurement {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(range(min = 1)))]
     pub bandwidth: Option<f64>,
+    /// How long a step takes besides its passes.
+    #[serde(default)]
+    #[cfg_attr(test, schemars(range(min = 0)))]
+    pub overhead: f64,
+    /// How many tensors the optimizer keeps for each gradient, beyond `fixed_memory`: 2 for Adam.
+    /// Copies of the pipeline share them.
+    #[serde(default)]
+    #[cfg_attr(test, schemars(range(min = 0)))]
+    pub optimizer_states: f64,
+    /// How many microbatches now and then run as one, outside a step, which must fit as well.
+    #[serde(default)]
+    pub joined: u8,
     /// The blocks, in the order of the forward pass. A cut may come between any two.
     #[cfg_attr(test, schemars(length(min = 1, max = MAX_BLOCKS)))]
     pub blocks: Vec<Block>,
@@ -57,21 +70,39 @@ pub struct Block {
     pub forward: f64,
     /// How long its whole backward pass takes.
     pub backward: f64,
-    /// The part of `backward` that gives the weights' gradient; by default half.
+    /// How long the weights' gradient takes alone; by default half of `backward`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weight_backward: Option<f64>,
+    /// How long the input's gradient takes alone; by default the rest of `backward`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input_backward: Option<f64>,
     /// What each microbatch holds from the forward pass until the backward pass, with its input.
     #[serde(default)]
     pub memory: f64,
-    /// What is always held: weights, gradients and optimizer state, less those that are tied.
+    /// What it holds besides, from the input's gradient until the weights'.
+    #[serde(default)]
+    pub weight_memory: f64,
+    /// What it holds in place of `memory` if it is recomputed; by default its input.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recomputed_memory: Option<f64>,
+    /// What is always held, such as weights and gradients, less those that are tied.
     #[serde(default)]
     pub fixed_memory: f64,
+    /// The size of its weights' gradients, less those that are tied.
+    #[serde(default)]
+    pub gradient_size: f64,
     /// What a pass needs besides, only while it runs.
     #[serde(default)]
     pub working_memory: f64,
     /// What crosses a cut after it, and so the size of the gradient that comes back.
     #[serde(default)]
     pub output_size: f64,
+    /// What each forward pass of a stage takes besides, if the stage begins with this block.
+    #[serde(default)]
+    pub start_time: f64,
+    /// What each microbatch of such a stage holds besides.
+    #[serde(default)]
+    pub start_memory: f64,
     /// Whether its forward pass may run again in the backward pass, to save memory.
     #[serde(default = "yes")]
     pub recomputable: bool,
@@ -85,7 +116,7 @@ pub struct Block {
 pub struct Tie {
     /// The names of the blocks.
     pub blocks: Vec<String>,
-    /// What a copy holds: weights, gradients and optimizer state.
+    /// What a copy always holds, such as weights and gradients.
     pub fixed_memory: f64,
     /// The size of the gradient, which the copies exchange after each step.
     #[serde(default)]
@@ -108,7 +139,13 @@ impl Block {
             forward,
             backward,
             weight_backward: None,
+            input_backward: None,
             memory: 0.0,
+            weight_memory: 0.0,
+            recomputed_memory: None,
+            gradient_size: 0.0,
+            start_time: 0.0,
+            start_memory: 0.0,
             fixed_memory: 0.0,
             working_memory: 0.0,
             output_size: 0.0,
@@ -126,14 +163,20 @@ impl Block {
             ("forward", self.forward),
             ("backward", self.backward),
             ("weight_backward", weight_backward),
+            ("input_backward", self.input_backward.unwrap_or(0.0)),
             ("memory", self.memory),
+            ("weight_memory", self.weight_memory),
+            ("recomputed_memory", self.recomputed_memory.unwrap_or(0.0)),
+            ("gradient_size", self.gradient_size),
+            ("start_time", self.start_time),
+            ("start_memory", self.start_memory),
             ("fixed_memory", self.fixed_memory),
             ("working_memory", self.working_memory),
             ("output_size", self.output_size),
         ] {
             check_amount(key, value, 0.0)?;
         }
-        if weight_backward > self.backward {
+        if weight_backward > self.backward && self.input_backward.is_none() {
             let fault = Fault::new("`weight_backward` is more than `backward`, which includes it");
             return Err(fault.under("weight_backward"));
         }
@@ -160,6 +203,9 @@ impl Measurement {
             schema: None,
             latency: 0.0,
             bandwidth: None,
+            overhead: 0.0,
+            optimizer_states: 0.0,
+            joined: 0,
             blocks: blocks.into_iter().collect(),
             tied: Vec::new(),
         }
@@ -179,7 +225,12 @@ impl Measurement {
             }
             source.check_version(VERSION)?;
             let model: Self = source.parse_unquoted()?;
-            source.refuse_blank(&["bandwidth", "weight_backward"])?;
+            source.refuse_blank(&[
+                "bandwidth",
+                "weight_backward",
+                "input_backward",
+                "recomputed_memory",
+            ])?;
             model.check().map_err(|fault| source.error(fault))?;
             Ok(model)
         };
@@ -196,6 +247,11 @@ impl Measurement {
         self.latency + self.bandwidth.map_or(0.0, |bandwidth| size / bandwidth)
     }
 
+    /// One copy's share of the optimizer's state for so many bytes of gradients.
+    pub(super) fn state(&self, gradient_size: f64, copies: usize) -> f64 {
+        (gradient_size * self.optimizer_states / copies as f64).ceil()
+    }
+
     /// Returns the numbers of each tie's blocks.
     pub(super) fn check(&self) -> Result<Vec<Vec<usize>>, Fault> {
         let count = self.blocks.len();
@@ -209,6 +265,11 @@ impl Measurement {
             return Err(Fault::new(message).under("tied"));
         }
         check_amount("latency", self.latency, 0.0)?;
+        check_amount("overhead", self.overhead, 0.0)?;
+        if !(0.0..=MAX_STATES).contains(&self.optimizer_states) {
+            let message = format!("`optimizer_states` must be from 0 to {MAX_STATES}");
+            return Err(Fault::new(message).under("optimizer_states"));
+        }
         check_amount("bandwidth", self.bandwidth.unwrap_or(1.0), 1.0)?;
         let mut numbers = HashMap::new();
         for (number, block) in self.blocks.iter().enumerate() {

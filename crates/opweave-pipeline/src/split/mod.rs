@@ -16,6 +16,7 @@
 //! # Ok::<(), opweave_pipeline::split::Refusal>(())
 //! ```
 
+mod auto;
 mod choice;
 mod layout;
 mod measurement;
@@ -27,4 +28,4 @@ mod share;
 pub use choice::{Refusal, choose, evaluate};
 pub use measurement::{Block, Measurement, Tie};
 pub use predict::{Part, Split};
-pub use setup::{Rank, Setup};
+pub use setup::{Ordering, Rank, Setup};

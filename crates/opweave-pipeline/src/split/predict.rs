@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use opweave_graph::{ActorId, Graph, Task};
+use opweave_graph::{ActorId, Graph, Task, TaskId};
 use opweave_schedule::{Plan, Schedule};
 use opweave_text::Fault;
 use serde_json::json;
 
 use super::share::{Case, Share};
-use crate::{Error, Pass, Stage};
+use super::{Ordering, Rank};
+use crate::{Error, Named, Order, Pass, Stage};
 
 /// A model cut into stages, and the step that the planner predicts for it.
 #[derive(Clone, Debug)]
@@ -16,10 +17,16 @@ use crate::{Error, Pass, Stage};
 pub struct Split {
     /// The stages, in the model's order.
     pub stages: Vec<Part>,
-    /// The seconds of one step: the plan's makespan, and then the exchange of tied gradients.
+    /// The order in which each rank computes.
+    pub order: Order,
+    /// That order's name, if it has one.
+    pub schedule: Option<Named>,
+    /// The seconds of one step: the plan's makespan, the overhead, and adding up gradients.
     pub step_time: f64,
-    /// The most bytes that each rank holds.
+    /// The most bytes that each rank holds in a step.
     pub peak_memory: Vec<f64>,
+    /// The same when the measurement's `joined` microbatches run as one.
+    pub joined_memory: Vec<f64>,
     /// The step. A rank's first task takes its fixed and working memory, and its last frees them.
     pub plan: Plan,
 }
@@ -57,18 +64,45 @@ impl Split {
             json!({"rank": part.rank, "start": start, "end": end, "recomputed": part.recomputed})
         };
         let report = json!({
-            "cuts": self.cuts(),
-            "split": Vec::from_iter(self.stages.iter().skip(1).map(|part| &part.first)),
-            "stages": Vec::from_iter(self.stages.iter().map(stage)),
-            "step_time": self.step_time,
-            "peak_memory": self.peak_memory,
-        });
+                   "cuts": self.cuts(),
+                   "split": Vec::from_iter(self.stages.iter().skip(1).map(|part| &part.first)),
+                   "stages": Vec::from_iter(self.stages.iter().map(stage)),
+                   "schedule": self.schedule.map(Named::name),
+                   "order": self.order.to_string(),
+                   "step_time": self.step_time,
+                   "peak_memory": self.peak_memory,
+        "joined_memory": self.joined_memory,
+               });
         format!("{report}\n")
     }
 }
 
 /// Plans a split in which every rank fits.
 pub(super) fn predict(case: &Case<'_>, bounds: &[usize]) -> Result<Split, Error> {
+    let (shares, stages, graph) = shares_and_graph(case, bounds)?;
+    let plan = plan_within_memory(case, &graph, &shares)
+        .map_err(|error| Error(Fault::new(error.message()).with_source(error)))?;
+    Ok(Split {
+        stages,
+        order: Order::of_plan(&plan)?,
+        schedule: match case.setup.schedule {
+            Ordering::Named(named) => Some(named),
+            _ => None,
+        },
+        step_time: plan.makespan() + case.closing_time(bounds),
+        peak_memory: graph
+            .actors()
+            .map(|actor| plan.peak_memory(actor))
+            .collect(),
+        joined_memory: shares.iter().map(|share| share.joined).collect(),
+        plan,
+    })
+}
+
+pub(super) fn shares_and_graph(
+    case: &Case<'_>,
+    bounds: &[usize],
+) -> Result<(Vec<Share>, Vec<Part>, Graph), Error> {
     let Case {
         model,
         setup,
@@ -80,7 +114,9 @@ pub(super) fn predict(case: &Case<'_>, bounds: &[usize]) -> Result<Split, Error>
         let share = &shares[rank];
         let chunk = layout.stages_of[rank].partition_point(|&other| other < stage);
         let blocks = bounds[stage]..bounds[stage + 1];
+        let halfway = share.memory[chunk] + share.memory[share.costs.len() + chunk];
         let held = (Stage::default().memory(share.memory[chunk]))
+            .weight_memory(halfway.max(0.0))
             .output_size(model.blocks[blocks.end - 1].output_size);
         let costs = Pass::ALL.into_iter().zip(share.costs[chunk]);
         Part {
@@ -98,45 +134,41 @@ pub(super) fn predict(case: &Case<'_>, bounds: &[usize]) -> Result<Split, Error>
     };
     let stages = Vec::from_iter(layout.rank_of.iter().enumerate().map(part));
     let graph = setup
-        .pipeline()
+        .pipeline()?
         .stages(stages.iter().map(|part| part.stage))
         .graph()?;
-    let plan = plan_within_memory(case, &graph, &shares)
-        .map_err(|error| Error(Fault::new(error.message()).with_source(error)))?;
-    Ok(Split {
-        stages,
-        step_time: plan.makespan() + case.tie_time(bounds),
-        peak_memory: graph
-            .actors()
-            .map(|actor| plan.peak_memory(actor))
-            .collect(),
-        plan,
-    })
+    Ok((shares, stages, graph))
 }
 
-/// A graph has one memory limit. So it is planned with the smaller ranks padded up to that limit,
-/// which keeps their early reads within their own, and then checked without the padding.
+/// A graph has one memory limit. So this one has the smaller `ranks` padded up to that limit, which
+/// keeps what each holds within its own.
+pub(super) fn padded(
+    case: &Case<'_>,
+    graph: &Graph,
+    shares: &[Share],
+    ranks: &[Rank],
+) -> Result<Graph, opweave_graph::Error> {
+    let base = |actor: ActorId| shares[actor.index()].base;
+    // A rank cannot hold more than this, which stands in for a limit that is higher or infinite.
+    let most = |actor: ActorId| {
+        let amounts = graph.tasks().map(|task| task.memory().abs() + task.size());
+        (base(actor) + amounts.sum::<f64>()).ceil() + 1.0
+    };
+    let room = |actor: ActorId| ranks[actor.index()].memory.min(most(actor));
+    let rooms = Vec::from_iter(graph.actors().map(room));
+    let limit = rooms.iter().copied().fold(0.0, f64::max);
+    let held = |actor: ActorId| base(actor) + (limit - rooms[actor.index()]);
+    with_base(case, graph, held, Some(limit))
+}
+
+/// Plans the padded graph, and checks the result without the padding.
 fn plan_within_memory(
     case: &Case<'_>,
     graph: &Graph,
     shares: &[Share],
 ) -> Result<Plan, opweave_schedule::Error> {
-    let memory = |actor: ActorId| case.setup.ranks[actor.index()].memory;
-    // A rank cannot hold more than this, which stands in for a limit that is higher or infinite.
-    let most = |actor: ActorId| {
-        let amounts = graph.tasks().map(|task| task.memory().abs() + task.size());
-        (shares[actor.index()].base + amounts.sum::<f64>()).ceil() + 1.0
-    };
-    let rooms = Vec::from_iter(graph.actors().map(|actor| memory(actor).min(most(actor))));
-    let limit = rooms.iter().copied().fold(0.0, f64::max);
+    let planned = opweave_schedule::plan(&padded(case, graph, shares, &case.setup.ranks)?)?;
     let base = |actor: ActorId| shares[actor.index()].base;
-    let padded = with_base(
-        case,
-        graph,
-        |actor| base(actor) + (limit - rooms[actor.index()]),
-        Some(limit),
-    )?;
-    let planned = opweave_schedule::plan(&padded)?;
     let mut schedule = Schedule::new(&with_base(case, graph, base, None)?);
     for actor in graph.actors() {
         schedule
@@ -162,7 +194,17 @@ fn with_base(
         let at = |end: Option<&_>| f64::from(end == Some(&task.id()));
         let change = base(task.actor()) * (at(own.first()) - at(own.last()));
         let inputs = task.inputs().iter().map(|&input| graph.task(input).name());
-        let copy = Task::new(task.name(), graph.actor_name(task.actor())).inputs(inputs);
+        let mut copy = Task::new(task.name(), graph.actor_name(task.actor())).inputs(inputs);
+        // Whatever the order becomes, these two must stay the first and the last.
+        let name = |&other: &TaskId| graph.task(other).name();
+        if own.last() == Some(&task.id()) {
+            copy = own[..own.len() - 1]
+                .iter()
+                .map(name)
+                .fold(copy, Task::after);
+        } else if own.first() != Some(&task.id()) {
+            copy = copy.after(name(&own[0]));
+        }
         builder.task(
             copy.cost(task.cost())
                 .memory(task.memory() + change)

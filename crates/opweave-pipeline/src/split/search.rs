@@ -4,6 +4,7 @@
 //! splits are few, all are played. Else dynamic programming evens out the stages, and local search
 //! goes on from there, since the evenest split is often not the fastest.
 
+use std::cmp::Ordering;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
@@ -52,7 +53,7 @@ pub(super) fn best(case: &Case<'_>) -> Vec<(Score, Vec<usize>)> {
             .into_iter()
             .map(|(bounds, score)| (score, bounds)),
     );
-    found.sort_by(|one, other| one.partial_cmp(other).unwrap_or(std::cmp::Ordering::Equal));
+    found.sort_by(|one, other| one.partial_cmp(other).unwrap_or(Ordering::Equal));
     found.truncate(KEPT);
     found
 }
@@ -89,7 +90,7 @@ impl<'a> Search<'a> {
         let first = self.score(&even);
         // With one stage on each rank, the evenest split fits if any does.
         if (self.only_fit && first.excess == 0.0)
-            || (self.case.setup.chunks == 1 && first.excess > 0.0)
+            || (stages == self.case.setup.ranks.len() && first.excess > 0.0)
         {
             return;
         }
@@ -200,7 +201,8 @@ impl<'a> Search<'a> {
         if score.excess == 0.0 && !self.only_fit {
             let cuts = bounds[1..costs.len()].iter();
             let crossings = cuts.map(|&cut| model.crossing(model.blocks[cut - 1].output_size));
-            let time = layout.play(&costs, &Vec::from_iter(crossings)) + self.case.tie_time(bounds);
+            let time =
+                layout.play(&costs, &Vec::from_iter(crossings)) + self.case.closing_time(bounds);
             // Rounded, so that sums which differ only in their order tie.
             score.time = f64::from_bits(time.to_bits().next_multiple_of(1 << 16));
             self.work += layout.task_count();
@@ -226,14 +228,13 @@ impl<'a> Search<'a> {
         let mut starts = vec![vec![0; blocks + 1]; stages];
         for (stage, &rank) in layout.rank_of.iter().enumerate() {
             let chunk = layout.stages_of[rank].partition_point(|&other| other < stage);
-            let live = [vec![
-                layout.live[rank]
-                    .iter()
-                    .map(|live| live[chunk])
-                    .fold(0.0, f64::max),
-            ]];
+            let chunks = layout.stages_of[rank].len();
+            let own = |live: &Vec<f64>| vec![live[chunk], live[chunks + chunk]];
+            let mut live = Vec::from_iter(layout.live[rank].iter().map(own));
+            live.sort_by(|one, other| other.partial_cmp(one).unwrap_or(Ordering::Equal));
+            live.dedup_by(|less, more| less[1] <= more[1]);
             let Rank { speed, memory } = setup.ranks[rank];
-            let part = Rank::new(speed, memory / setup.chunks as f64);
+            let part = Rank::new(speed, memory / chunks as f64);
             let mut next = vec![none; blocks + 1];
             let left = stages - 1 - stage;
             for end in if left == 0 { blocks } else { stage + 1 }..=blocks - left {
@@ -246,7 +247,14 @@ impl<'a> Search<'a> {
                             .share(part, std::slice::from_ref(&(start..end)), &live, 1);
                     let own = (share.excess, share.load());
                     if own >= next[end] {
-                        break;
+                        // A longer stage has all of this but what its first block adds.
+                        let first = &model.blocks[start];
+                        let added = first.start_memory * live[0][0].max(model.joined.into());
+                        let least = (own.0 - added).max(0.0);
+                        if (least, own.1 - first.start_time / speed) >= next[end] {
+                            break;
+                        }
+                        continue;
                     }
                     next[end] = if own > worst[start] {
                         own

@@ -1,5 +1,6 @@
 //! One rank's share of a model: what it costs, what it holds, and which blocks it recomputes.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::layout::{Costs, Layout};
@@ -24,10 +25,12 @@ pub(super) struct Case<'a> {
 /// A rank's stages, with the blocks to recompute chosen.
 pub(super) struct Share {
     pub(super) costs: Vec<Costs>,
-    /// What each stage holds for one microbatch.
+    /// What each stage holds for one microbatch, and then what each adds from an I until its W.
     pub(super) memory: Vec<f64>,
     /// What the rank needs besides: its fixed memory, and room for any one pass.
     pub(super) base: f64,
+    /// What it holds when microbatches run as one.
+    pub(super) joined: f64,
     pub(super) recomputed: Vec<usize>,
     /// How far it is over the rank's memory, at best. 0 if it fits.
     pub(super) excess: f64,
@@ -84,6 +87,7 @@ impl<'a> Case<'a> {
         tries: usize,
     ) -> Share {
         let blocks = &self.model.blocks;
+        let state = |size| self.model.state(size, self.setup.copies);
         let own = || {
             (stages.iter().enumerate())
                 .flat_map(|(at, range)| range.clone().map(move |block| (at, block)))
@@ -91,10 +95,19 @@ impl<'a> Case<'a> {
         let is_own = |block: &usize| stages.iter().any(|range| range.contains(block));
         let ties = self.model.tied.iter().zip(&self.ties);
         let tied = ties.filter(|(_, members)| members.iter().any(is_own));
-        let mut fixed: f64 = tied.map(|(tie, _)| tie.fixed_memory).sum();
-        let (mut memory, mut working) = (vec![0.0; stages.len()], 0.0_f64);
+        let mut fixed: f64 = tied
+            .map(|(tie, _)| tie.fixed_memory + state(tie.gradient_size))
+            .sum();
+        let (mut memory, mut working) = (vec![0.0; 2 * stages.len()], 0.0_f64);
+        for (stage, range) in stages.iter().enumerate() {
+            memory[stage] = blocks[range.start].start_memory;
+        }
         for (stage, block) in own() {
-            fixed += blocks[block].fixed_memory;
+            fixed += blocks[block].fixed_memory + state(blocks[block].gradient_size);
+            // The first stage has no input to give a gradient, so its I does nothing.
+            if stages[stage].start > 0 {
+                memory[stages.len() + stage] += blocks[block].weight_memory;
+            }
             memory[stage] += blocks[block].memory;
             working = working.max(blocks[block].working_memory);
         }
@@ -103,8 +116,15 @@ impl<'a> Case<'a> {
             .chain([&fixed, &working])
             .all(|amount| amount.fract() == 0.0);
         let room = rank.memory * if is_whole { 1.0 } else { 1.0 - ROUNDING } - fixed;
+        let put_off = |live: &Vec<f64>| {
+            (stages.len()..memory.len())
+                .map(|at| live[at] * memory[at])
+                .sum()
+        };
         let mut search = Recomputing {
             live,
+            put_off: live.iter().map(put_off).fold(0.0, f64::max),
+            joined: f64::from(self.model.joined),
             room,
             options: Vec::new(),
             memory,
@@ -123,32 +143,26 @@ impl<'a> Case<'a> {
         }
         let (chosen, excess) = search.run(working);
 
-        let mut memory = search.memory;
+        let mut memory = search.memory.clone();
         for option in &chosen {
             memory[option.stage] -= option.saving;
             working = working.max(option.working);
         }
+        for option in chosen.iter().filter(|one| stages[one.stage].start > 0) {
+            memory[stages.len() + option.stage] = -memory[option.stage];
+        }
         let mut recomputed = Vec::from_iter(chosen.iter().map(|option| option.block));
         recomputed.sort_unstable();
-        let mut costs = vec![Costs::default(); stages.len()];
-        for (stage, number) in own() {
-            let block = &blocks[number];
-            // What is recomputed is not kept for a W, so the whole backward pass comes at once.
-            let (backward, weight) = match recomputed.binary_search(&number) {
-                Ok(_) => (block.forward + block.backward, 0.0),
-                Err(_) => (
-                    block.backward,
-                    block.weight_backward.unwrap_or(block.backward / 2.0),
-                ),
-            };
-            let passes = [block.forward, backward, backward - weight, weight];
-            for (sum, time) in costs[stage].iter_mut().zip(passes) {
-                *sum += time / rank.speed;
-            }
+        let costs = stages.iter().map(|range| {
+            self.costs(range.clone(), &recomputed)
+                .map(|time| time / rank.speed)
+        });
+        for held in &mut memory[..stages.len()] {
+            *held = held.max(0.0);
         }
-        memory.iter_mut().for_each(|held| *held = held.max(0.0));
         Share {
-            costs,
+            costs: costs.collect(),
+            joined: fixed + search.as_one(&memory, working),
             memory,
             base: fixed + working,
             recomputed,
@@ -157,14 +171,41 @@ impl<'a> Case<'a> {
         }
     }
 
+    fn costs(&self, stage: Range<usize>, recomputed: &[usize]) -> Costs {
+        let blocks = &self.model.blocks;
+        let [mut forward, mut backward, mut input, mut weight] = Costs::default();
+        for block in &blocks[stage.clone()] {
+            let own = block.weight_backward.unwrap_or(block.backward / 2.0);
+            forward += block.forward;
+            backward += block.backward;
+            input += block.input_backward.unwrap_or(block.backward - own);
+            weight += own;
+        }
+        let again = || recomputed.iter().filter(|block| stage.contains(block));
+        backward = again().fold(backward, |sum, &block| sum + blocks[block].forward);
+        if stage.start == 0 {
+            (input, weight) = (0.0, backward);
+        } else if again().next().is_some() {
+            // What is recomputed is not kept for a W, so the whole backward pass comes at once.
+            (input, weight) = (backward, 0.0);
+        }
+        [
+            forward + blocks[stage.start].start_time,
+            backward,
+            input,
+            weight,
+        ]
+    }
+
     fn option(&self, stage: usize, number: usize, live: &[Vec<f64>]) -> Option<Recompute> {
         let block = &self.model.blocks[number];
         // Only the input is kept. The first block's is the batch, which is held anyway.
         let input = number
             .checked_sub(1)
             .map_or(0.0, |before| self.model.blocks[before].output_size);
-        let saving = block.memory - input;
-        let most_live = live.iter().map(|live| live[stage]).fold(1.0, f64::max);
+        let saving = block.memory - block.recomputed_memory.unwrap_or(input);
+        let joined = f64::from(self.model.joined.max(1));
+        let most_live = live.iter().map(|live| live[stage]).fold(joined, f64::max);
         (block.recomputable && saving > 0.0).then(|| Recompute {
             block: number,
             stage,
@@ -175,18 +216,25 @@ impl<'a> Case<'a> {
         })
     }
 
-    /// The time after the last pass, in which the copies of tied weights exchange their gradients.
-    pub(super) fn tie_time(&self, bounds: &[usize]) -> f64 {
+    /// The time besides the passes, most of it for adding up gradients after the last one.
+    pub(super) fn closing_time(&self, bounds: &[usize]) -> f64 {
+        let (model, copies) = (self.model, self.setup.copies);
         let rank = |&block: &usize| {
             self.layout.rank_of[bounds.partition_point(|&start| start <= block) - 1]
         };
-        let ties = self.model.tied.iter().zip(&self.ties);
-        ties.filter(|(tie, members)| {
-            tie.gradient_size > 0.0 && members.iter().any(|one| rank(one) != rank(&members[0]))
-        })
-        .fold(0.0, |time, (tie, _)| {
-            time + self.model.crossing(tie.gradient_size)
-        })
+        // In a ring, each of `members` sends and receives so much.
+        let adding_up = |size: f64, members: usize| match members > 1 && size > 0.0 {
+            true => model.crossing(2.0 * size * (members - 1) as f64 / members as f64),
+            false => 0.0,
+        };
+        let tied = model.tied.iter().zip(&self.ties).map(|(tie, members)| {
+            let ranks = BTreeSet::from_iter(members.iter().map(rank));
+            adding_up(tie.gradient_size, ranks.len() * copies)
+        });
+        // Later stages end earlier, and add up theirs meanwhile.
+        let first = model.blocks[..bounds[1]].iter();
+        let own = adding_up(first.map(|block| block.gradient_size).sum(), copies);
+        model.overhead + own + tied.sum::<f64>()
     }
 }
 
@@ -206,6 +254,9 @@ struct Recompute {
 /// Branch and bound over the sets of blocks. The first set that it reaches is the greedy one.
 struct Recomputing<'a> {
     live: &'a [Vec<f64>],
+    joined: f64,
+    /// The most that is held only between I and W passes.
+    put_off: f64,
     room: f64,
     /// The cheapest first.
     options: Vec<Recompute>,
@@ -219,13 +270,20 @@ struct Recomputing<'a> {
 
 impl Recomputing<'_> {
     fn excess(&self, memory: &[f64], working: f64) -> f64 {
+        let stages = memory.len() / 2;
+        // A stage that recomputes puts nothing off to its W.
+        let counts = |at: usize| at < stages || memory[at - stages] == self.memory[at - stages];
         let held = |live: &Vec<f64>| {
-            live.iter()
-                .zip(memory)
-                .map(|(count, each)| count * each)
-                .sum()
+            let places = (0..memory.len()).filter(|&at| counts(at));
+            places.map(|at| live[at] * memory[at]).sum()
         };
-        self.live.iter().map(held).fold(0.0, f64::max) + working - self.room
+        let in_step = self.live.iter().map(held).fold(0.0, f64::max) + working;
+        in_step.max(self.as_one(memory, working)) - self.room
+    }
+
+    /// What the joined microbatches take. They run alone, and their backward pass is whole.
+    fn as_one(&self, memory: &[f64], working: f64) -> f64 {
+        self.joined * (memory[..memory.len() / 2].iter().sum::<f64>() + working)
     }
 
     /// The blocks to recompute, and the excess that is left.
@@ -268,11 +326,12 @@ impl Recomputing<'_> {
         (self.tries, self.work) = (self.tries - 1, self.work + 1 + self.live.len());
         let excess = self.excess(memory, working);
         let price = self.options.get(next).map_or(0.0, |option| option.price);
-        // No block that is left saves a byte for less than `price`.
+        // No block that is left saves a byte for less than `price`, but for what is put off.
+        let to_save = (excess - self.put_off).max(0.0);
         if self
             .best
             .as_ref()
-            .is_some_and(|best| time + excess.max(0.0) * price >= best.0)
+            .is_some_and(|best| time + to_save * price >= best.0)
         {
             return;
         }

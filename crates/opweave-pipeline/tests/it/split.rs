@@ -1,6 +1,8 @@
 use opweave_graph::Transport;
-use opweave_pipeline::split::{Block, Measurement, Rank, Refusal, Setup, Tie, choose, evaluate};
-use opweave_pipeline::{Named, Pass, Pipeline, Stage};
+use opweave_pipeline::split::{
+    Block, Measurement, Ordering, Rank, Refusal, Setup, Tie, choose, evaluate,
+};
+use opweave_pipeline::{Named, Order, Pass, Pipeline, Stage};
 use opweave_schedule::plan;
 use opweave_text::Source;
 
@@ -107,10 +109,13 @@ fn the_cheapest_blocks_that_make_room_are_recomputed() {
     let passes = [
         (Pass::Forward, 3.5),
         (Pass::Backward, 9.0),
-        (Pass::Input, 6.0),
-        (Pass::Weight, 3.0),
+        (Pass::Input, 0.0),
+        (Pass::Weight, 9.0),
     ];
-    let stage = Stage::default().memory(30.0).output_size(2.0);
+    let stage = Stage::default()
+        .memory(30.0)
+        .weight_memory(30.0)
+        .output_size(2.0);
     assert_eq!(
         split.stages[0].stage,
         passes
@@ -253,4 +258,122 @@ fn a_setup_or_cuts_that_make_no_sense_are_refused() {
             "{refusal}"
         );
     }
+}
+
+fn auto(ranks: usize, memory: f64, microbatches: usize) -> Setup {
+    Setup::new(
+        Ordering::Auto,
+        vec![Rank::new(1.0, memory); ranks],
+        microbatches,
+    )
+}
+
+#[test]
+fn the_chosen_order_is_as_fast_as_any_named_one_and_runs_as_given() {
+    for (seed, memory) in [(1, f64::INFINITY), (2, 900.0), (3, 700.0), (4, 640.0)] {
+        let model = uneven(8, seed);
+        let chosen = choose(&model, &auto(2, memory, 4)).unwrap();
+        assert!(chosen.peak_memory.iter().all(|&peak| peak <= memory));
+        for &named in Named::ALL {
+            if let Ok(other) = choose(&model, &setup(named, 2, memory, 4)) {
+                assert!(
+                    chosen.step_time <= other.step_time * 1.03,
+                    "{named} {memory}"
+                );
+            }
+        }
+        let order: Order = chosen.order.to_string().parse().unwrap();
+        let given = Setup::new(order, [Rank::new(1.0, memory); 2], 4);
+        let again = evaluate(&model, &given, &chosen.cuts()).unwrap();
+        assert_eq!(again.step_time, chosen.step_time);
+    }
+}
+
+#[test]
+fn an_order_is_found_where_no_named_one_fits() {
+    let mut model = layers(4);
+    model
+        .blocks
+        .iter_mut()
+        .for_each(|block| block.recomputable = false);
+    // Room for two microbatches, where 1F1B's first rank holds four.
+    assert!(choose(&model, &setup(PLAIN, 4, 120.0, 8)).is_err());
+    let found = choose(&model, &auto(4, 120.0, 8)).unwrap();
+    assert_eq!((found.schedule, found.peak_memory[0]), (None, 120.0));
+    // One microbatch after the other would take 96.
+    assert!(found.step_time <= 51.0, "{}", found.step_time);
+    let refusal = choose(&model, &auto(2, 120.0, 8)).unwrap_err();
+    assert!(refusal.to_string().ends_with("4 ranks would do"));
+}
+
+#[test]
+fn a_given_order_takes_its_microbatches_in_turn() {
+    let odd = "0F1,0F0,2F1,2I1,2F0,2B0,0B1,2W1,0B0\n1F1,1F0,1B1,1I0,1W0\n";
+    let order: Order = odd.parse().unwrap();
+    assert_eq!(
+        order.to_string(),
+        "0F0,0F1,2F0,2I0,2F1,2B1,0B0,2W0,0B1\n1F0,1F1,1B0,1I1,1W1\n"
+    );
+    assert_eq!(
+        (order.ranks(), order.stages(), order.microbatches()),
+        (2, 3, 2)
+    );
+    assert_eq!(order.repeated(3).microbatches(), 4);
+    let copies = Pipeline::in_order(order.repeated(3)).data_parallel(2);
+    plan(&copies.graph().unwrap()).unwrap();
+    let other = choose(&layers(4), &Setup::new(order, [Rank::default(); 2], 3));
+    assert!(
+        other
+            .unwrap_err()
+            .to_string()
+            .contains("2 microbatches, not for 2 and 3")
+    );
+}
+
+#[test]
+fn the_optimizer_the_copies_and_a_stages_start_count() {
+    let mut model = layers(4);
+    for block in &mut model.blocks {
+        (block.gradient_size, block.start_time, block.start_memory) = (50.0, 0.5, 3.0);
+    }
+    (model.optimizer_states, model.overhead, model.bandwidth) = (2.0, 7.0, Some(1e14));
+    let mut setup = setup(PLAIN, 2, f64::INFINITY, 4);
+    let alone = choose(&model, &setup).unwrap();
+    assert_eq!(alone.peak_memory, [446.0, 423.0]);
+    assert!((alone.step_time - (5.0 * 6.5 + 7.0)).abs() < 1e-9);
+    (setup.copies, model.bandwidth) = (2, Some(100.0));
+    let copies = choose(&model, &setup).unwrap();
+    assert_eq!(copies.peak_memory, [346.0, 323.0]);
+    assert_eq!(copies.step_time, copies.plan.makespan() + 7.0 + 1.0);
+}
+
+#[test]
+fn joined_microbatches_must_fit_too() {
+    let mut model = layers(2);
+    model.blocks[1].working_memory = 30.0;
+    let mut setup = setup(PLAIN, 2, 150.0, 4);
+    setup.recompute = false;
+    assert_eq!(choose(&model, &setup).unwrap().peak_memory, [120.0, 140.0]);
+    model.joined = 2;
+    assert!(choose(&model, &setup).is_err());
+    setup.ranks[1].memory = 180.0;
+    assert_eq!(
+        choose(&model, &setup).unwrap().joined_memory,
+        [120.0, 180.0]
+    );
+}
+
+#[test]
+fn what_is_put_off_takes_memory_unless_the_stage_recomputes() {
+    let mut model = layers(2);
+    (
+        model.blocks[1].weight_memory,
+        model.blocks[1].recomputed_memory,
+    ) = (40.0, Some(1.0));
+    let last = |memory| {
+        let split = choose(&model, &setup(Named::ZeroBubble, 2, memory, 4)).unwrap();
+        (split.peak_memory[1], split.stages[1].recomputed.len())
+    };
+    assert_eq!(last(f64::INFINITY), (200.0, 0));
+    assert_eq!(last(199.0), (110.0, 1));
 }
