@@ -18,6 +18,9 @@ pub(crate) struct Args {
     /// Try PyTorch's own `pipeline()` tracer on the causal models instead
     #[arg(long, conflicts_with = "kind")]
     peer: bool,
+    /// Split by measurement, within the least memory that fits
+    #[arg(long, conflicts_with = "peer")]
+    measure: bool,
     /// The hash seed of rank 0. Rank 1 has the next
     #[arg(long, default_value_t = 1)]
     seed: u16,
@@ -38,6 +41,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .arg(format!("--seed={}", args.seed))
         .args(args.kind.iter().map(|kind| format!("--kind={kind}")))
         .args(args.peer.then_some("--peer"))
+        .args(args.measure.then_some("--measure"))
         .args(args.verbose.then_some("--verbose"))
         .args(&args.types)
         .env("PYTHONPATH", package.path())

@@ -15,6 +15,7 @@ mod launch;
 mod plan;
 mod runs;
 mod select;
+mod split;
 mod tasks;
 mod value;
 mod waiting;
@@ -36,9 +37,10 @@ mod _native {
         job::Job,
         launch::{Handle, Launchers, Stream, read_job},
         main,
-        plan::{Plan, Timeline, action, pipeline, read_graph},
+        plan::{Plan, Timeline, action, ordered, pipeline, read_graph},
         runs::{Caller, InStep, Input, Pending, Run},
         select::Selection,
+        split::{choose_split, read_measurement, size},
         waiting::end_other_waits,
     };
 

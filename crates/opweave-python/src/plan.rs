@@ -1,9 +1,10 @@
 //! Graphs, plans and their pictures.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
-use opweave::graph::Graph;
-use opweave::pipeline::{Action, Pipeline, csv};
+use opweave::graph::{Graph, TaskRef};
+use opweave::pipeline::{Action, Order, Pipeline, csv};
 use opweave::schedule::{self, Schedule, Timing};
 use opweave::text::Source;
 use opweave::timeline;
@@ -32,6 +33,15 @@ pub(crate) fn pipeline(
 ) -> PyResult<String> {
     let pipeline = Pipeline::new(schedule.parse().map_err(usage)?, ranks, microbatches);
     let pipeline = chunks.into_iter().fold(pipeline, Pipeline::chunks);
+    let graph = pipeline.data_parallel(copies).graph();
+    Ok(graph.map_err(usage)?.to_json())
+}
+
+/// The graph of an order that is given as CSV, repeated until it has so many microbatches.
+#[pyfunction]
+pub(crate) fn ordered(order: &str, microbatches: usize, copies: usize) -> PyResult<String> {
+    let order = order.parse::<Order>().map_err(usage)?;
+    let pipeline = Pipeline::in_order(order.repeated(microbatches));
     let graph = pipeline.data_parallel(copies).graph();
     Ok(graph.map_err(usage)?.to_json())
 }
@@ -82,6 +92,17 @@ impl Plan {
         self.0.to_json()
     }
 
+    /// Its order as CSV, with its numbers of ranks, stages and microbatches.
+    fn order(&self) -> PyResult<(String, usize, usize, usize)> {
+        let order = Order::of_plan(&self.0).map_err(usage)?;
+        Ok((
+            order.to_string(),
+            order.ranks(),
+            order.stages(),
+            order.microbatches(),
+        ))
+    }
+
     fn timeline(&self) -> Timeline {
         Timeline {
             timing: self.0.timing(),
@@ -117,6 +138,18 @@ impl Timeline {
 
     fn to_trace(&self) -> String {
         self.picture.to_trace()
+    }
+
+    /// The same run, in which these tasks have changed their actor's memory by so much.
+    fn with_memory(&self, changes: HashMap<String, f64>) -> PyResult<Self> {
+        let change = |task: TaskRef<'_>| changes.get(task.name()).copied().unwrap_or(0.0);
+        let graph = self.timing.graph().with_memory(change).map_err(usage)?;
+        let mut timing = Timing::new(&graph);
+        for actor in graph.actors() {
+            let spans = self.timing.spans(actor).iter();
+            spans.for_each(|&span| timing.push(actor, span));
+        }
+        Ok(Self::of_run(timing))
     }
 
     fn costed_graph(&self) -> PyResult<String> {

@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     which = parser.add_mutually_exclusive_group().add_argument
     which("--kind", choices=KINDS, help="only models of this kind")
     which("--peer", action="store_true", help="try PyTorch's own tracer on the causal models")
+    add("--measure", action="store_true", help="split by measurement, within the least memory")
     add("--seed", type=int, default=1, help="the hash seed of rank 0; rank 1 has the next")
     add("--timeout", type=float, default=120, help="seconds for one model")
     add("--verbose", action="store_true", help="show the ranks' output, with tracebacks")
@@ -94,7 +95,8 @@ def _job(folder: Path, models: list[str], args: argparse.Namespace) -> Iterator[
     for file in files:
         file.touch()
     worker = [sys.executable, str(Path(__file__).with_name("worker.py")), str(folder)]
-    command = ["sh", "-c", _SEEDED, str(args.seed), *worker, "peer" if args.peer else "opweave"]
+    judge = "peer" if args.peer else "measured" if args.measure else "opweave"
+    command = ["sh", "-c", _SEEDED, str(args.seed), *worker, judge]
     role = opweave.Role([*command, *models], replicas=len(files))
     job = opweave.launch(opweave.JobSpec(role, name="zoo", on="local"))
     verbose = True

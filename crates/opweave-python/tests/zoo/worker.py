@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import opweave
 import peer
 import reference
 import shrink
-from opweave.torch import Pipeline, SplitError
+from opweave.torch import MemoryLimitError, Pipeline, SplitError, measure
 from torch import nn, no_grad
 
 Report = dict[str, Any]
@@ -37,7 +38,8 @@ def _report(judge: str, kind: str, model_type: str) -> Report:
 
     report: Report = {"verdict": "right", "why": "", "split": split}
     try:
-        _by_pipeline(model, split, steps, report)
+        options = _measured(model, steps[0].batch) if judge == "measured" else {"split": [split]}
+        _by_pipeline(model, options, steps, report)
     except Exception as error:
         traceback.print_exc()
         refused = isinstance(error, SplitError | opweave.UsageError)
@@ -51,10 +53,25 @@ def _report(judge: str, kind: str, model_type: str) -> Report:
     return report
 
 
-def _by_pipeline(model: nn.Module, split: str, steps: list[reference.Step], report: Report) -> None:
+def _measured(model: nn.Module, batch: dict) -> dict:
+    """With so little memory that nearly all is recomputed that can be."""
+    measurement = measure(model, batch)
+    memory = max((roomy := measurement.report(2)).peak_memory + roomy.check_memory)
+    with suppress(MemoryLimitError):
+        while measurement.report(2, memory=memory * 0.98):
+            memory *= 0.98
+    return {"example": batch, "schedule": "auto", "memory": memory}
+
+
+def _by_pipeline(
+    model: nn.Module, options: dict, steps: list[reference.Step], report: Report
+) -> None:
     """Takes every step even after a wrong one, since the other rank may have seen nothing wrong."""
     report["trained"] = sorted({name for step in steps for name in step.gradients})
-    with Pipeline(model, split=[split], loss=lambda output, _: output.loss) as pipe:
+    with Pipeline(model, loss=lambda output, _: output.loss, **options) as pipe:
+        report["split"] = ", ".join(pipe.split)
+        if pipe.measurement:
+            report["split"] += f" ({len(pipe.report().recomputed)} recomputed)"
         for step in steps:
             report["step"] = step.name
             with no_grad():

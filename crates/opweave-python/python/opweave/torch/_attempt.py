@@ -50,6 +50,8 @@ class Attempt:
     # The weights of the loss's terms, if not the estimate, and what they are multiplied by.
     weighting: Weighting | None = None
     sign: float = 1.0
+    # In a measurement: what is called when a stage's replay ends, and when its own work does.
+    mark: Callable[[], None] | None = None
 
     # What this rank has found.
     refusal: Error | None = None
@@ -59,6 +61,8 @@ class Attempt:
     is_misplaced: bool = False
     # Whether a stage went past its end, because the next one's modules were all left out.
     overran: bool = False
+    # Whether the stage that has just run will compute some of its blocks again.
+    recomputes: bool = False
     # In a steady attempt: what its routers have done, and the types that it has computed in.
     choices: int = 0
     has_queues: bool = False

@@ -23,6 +23,8 @@ class Backups:
         self.once: set[str] = set()
         # And the ones that each call adds to, so that the copies' additions must be added up.
         self.sums: set[str] = set()
+        # Those that may change unseen.
+        self.leaves_out: Callable[[torch.Tensor], bool] = is_released
         self._version = version
         self._tensors: dict[str, torch.Tensor] = {}
         self._versions: list[int] = []
@@ -33,7 +35,7 @@ class Backups:
     def begin(
         self, tensors: Mapping[str, torch.Tensor], inputs: Iterable[torch.Tensor], watched: bool
     ) -> None:
-        self._tensors = {path: one for path, one in tensors.items() if not is_released(one)}
+        self._tensors = {path: one for path, one in tensors.items() if not self.leaves_out(one)}
         self._versions = list(map(self._version, self._tensors.values()))
         self._inputs = [(one, one.clone()) for one in inputs if _is_plain(one)]
         self._copies, self._finals = {}, {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,8 +24,10 @@ class Backward:
         leaves: list[torch.Tensor],
         outputs: list[torch.Tensor | GradientEdge],
         run: Callable[..., None] = torch.autograd.backward,
+        is_divisible: bool = True,
     ) -> None:
-        self._run = run
+        self._run, self._is_divisible = run, is_divisible
+        self._saved: dict[int, int] | None = None
         self._leaves = leaves
         self._outputs = _edges(outputs)
         self._gradients: list[torch.Tensor] = []
@@ -44,7 +46,7 @@ class Backward:
         if not self._leaves or not self._outputs:
             return [None] * len(self._leaves)
         order = _children_first([output.node for output in self._outputs])
-        if any(node.name() in _private.INDIVISIBLE for node in order):
+        if not self._is_divisible or any(node.name() in _private.INDIVISIBLE for node in order):
             return self._run_whole()
         self._forks, at_once = self._divide(order)
         hooks = [fork.register_prehook(partial(self._keep, fork)) for fork in self._forks]
@@ -65,6 +67,14 @@ class Backward:
         with checkpoint.GraphExecGroup():
             for fork, arrived in self._arrived.items():
                 self._go_on_from(fork, arrived, self._forks[fork])
+
+    def kept(self, sizes: Callable[[Iterable[torch.Tensor]], dict[int, int]]) -> dict[int, int]:
+        """The `sizes` of the tensors that it holds now."""
+        if self._saved is None:
+            nodes = _children_first([output.node for output in self._outputs])
+            self._saved = sizes(one for node in nodes for one in _private.saved_by(node))
+        arrived = (one for each in self._arrived.values() for one in each if one is not None)
+        return self._saved | sizes((*self._leaves, *arrived)) if self._outputs else {}
 
     def _go_on_from(self, fork: Node, arrived: Gradients, weights: list[torch.Tensor]) -> None:
         given = {place: one for place, one in enumerate(arrived) if one is not None}

@@ -242,6 +242,11 @@ class Cutter:
         return self.tensors[-1]
 
 
+def check_cut(cut: Cut) -> None:
+    if not callable(cut) and not (type(cut) is int and cut >= 0):
+        raise UsageError(f"`cut` must be a dimension from 0 up or a function, not {cut!r}")
+
+
 def batch_of(input: Any, target: Any, kwargs: dict[str, Any]) -> Batch:
     if isinstance(input, Mapping):
         return Batch((), {**input, **kwargs}, target)

@@ -120,7 +120,7 @@ class Check:
         if (odd := verdicts[self._last][2]) is not None:
             raise _totals.odd_metric(odd)
         if self.is_noisy and may_be_noisy:
-            with eval_mode(self._trials.weights.model):
+            with in_mode(self._trials.weights.model, training=False):
                 return self._compare(Weigher(None), may_be_noisy=False)
         if not all(is_finite for _, is_finite, _ in verdicts):
             return False
@@ -211,14 +211,14 @@ _BARE_SUM = "`loss` returns a plain `sum()` over the batch, where a mean is expe
 
 
 @contextlib.contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    model.train(training)
     try:
         yield
     finally:
-        for module, training in modes:
-            module.training = training
+        for module, before in modes:
+            module.training = before
 
 
 def rounding(weights: Weights, found: Found) -> float:

@@ -10,7 +10,7 @@ from itertools import accumulate
 from torch import nn
 
 from opweave.torch._errors import SplitError
-from opweave.torch._layout import has_no_forward
+from opweave.torch._layout import Layout, has_no_forward
 
 # A list that is this much smaller than the largest is more likely one of heads than of layers.
 _MINOR = 0.02
@@ -49,6 +49,15 @@ def divide(model: nn.Module, stages: int) -> list[str]:
             "or make copies of the pipeline with `data_parallel`",
         )
     return [names[at] for at in _cuts(sizes, stages)]
+
+
+def places_to_cut(model: nn.Module) -> tuple[list[str], list[str]]:
+    """The blocks, and the largest modules with weights beside them, such as a head."""
+    blocks = list(_blocks(model))
+    blocks = list({model.get_submodule(name): name for name in reversed(blocks)}.values())[::-1]
+    names = {module: name for name, module in model.named_modules()}
+    units = Layout(model, blocks).units()
+    return blocks, [names[one] for one in units if _size(one) and names[one] not in blocks]
 
 
 def _blocks(model: nn.Module) -> dict[str, list[str]]:

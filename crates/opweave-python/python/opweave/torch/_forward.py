@@ -306,6 +306,8 @@ class Pass(TorchFunctionMode):
         journal.follow(self._earlier.draws, is_over=True)
         if self._attempt.watched or journal.has_seen_changes:
             self._arrival = journal.looks()
+        if self._attempt.mark:
+            self._attempt.mark()
         return False
 
     def _take(self, what: str | int, arguments: str, tensors: list[torch.Tensor]) -> Any:
@@ -365,6 +367,8 @@ class Pass(TorchFunctionMode):
             self._latest = unit
 
     def _stop(self, what: str | int) -> None:
+        if self._attempt.mark:
+            self._attempt.mark()
         name, numbering, routing = self._split(1), self.numbering, self._observer.routing
         if self._checkpoints and any(one in self._checkpoints for one in _private.checkpoints()):
             raise SplitError(

@@ -30,8 +30,7 @@ _KEY, _FORMAT = "opweave", 1
 class Optimizers:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self._shares = zlib.crc32(repr([(w.names[0], w.ranks) for w in weights.all]).encode())
-        self._shares += weights.group.copies - 1
+        self.note_shares()
         self._stamps: weakref.WeakKeyDictionary[Optimizer, list[str]] = weakref.WeakKeyDictionary()
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
         # What a checkpoint has for weights whose ranks are not known before the first step.
@@ -41,9 +40,18 @@ class Optimizers:
         self._unhook = weakref.finalize(self, self._hooks.close)
         _open[id(self)] = self
 
+    def note_shares(self) -> None:
+        shares = [(weight.names[0], weight.ranks) for weight in self._weights.all]
+        self._shares = zlib.crc32(repr(shares).encode()) + self._weights.group.copies - 1
+
     def close(self) -> None:
         _open.pop(id(self), None)
         self._unhook()
+
+    def states(self) -> list[torch.Tensor]:
+        """Of the optimizers that have taken a step."""
+        states = (state for optimizer in self._stamps for state in optimizer.state.values())
+        return [one for state in states for one in state.values() if torch.is_tensor(one)]
 
     def join_scalers(self, reachable: Iterable[Any]) -> None:
         """A scaler that the loss uses has to skip a step on all ranks, or on none."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import math
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,32 +24,32 @@ from opweave.torch import (
     _pretrained,
     _private,
     _publishing,
+    _regrouping,
     _state,
     _stopping,
     _transformers,
 )
-from opweave.torch._attempt import Loss, Splitter
-from opweave.torch._backups import Backups
-from opweave.torch._batch import Batch, Cut, Cutter, Part, batch_of
-from opweave.torch._by_hand import ByHand, Chain
-from opweave.torch._check import eval_mode
+from opweave.torch._arrangement import Arrangement, Arranger, agree
+from opweave.torch._assembly import Training
+from opweave.torch._attempt import Loss
+from opweave.torch._batch import Batch, Cut, Cutter, batch_of, check_cut
+from opweave.torch._by_hand import Chain
+from opweave.torch._check import in_mode
 from opweave.torch._device import choose_device
-from opweave.torch._dividing import divide
 from opweave.torch._errors import CheckpointError
+from opweave.torch._example import batch_in, measure_together
 from opweave.torch._group import Group
 from opweave.torch._initializing import initialize
-from opweave.torch._journal import Journal
 from opweave.torch._layout import Layout
+from opweave.torch._measurement import Measurement, Report, Size, bytes_in, ranks_of_a_copy
+from opweave.torch._memory import Levels
 from opweave.torch._optimizers import Optimizers
-from opweave.torch._random import TURN, Randomness
-from opweave.torch._reach import Reach
-from opweave.torch._schedule import actions, usual_stages
+from opweave.torch._random import TURN
+from opweave.torch._schedule import Given, Schedule
 from opweave.torch._sharding import Shards
-from opweave.torch._splitter import Replaying
-from opweave.torch._steps import WIDE, Steps
-from opweave.torch._trials import Found, Outcome, Trials
+from opweave.torch._steps import Steps
+from opweave.torch._trials import Found, Outcome
 from opweave.torch._verify import Verified, verify
-from opweave.torch._walk import packages_of
 from opweave.torch._weights import Weights
 
 
@@ -65,12 +65,19 @@ class Pipeline:
     Args:
         model: any module, with its `forward` unchanged.
         split: the names of the modules that begin each later stage, in the order that they run.
-            By default the model's blocks are divided by their sizes.
+            By default the model's blocks are divided by their measured times, or else by size.
         loss: gets the model's output and the target of one microbatch, and returns their loss, as
             it would for a batch. By default it is the output's `loss`. It may return a pair of the
             loss and a dict of other numbers, which become `metrics`.
-        microbatches: how many parts each copy's share of a batch is cut into.
-        schedule: one of the names that `opweave pipeline` takes.
+        microbatches: how many parts each copy's share of a batch is cut into; 4 by default.
+        schedule: one of the names that `opweave pipeline` takes, `auto` for the best order that is
+            found for the measured model, or a `Plan`, a plan file or one of PyTorch's CSV files.
+        example: a batch on which to measure the model, as a tuple of `step`'s arguments or a dict
+            of its keywords. For `memory` to hold, it should be the largest.
+        measurement: in place of an example, what `measure` has given, or its file.
+        memory: the most that this rank's tensors may take, such as `40GiB`. Where that is short,
+            blocks are recomputed in the backward pass.
+        optimizer_states: how many tensors the optimizer keeps for each gradient, as Adam keeps 2.
         data_parallel: how many copies of the pipeline share the ranks, and each batch.
         own_batch: each copy passes a batch of its own, and a step is on all of them together.
         keep_checkpoints: how many of the newest `save` leaves in its folder.
@@ -85,7 +92,7 @@ class Pipeline:
             `LOCAL_RANK`. By default, where the model is.
         job: by default the one that this process was started in, or else this process alone.
         timeout: how many seconds any one wait for another rank may last; for ever by default.
-        record: whether to keep the times of each step, for `timeline`.
+        record: whether to keep the times and memory of each step, for `timeline`.
 
     Attributes:
         model: the model, of which this rank holds a part.
@@ -99,9 +106,13 @@ class Pipeline:
         model: nn.Module,
         split: Iterable[str] | None = None,
         loss: Loss | None = None,
-        microbatches: int = 4,
-        schedule: str = "1f1b",
+        microbatches: int | None = None,
+        schedule: Given = "1f1b",
         *,
+        example: Any = None,
+        measurement: Measurement | str | os.PathLike[str] | None = None,
+        memory: Size | None = None,
+        optimizer_states: float = 2,
         data_parallel: int = 1,
         own_batch: bool = False,
         keep_checkpoints: int = 3,
@@ -114,78 +125,70 @@ class Pipeline:
         timeout: float | None = None,
         record: bool = False,
     ) -> None:
-        if not callable(cut) and not (type(cut) is int and cut >= 0):
-            raise UsageError(f"`cut` must be a dimension from 0 up or a function, not {cut!r}")
-        for name, number in (
-            ("data_parallel", data_parallel),
-            ("keep_checkpoints", keep_checkpoints),
-        ):
-            if type(number) is not int or number < 1:
-                raise UsageError(f"`{name}` must be a whole number from 1 up, not {number!r}")
+        check_cut(cut)
+        if type(keep := keep_checkpoints) is not int or keep < 1:
+            raise UsageError(f"`keep_checkpoints` must be a whole number from 1 up, not {keep!r}")
+        order, limit = Schedule.of(schedule), bytes_in(memory)
+        if example is not None and measurement is not None:
+            raise UsageError("pass an `example` to measure on or a `measurement`, not both")
+        if example is None and measurement is None and (order.is_auto or memory is not None):
+            what = 'schedule="auto"' if order.is_auto else "memory"
+            raise UsageError(f"`{what}` needs a measured model", hint="pass `example=batch`")
+        if not isinstance(measurement, Measurement | None):
+            measurement = Measurement.read(measurement)
+        if measurement is not None:
+            measurement.check_is_of(model)
         job = job or (join() if "RANK" in os.environ else Job.alone())
-        copies, (ranks, odd) = data_parallel, divmod(job.world_size, data_parallel)
-        if odd:
-            raise UsageError(
-                f"the job has {job.world_size} rank{'s' * (job.world_size > 1)}, "
-                f"which {copies} copies cannot share evenly",
-                hint=f"start a multiple of {copies}, as with `opweave run -n {copies} -- ...`",
-            )
-        layout: Layout | Chain
+        ranks_of_a_copy(job.world_size, data_parallel)
         if isinstance(model, Chain):
-            layout, stages, split = model, len(model), [str(at) for at in range(1, len(model))]
+            split = [str(at) for at in range(1, len(model))]
         else:
             _private.check_release()
-            split = divide(model, usual_stages(schedule, ranks)) if split is None else split
-            layout = Layout(model, [split] if isinstance(split, str) else list(split))
-            stages, split = layout.stages, layout.split
-        passes = for_checks = actions(schedule, ranks, microbatches, stages, copies)
-        if copies > 1 and microbatches < WIDE:
-            # One copy checks the microbatches of several.
-            for_checks = actions(schedule, ranks, WIDE, stages, copies)
-        self.model, self.split = model, list(split)
+            if split is not None:
+                split = Layout(model, [split] if isinstance(split, str) else list(split)).split
+        self.model, self._training = model, Training(model, loss, count, per_microbatch)
         self.metrics: dict[str, float] = {}
-        self._loss = _own_loss if loss is None else loss
-        self._microbatches, self._cut, self._record = microbatches, cut, record
+        self._microbatches, self._cut, self._record = order.microbatches(microbatches), cut, record
         self._whole = {whole} if isinstance(whole, str) else set(whole)
         self._caches = _transformers.Caches(model)
-        self._own_batch, self._keep = own_batch and copies > 1, keep_checkpoints
-        self._is_stopping = False
+        self._own_batch, self._keep = own_batch and data_parallel > 1, keep
+        self._is_stopping = self._has_stepped = self._has_given_parameters = False
 
-        chosen = device = choose_device(model, device, job.world_size)
-        self._group = Group(job, timeout, copies, "nccl" if chosen.type == "cuda" else "host")
-        first = {(action.stage, action.rank) for action in passes if not action.rank % copies}
-        rank_of = [rank for _, rank in sorted(first)]
-        weights = self._weights = Weights(model, layout.stages_of, rank_of, self._group, device)
-        settings = {"data_parallel": copies, "split": split, "schedule": schedule.lower()}
-        self._shape = f"{job.world_size}, with {settings}"
-        settings |= {"microbatches": microbatches, "own_batch": own_batch}
-        on_meta = self._agree(settings | {"per_microbatch": per_microbatch})
-        if copies > 1:
-            self._group.join_copies()
-        if isinstance(layout, Layout):
-            weights.guess(on_meta, layout.likely_stage)
+        chosen = choose_device(model, device, job.world_size)
+        transport = "nccl" if chosen.type == "cuda" else "host"
+        group = self._group = Group(job, timeout, data_parallel, transport)
+        arranger = self._arranger = Arranger(group, split, order, self._microbatches, measurement)
+        settings: dict[str, Any] = {"data_parallel": data_parallel, "split": split}
+        settings |= {"schedule": order.name or order.csv, "microbatches": self._microbatches}
+        settings |= {"own_batch": own_batch, "per_microbatch": per_microbatch}
+        settings |= {"example": example is not None, "optimizer_states": optimizer_states}
+        settings |= {"measurement": measurement and measurement.digest, "device": chosen.type}
+        on_meta = agree(group, model, settings)
+        if example is not None:
+            with group.together(UsageError, "cannot cut `example`"):
+                cutter = Cutter(batch_in(example, model), self._parts, cut, self._whole, chosen, ())
+            cutter.is_own = self._own_batch
+            arranger.measurement, arranger.speed = measure_together(
+                self._training, cutter, chosen, split or [], group, optimizer_states
+            )
+        arranger.memory = group.gather(limit)
+        arranger.speed = arranger.speed or [1.0] * job.world_size
+        self._arrange(arranger.choose(model))
+
+        weights = self._weights = Weights(
+            model, self._layout.stages_of, self._rank_of, group, chosen
+        )
+        if data_parallel > 1:
+            group.join_copies()
+        if isinstance(self._layout, Layout):
+            # Within a limit, there is no room for the weights that a rank only might need.
+            is_tight = min(arranger.memory) < math.inf
+            weights.guess(
+                range(len(weights.all)) if is_tight else on_meta, self._layout.likely_stage
+            )
         weights.distribute(on_meta)
-
-        # A loss that is a module is a part of the model. A function's state stays on its rank.
-        roots = {"model": model, "model.<loss>" if isinstance(loss, nn.Module) else "loss": loss}
-        hooks = _private.global_hooks() if isinstance(layout, Layout) else {}
-        reach = Reach(roots | hooks, packages_of(model))
-        journal = Journal(reach, isinstance(layout, Layout), per_microbatch)
-        randomness = Randomness(device)
-        splitter: Splitter
-        if isinstance(layout, Layout):
-            splitter = Replaying(layout, self._loss, weights, journal, randomness)
-        else:
-            splitter = ByHand(layout, self._loss, device)
-        backups = Backups(_private.version if splitter.replays else lambda _: 0)
-        counter = _counter(count, model) if count else None
-        self._trials = Trials(
-            passes, for_checks, splitter, weights, journal, backups, randomness, counter, record
-        )
-        self._steps = Steps(
-            self._trials, ("count" if count else "rows") if per_microbatch else None
-        )
         self._optimizers = Optimizers(weights)
+        self._assemble()
 
     @classmethod
     def from_stages(
@@ -273,6 +276,7 @@ class Pipeline:
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """`parameters`, under their names in the whole model."""
+        self._has_given_parameters = True
         for weight in self._weights.all:
             if weight.is_parameter and self._weights.may_hold(weight):
                 yield weight.names[0], weight.tensor
@@ -288,11 +292,13 @@ class Pipeline:
         if issubclass(cls, torch.optim.LBFGS) and self.world_size > 1:
             raise UsageError("LBFGS needs all weights in one place, so it cannot span ranks")
         if params is None:
-            beside = self._loss.parameters() if isinstance(self._loss, nn.Module) else ()
+            beside = loss.parameters() if isinstance(loss := self._training.loss, nn.Module) else ()
             params = [{"params": list(dict.fromkeys((*self.parameters(), *beside)))}]
         optimizer = cls(list(params) or [{"params": []}], **settings)
         if self.data_parallel > 1:
-            Shards(self._weights, optimizer, self._shape)
+            shape = {"data_parallel": self.data_parallel, "split": self.split}
+            shape["schedule"] = self._arrangement.schedule.name
+            Shards(self._weights, optimizer, f"{self.world_size}, with {shape}")
         return optimizer
 
     def initialize(self, function: Callable[[nn.Module], Any] | None = None) -> None:
@@ -311,7 +317,7 @@ class Pipeline:
         `input` is the model's argument, a tuple of them, or a dict of keyword arguments like
         `kwargs`. Every tensor with as many rows as the first is cut into microbatches.
         """
-        cutter = self._cutter(input, target, kwargs)
+        cutter, self._has_stepped = self._cutter(input, target, kwargs), True
         with self._caches.off():
             loss = self._note(self._steps.run(cutter, backward=True))
         self._optimizers.join_scalers(self._trials.journal.latest().found.values())
@@ -320,7 +326,7 @@ class Pipeline:
     def evaluate(self, input: Any, target: Any = None, **kwargs: Any) -> float:
         """The loss of one batch, in `eval` mode and without gradients."""
         cutter = self._cutter(input, target, kwargs)
-        with eval_mode(self.model), self._caches.off():
+        with in_mode(self.model, training=False), self._caches.off():
             return self._note(self._steps.run(cutter, backward=False))
 
     def predict(self, input: Any, **kwargs: Any) -> Any:
@@ -329,7 +335,7 @@ class Pipeline:
         The batch is not cut, so the output may be of any shape.
         """
         cutter = self._cutter(input, None, kwargs, is_cut=False)
-        with eval_mode(self.model), self._caches.off():
+        with in_mode(self.model, training=False), self._caches.off():
             outcome = self._steps.run(cutter, backward=False, predicts=True)
         self._is_stopping |= Found.STOPPING in outcome.found
         return _outputs.spread(self._weights, outcome.outputs or [])
@@ -345,7 +351,7 @@ class Pipeline:
         """
         cutter = self._cutter(input, target, kwargs, first_only=True)
         with self._caches.off():
-            return verify(self._steps, self._loss, cutter, tolerance)
+            return verify(self._steps, self._training.loss, cutter, tolerance)
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
@@ -385,30 +391,53 @@ class Pipeline:
         for one in stateful:
             if isinstance(one, Optimizer):
                 self._optimizers.before_step(one)
-        return _checkpoint.save(self._weights, Path(folder), stateful, extra, self._keep)
+        chosen = self._arranger.to_keep(self._arrangement)
+        return _checkpoint.save(self._weights, Path(folder), stateful, extra, self._keep, chosen)
 
     def load(self, folder: str | os.PathLike[str], /, *stateful: Any) -> dict[str, Any] | None:
         """Restores the newest checkpoint in `folder`, whatever shape saved it.
 
         Returns its `extra`, or `None` if there is none yet. One that is damaged or of another model
-        raises `CheckpointError`, and so does a folder with another program's.
+        raises `CheckpointError`, and so does a folder with another program's. Before the first
+        step, a measured pipeline takes the split and order of a checkpoint with the same shape,
+        and moves the weights in its optimizers with them.
         """
         stateful = tuple(one for one in stateful if one is not self.model)
-        return _checkpoint.load(self._weights, self._optimizers, Path(folder), stateful)
+        keep = partial(
+            self._keep_arrangement, [one for one in stateful if isinstance(one, Optimizer)]
+        )
+        return _checkpoint.load(self._weights, self._optimizers, Path(folder), stateful, keep)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that Transformers loads, each rank its own part, or else an adapter."""
         self._weights.check_loaded()
         _publishing.save(self._weights, Path(folder))
 
+    @property
+    def measurement(self) -> Measurement | None:
+        """What was measured on `example`, to `save` for other jobs."""
+        return self._arranger.measurement
+
+    def report(self, ranks: int | None = None, **changes: Any) -> Report:
+        """The predicted step of this pipeline, or of one with these of `Measurement.report`'s
+        arguments changed. It needs no other rank."""
+        if ranks in (None, self.world_size) and not changes and self._arrangement.report:
+            return self._arrangement.report
+        return self._arranger.report(ranks, **changes)
+
     def timeline(self) -> Timeline:
-        """When each pass of the last step ran, on all ranks. It needs `record=True`."""
+        """When each pass of the last step ran on all ranks, and the bytes that were held after it.
+
+        It needs `record=True`.
+        """
         run = self._trials.runs.get((True, self.data_parallel > 1))
-        if not self._record or run is None:
+        if self._trials.levels is None or run is None:
             raise UsageError(
                 "no step has been recorded", hint="pass `record=True`, and take a step"
             )
-        return run.timeline()
+        everyones = self._group.gather(self._trials.levels.changes)
+        changes = {task: change for each in everyones for task, change in each.items()}
+        return Timeline(run.timeline()._native.with_memory(changes), {})
 
     def close(self) -> None:
         """Frees the pipeline's channels, as dropping it does."""
@@ -422,24 +451,48 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _agree(self, settings: dict[str, Any]) -> set[int]:
-        """Fails on every rank if they differ. Returns the weights that some have no values for."""
-        weights = self._weights.all
-        shapes = [(weight.names, weight.shape, weight.tensor.dtype) for weight in weights]
-        mine = settings | {
-            "device": self.device.type,
-            "model": f"{len(shapes)} weights with digest {zlib.crc32(repr(shapes).encode()):08x}",
+    @property
+    def _parts(self) -> int:
+        """How many microbatches the batch that this rank passes is cut into."""
+        return self._microbatches * (1 if self._own_batch else self.data_parallel)
+
+    def _arrange(self, arrangement: Arrangement) -> None:
+        layout = self._layout = self._training.layout(arrangement.split)
+        self._arrangement, self.split = arrangement, list(arrangement.split)
+        if isinstance(layout, Layout):
+            self.split = list(layout.split)
+        self._passes = arrangement.passes(self._group, self._microbatches)
+        first = {
+            (one.stage, one.rank) for one in self._passes[0] if not one.rank % self.data_parallel
         }
-        on_meta = [number for number, weight in enumerate(weights) if weight.tensor.is_meta]
-        everyone = self._group.gather((mine, on_meta))
-        for rank, (theirs, _) in enumerate(everyone):
-            for key, value in everyone[0][0].items():
-                if theirs[key] != value:
-                    raise UsageError(
-                        f"the ranks disagree on `{key}`: rank 0 has {value}, "
-                        f"and rank {rank} has {theirs[key]}"
-                    )
-        return {number for _, numbers in everyone for number in numbers}
+        self._rank_of = [rank for _, rank in sorted(first)]
+
+    def _assemble(self) -> None:
+        training, report = self._training, self._arrangement.report
+        levels = Levels(self._weights, self._optimizers.states) if self._record else None
+        recomputed = report.recomputed if report else {}
+        self._trials = training.trials(
+            self._layout, self._weights, self._passes, recomputed, levels
+        )
+        rule = ("count" if training.count else "rows") if training.per_microbatch else None
+        self._steps = Steps(self._trials, rule)
+
+    def _keep_arrangement(self, optimizers: list[Optimizer], saved: Any) -> None:
+        """Goes back to the split and order that a checkpoint's run had."""
+        kept = None if self._has_stepped else self._arranger.kept(saved)
+        if kept is None or kept == self._arrangement:
+            return
+        # An optimizer that is not here would go on with the weights that its rank had.
+        regroup = _regrouping.prepare(self._weights, optimizers, self._has_given_parameters)
+        if regroup is None:
+            return
+        self._arrange(kept)
+        likely_stage = self._layout.likely_stage if isinstance(self._layout, Layout) else None
+        self._weights.rearrange(self._layout.stages_of, self._rank_of, likely_stage)
+        regroup()
+        self._optimizers.note_shares()
+        self._trials.close_runs()
+        self._assemble()
 
     def _note(self, outcome: Outcome) -> float:
         self._is_stopping |= Found.STOPPING in outcome.found
@@ -457,38 +510,10 @@ class Pipeline:
         self._weights.check_loaded()
         batch = batch_of(input, target, kwargs)
         batch = Batch(batch.args, self._caches.with_keywords(batch.kwargs), batch.target)
-        parts = self._microbatches * (1 if self._own_batch else self.data_parallel) if is_cut else 1
+        parts = self._parts if is_cut else 1
         cutter = Cutter(batch, parts, self._cut, self._whole, self.device, self._steps.filled)
         if self._own_batch:
             cutter.is_idle = first_only and self.copy_index > 0
             _copies.agree(cutter, self._group)
             cutter.is_own = is_cut
         return cutter
-
-
-def _own_loss(output: Any, _: Any) -> torch.Tensor:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if loss is None:
-        raise UsageError("the model's output has no `loss`", hint="pass `labels=`, or a `loss`")
-    return loss
-
-
-def _counter(count: Callable[..., Any], model: nn.Module) -> Callable[[Part], float]:
-    try:
-        inspect.signature(count).bind(None)
-        sees_inputs = False
-    except (TypeError, ValueError) as error:
-        sees_inputs = isinstance(error, TypeError)
-    first = model[0] if isinstance(model, Chain) else getattr(model, _private.COMPILED_CHILD, model)
-    names = list(inspect.signature(first.forward).parameters)
-
-    def counted(part: Part) -> float:
-        batch = part.batch
-        target = batch.kwargs.get("labels") if batch.target is None else batch.target
-        inputs = dict(zip(names, batch.args, strict=False)) | batch.kwargs
-        number = float(count(target, inputs) if sees_inputs else count(target))
-        if not 0 <= number < math.inf:
-            raise UsageError(f"`count` must give numbers from 0 up, but gave {number}")
-        return number
-
-    return counted

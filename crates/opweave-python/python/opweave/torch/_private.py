@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from typing import Any
 
@@ -75,6 +75,41 @@ def hooks_of(tensor: torch.Tensor) -> tuple[Any, Any]:
 
 def as_subclass(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     return torch.Tensor._make_subclass(kind, tensor)
+
+
+def no_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def saved_by(node: Any) -> list[torch.Tensor]:
+    """The tensors that a node of a graph keeps, without computing a checkpoint again."""
+    found: list[torch.Tensor] = []
+    kind: Any = type(node)
+    for name in _saving_attributes(kind):
+        saved = getattr(node, name)
+        for one in saved if isinstance(saved, tuple) else (saved,):
+            if isinstance(data := getattr(one, "data", None), torch.Tensor):
+                found.append(data)
+            elif data is not None:
+                found += _checkpoint_inputs(one.unpack_hook)
+    return found
+
+
+@cache
+def _saving_attributes(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _checkpoint_inputs(unpack: Any) -> list[torch.Tensor]:
+    cells = getattr(unpack, "__closure__", None) or ()
+    frame = next(
+        (one.cell_contents for one in cells if hasattr(one.cell_contents, "weak_holders")), None
+    )
+    if (saver := getattr(frame, "input_saver", None)) is not None:
+        # Older releases keep them in a node of their own.
+        return saved_by(saver.grad_fn)
+    saved = (getattr(one, "data", None) for one in getattr(frame, "saved_args", ()))
+    return [one for one in saved if isinstance(one, torch.Tensor)]
 
 
 def push_mode(mode: Any) -> None:

@@ -82,16 +82,17 @@ class _ReleasedBuffer(_Released, torch.Tensor):
 def release(tensor: torch.Tensor, name: str, device: torch.device) -> None:
     shape, is_parameter = tensor.shape, isinstance(tensor, nn.Parameter)
     tensor.grad = None
-    replace_data(tensor, torch.empty(0, dtype=tensor.dtype, device=device))
+    # Scripts sort parameters into groups by their number of dimensions.
+    replace_data(tensor, torch.empty([0] * len(shape) or [0], dtype=tensor.dtype, device=device))
     tensor.__class__ = _ReleasedParameter if is_parameter else _ReleasedBuffer
     tensor.released_as = (name, shape)
 
 
-def take_back(parameter: torch.Tensor) -> None:
-    """Gives a released parameter its shape again, and no values."""
-    _, shape = vars(parameter).pop("released_as")
-    parameter.__class__ = nn.Parameter
-    parameter.data = parameter.new_empty(shape)
+def take_back(tensor: torch.Tensor) -> None:
+    """Gives a released weight its shape again, and no values."""
+    _, shape = vars(tensor).pop("released_as")
+    tensor.__class__ = nn.Parameter if isinstance(tensor, nn.Parameter) else torch.Tensor
+    tensor.data = tensor.new_empty(shape)
 
 
 def is_released(tensor: torch.Tensor) -> bool:

@@ -1,10 +1,10 @@
-"""This rank's stages, as the tasks of a named schedule."""
+"""This rank's stages, as the tasks of a schedule."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from opweave.torch._buckets import Buckets
 from opweave.torch._crossing import Handover, Label
 from opweave.torch._errors import SplitError
 from opweave.torch._journal import Journal
+from opweave.torch._memory import Levels
 from opweave.torch._observer import Observer
 from opweave.torch._random import TURN, Randomness
 from opweave.torch._schedule import Action
@@ -39,13 +40,14 @@ class Stages:
         backups: Backups,
         randomness: Randomness,
         count: Callable[[Part], float] | None,
+        levels: Levels | None,
     ) -> None:
         self._splitter, self._journal, self._backups = splitter, journal, backups
         self._randomness, self._count, self._held = randomness, count, weights
         self._group, self.buckets = weights.group, Buckets(weights)
         # The difference shows in the time of a small stage.
         self._run_backward = _private.run_backward if splitter.replays else torch.autograd.backward
-        self._last = splitter.stages - 1
+        self._last, self._levels = splitter.stages - 1, levels
         self._attempt: Any = None
         # Held only during an attempt: the garbage collector sees no circle through a run.
         self._report: Any = None
@@ -62,10 +64,10 @@ class Stages:
         ranks = self._group.ranks
         graph = Graph(actors=[f"rank{rank}" for rank in ranks])
         passes: dict[str, Callable[..., Any]] = {
-            "Forward": self._forward,
-            "Backward": self._backward,
-            "Input": self._inputs,
-            "Weight": self._weights,
+            "Forward": self.forward,
+            "Backward": self.backward,
+            "Input": self.inputs,
+            "Weight": self.weights,
         }
         kinds = {*passes, *["Reduce"] * is_shared} if backward else {"Forward"}
         schedule = [action for action in schedule if action.kind in kinds]
@@ -87,12 +89,13 @@ class Stages:
                 hear(action.rank)
                 self.buckets.add_tasks(graph, action)
                 continue
+            run = partial(passes[action.kind], action.stage, action.microbatch)
             graph.task(
                 action.name,
                 actor,
-                partial(passes[action.kind], action.stage, action.microbatch),
+                partial(self._noting, action.name, run) if self._levels and backward else run,
                 inputs=action.inputs,
-                cost=2 if action.kind == "Backward" else 1,
+                cost=action.cost,
                 transport=self._group.transport,
             )
             if telling.get(action.rank) is action:
@@ -110,6 +113,14 @@ class Stages:
     def begin(self, attempt: Attempt | None, report: Callable[[], bytes] | None) -> None:
         self._attempt, self._report, self._graphs, self._starts = attempt, report, {}, {}
         self.buckets.begin()
+        if self._levels and attempt and attempt.backward:
+            self._levels.begin()
+
+    def _noting(self, task: str, run: Callable[..., Any], *inputs: Any) -> Any:
+        assert self._levels is not None
+        result = run(*inputs)
+        self._levels.note(task, self._graphs.values())
+        return result
 
     def _tell(self) -> str:
         return _totals.tell(self._attempt, self._group.copy)
@@ -127,7 +138,7 @@ class Stages:
     def _end(self) -> bytes:
         return self._report()
 
-    def _forward(self, stage: int, number: int, message: Any = None) -> Any:
+    def forward(self, stage: int, number: int, message: Any = None) -> Any:
         """Passes on nothing if the microbatch is empty, or the attempt is not going to count."""
         attempt: Attempt = self._attempt
         part, received = attempt.parts[number] if number < len(attempt.parts) else None, Handover()
@@ -138,7 +149,7 @@ class Stages:
             if header is None:
                 part = None
             else:
-                received = Handover(*_read_header(header), tensors)
+                received = Handover(*read_header(header), tensors)
         if part is not None and not attempt.is_spoiled:
             try:
                 return self._compute(attempt, stage, number, part, received)
@@ -180,8 +191,15 @@ class Stages:
             outputs = [one for label, one in pairs if label.wants_gradient]
             message = attempt.digest, json.dumps((result.header, result.labels)), *result.tensors
         if attempt.backward and not attempt.is_idle:
-            self._graphs[stage, number] = Backward(leaves, outputs, self._run_backward)
+            # Divided, the backward pass would compute those blocks twice more, and keep them.
+            run = self._run_again if attempt.recomputes else self._run_backward
+            self._graphs[stage, number] = Backward(leaves, outputs, run, not attempt.recomputes)
         return message
+
+    def _run_again(self, *args: Any) -> None:
+        """Computing again draws again. A GPU's backward pass has a thread of its own."""
+        with TURN if self._held.device.type == "cpu" else nullcontext():
+            self._run_backward(*args)
 
     def _weigh(
         self, attempt: Attempt, number: int, part: Part, observer: Observer, loss: Any
@@ -200,15 +218,15 @@ class Stages:
         record.forget_graph()
         return [edge for edge, _ in roots or ()]
 
-    def _backward(self, stage: int, number: int, gradients: Any = None) -> Gradients | None:
+    def backward(self, stage: int, number: int, gradients: Any = None) -> Gradients | None:
         graph = self._graphs.pop((stage, number), None)
         return self._go_back(Backward.whole, graph, stage, number, gradients)
 
-    def _inputs(self, stage: int, number: int, gradients: Any = None) -> Gradients | None:
+    def inputs(self, stage: int, number: int, gradients: Any = None) -> Gradients | None:
         graph = self._graphs.get((stage, number))
         return self._go_back(Backward.inputs, graph, stage, number, gradients)
 
-    def _weights(self, stage: int, number: int) -> None:
+    def weights(self, stage: int, number: int) -> None:
         if (graph := self._graphs.pop((stage, number), None)) and not self._attempt.is_spoiled:
             with self._as_in_forward(number):
                 graph.weights()
@@ -240,7 +258,7 @@ class Stages:
 
 
 @lru_cache(maxsize=16)
-def _read_header(header: str) -> tuple[Any, list[Label]]:
+def read_header(header: str) -> tuple[Any, list[Label]]:
     """Most microbatches come with the same header, and nothing changes what is read from one."""
     own, labels = json.loads(header)
     return own, [Label(*label) for label in labels]

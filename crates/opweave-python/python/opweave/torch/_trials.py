@@ -24,6 +24,7 @@ from opweave.torch._batch import Cutter, mutable_in
 from opweave.torch._errors import CutError, SplitError
 from opweave.torch._gradients import Gradients
 from opweave.torch._journal import Journal, root_of, shown
+from opweave.torch._memory import Levels
 from opweave.torch._places import Change
 from opweave.torch._random import Randomness
 from opweave.torch._reach import Reach
@@ -104,7 +105,7 @@ class Trials:
         backups: Backups,
         randomness: Randomness,
         count: Count | None,
-        record: bool,
+        levels: Levels | None,
     ) -> None:
         self.weights, self.group, self.splitter = weights, weights.group, splitter
         self.journal, self.backups, self.randomness = journal, backups, randomness
@@ -115,8 +116,8 @@ class Trials:
         # By whether they have backward passes, and whether the copies share a batch.
         self.runs: dict[tuple[bool, bool], InStep] = {}
         self._schedules = {True: schedule, False: for_checks}
-        self._record, self.count = record, count
-        self._stages = Stages(splitter, weights, journal, backups, randomness, count)
+        self.levels, self.count = levels, count
+        self.stages = Stages(splitter, weights, journal, backups, randomness, count, levels)
         self._cutter: Any = None
         # The tensors that have changed in this step with no copy to set them back from.
         self._lost: set[str] = set()
@@ -145,7 +146,7 @@ class Trials:
         run = self._run(attempt)
         self.begin(attempt)
         outcome = Outcome(outputs=attempt.outputs, is_idle=attempt.is_idle)
-        self._stages.begin(attempt, partial(self._report, attempt, outcome, is_new))
+        self.stages.begin(attempt, partial(self._report, attempt, outcome, is_new))
         try:
             gathered = run.step()
         except BaseException as error:
@@ -154,7 +155,7 @@ class Trials:
                 self.close()
             raise
         finally:
-            self._stages.begin(None, None)
+            self.stages.begin(None, None)
         sums = self._read(gathered, attempt, outcome)
         for rank, more in enumerate(outcome.more):
             if refusal := more["refusal"]:
@@ -164,7 +165,7 @@ class Trials:
         if to_open := {unit for more in outcome.more for unit in more["to_open"]}:
             self.splitter.open(to_open)
         is_misplaced = any(more["is_misplaced"] for more in outcome.more)
-        self._stages.buckets.is_stale |= Found.REGROUP in outcome.found
+        self.stages.buckets.is_stale |= Found.REGROUP in outcome.found
         if to_open or is_misplaced or Found.REGROUP in outcome.found:
             self.undo()
             if is_misplaced:
@@ -174,7 +175,7 @@ class Trials:
             self.weights.learn(outcome.reports)
         return outcome
 
-    def begin(self, attempt: Attempt) -> None:
+    def begin(self, attempt: Attempt, copies_all: bool = False) -> None:
         cutter, inputs = self._cutter, None
         if cutter.objects:
             containers = [one for one in cutter.objects if isinstance(one, list | dict)]
@@ -183,7 +184,7 @@ class Trials:
             inputs = Reach(roots, self.journal.reach.packages)
         self.journal.begin_attempt(inputs)
         tensors = self.journal.reach.look().tensors
-        self.backups.begin(tensors, cutter.tensors, attempt.watched)
+        self.backups.begin(tensors, cutter.tensors, attempt.watched or copies_all)
         self.weights.begin_attempt(attempt.watched)
         self.randomness.begin_attempt(attempt.watched)
 
@@ -215,17 +216,20 @@ class Trials:
                 self.randomness.move_on()
 
     def close(self) -> None:
+        self.close_runs()
+        self.group.close()
+
+    def close_runs(self) -> None:
         for run in self.runs.values():
             run.close()
-        self.group.close()
 
     def _run(self, attempt: Attempt) -> InStep:
         key, schedule = (attempt.backward, attempt.is_shared), self._schedules[attempt.is_shared]
-        if all(key) and self._stages.buckets.arrange(schedule) and key in self.runs:
+        if all(key) and self.stages.buckets.arrange(schedule) and key in self.runs:
             self.runs.pop(key).close()
         if key not in self.runs:
-            options: Any = {"timeout": self.group.timeout, "record": self._record}
-            self.runs[key] = self.group.job.in_step(self._stages.plan(schedule, *key), **options)
+            options: Any = {"timeout": self.group.timeout, "record": bool(self.levels)}
+            self.runs[key] = self.group.job.in_step(self.stages.plan(schedule, *key), **options)
         return self.runs[key]
 
     def _report(self, attempt: Attempt, outcome: Outcome, is_new: IsNew | None) -> bytes:
@@ -237,7 +241,7 @@ class Trials:
         found |= Found.BFLOAT * (torch.bfloat16 in attempt.types)
         found |= Found.STOPPING * _stopping.is_asked()
         if attempt.backward and attempt.is_shared:
-            found |= Found.REGROUP * (not self._stages.buckets.finish())
+            found |= Found.REGROUP * (not self.stages.buckets.finish())
         try:
             found |= Found.NEWS * self.journal.catch_up()
             found |= self._take_stock(attempt, outcome)

@@ -13,7 +13,7 @@ from opweave._exceptions import describe
 from opweave.torch import _released, _state
 from opweave.torch._attempt import Attempt, Loss
 from opweave.torch._batch import Cutter, Part
-from opweave.torch._check import FLOOR, eval_mode, relative, rounding
+from opweave.torch._check import FLOOR, in_mode, relative, rounding
 from opweave.torch._errors import CutError, VerifyError
 from opweave.torch._observer import Observer
 from opweave.torch._steps import Steps
@@ -41,7 +41,7 @@ def verify(steps: Steps, loss: Loss, cutter: Cutter, tolerance: float | None) ->
     try:
         result, found = _compare(steps, loss, cutter, in_eval_mode=False)
         if result is None:
-            with eval_mode(weights.model):
+            with in_mode(weights.model, training=False):
                 result, found = _compare(steps, loss, cutter, in_eval_mode=True)
     except CutError as error:
         raise VerifyError(str(error))._hinted(error.hint) from error

@@ -63,7 +63,10 @@ class Weights:
         self.model, self.rank_of, self.group, self.device = model, rank_of, group, device
         self.stages_of = stages_of
         self.transport = group.transport
-        self.all = _find(model, stages_of, rank_of)
+        self.all = find_weights(model)
+        for weight in self.all:
+            weight.ranks = self._ranks_by_name(weight)
+        _check_ties(self.all)
         self.numbers = {id(weight.tensor): number for number, weight in enumerate(self.all)}
         self._by_memory: dict[int, int] = {}
         self._by_name = {name: weight for weight in self.all for name in weight.names}
@@ -73,6 +76,8 @@ class Weights:
         self.common = [weight for weight in self.all if len(weight.ranks) > 1]
         # Those that were placed by a guess, with all the ranks that might need them.
         self.guessed: dict[Weight, tuple[int, ...]] = {}
+        # Is told of the tensors that an operation is about to use.
+        self.on_use: Callable[[Sequence[torch.Tensor]], None] | None = None
         self._used: set[int] = set()
         self._guarded: set[nn.Module] = set()
 
@@ -81,18 +86,32 @@ class Weights:
         for weight in (self.all[number] for number in sorted(on_meta)):
             if weight.is_parameter and weight.size >= _LARGE_BYTES and len(weight.ranks) > 1:
                 self.guessed[weight] = weight.ranks
-                stages = map(likely_stage, weight.names)
-                weight.ranks = tuple(sorted({self.rank_of[stage] for stage in stages}))
+                weight.ranks = self._likely_ranks(weight, likely_stage)
         self.common = [weight for weight in self.common if len(weight.ranks) > 1]
 
     def stop_guessing(self) -> None:
         for weight, ranks in self.guessed.items():
-            if self.group.first in ranks and not self.holds(weight):
-                _released.take_back(weight.tensor)
-            everywhere = dict.fromkeys((weight.owner, *self.group.everywhere(ranks)))
-            self.group.broadcast(weight.tensor, weight.size, list(everywhere))
-            weight.ranks = ranks
+            self._move(weight, ranks)
         self.guessed, self.common = {}, [weight for weight in self.all if len(weight.ranks) > 1]
+
+    def rearrange(
+        self,
+        stages_of: Callable[[str], range],
+        rank_of: Sequence[int],
+        likely_stage: Callable[[str], int] | None,
+    ) -> None:
+        """Takes each weight to the ranks of another split, before the first step."""
+        self.stages_of, self.rank_of, guessed = stages_of, rank_of, {}
+        lacking = self.group.gather([self.numbers[id(one.tensor)] for one in self.unloaded])
+        for weight in self.all:
+            ranks = self._ranks_by_name(weight)
+            if likely_stage and weight in self.guessed and len(ranks) > 1:
+                guessed[weight], ranks = ranks, self._likely_ranks(weight, likely_stage)
+            self._move(weight, ranks)
+            weight.users = ()
+        self.guessed, self.common = guessed, [one for one in self.all if len(one.ranks) > 1]
+        unloaded = {self.all[number] for numbers in lacking for number in numbers}
+        self.unloaded = set(filter(self.holds, unloaded))
 
     def distribute(self, on_meta: Collection[int]) -> None:
         """Gives up other ranks' weights, moves the rest to the device, and makes copies equal."""
@@ -170,7 +189,9 @@ class Weights:
         is_still = number is not None and self.holds(self.all[number])
         return number if is_still and memory_of(self.all[number or 0].tensor) == memory else None
 
-    def note_use(self, tensors: Iterable[torch.Tensor]) -> None:
+    def note_use(self, tensors: Sequence[torch.Tensor]) -> None:
+        if self.on_use:
+            self.on_use(tensors)
         self._used.update(self.numbers.keys() & map(id, tensors))
 
     def lie_later(self, tensors: Iterable[torch.Tensor], stage: int) -> bool:
@@ -223,6 +244,24 @@ class Weights:
         self.guessed = {}
         self.common = [weight for weight in self.common if len(weight.ranks) > 1]
 
+    def _ranks_by_name(self, weight: Weight) -> tuple[int, ...]:
+        stages = (stage for name in weight.names for stage in self.stages_of(name))
+        return tuple(sorted({self.rank_of[stage] for stage in stages}))
+
+    def _likely_ranks(self, weight: Weight, likely_stage: Callable[[str], int]) -> tuple[int, ...]:
+        return tuple(sorted({self.rank_of[likely_stage(name)] for name in weight.names}))
+
+    def _move(self, weight: Weight, ranks: tuple[int, ...]) -> None:
+        """All ranks call it together."""
+        if self.group.first in ranks and not self.holds(weight):
+            _released.take_back(weight.tensor)
+        everywhere = dict.fromkeys((weight.owner, *self.group.everywhere(ranks)))
+        if not set(ranks) <= set(weight.ranks):
+            self.group.broadcast(weight.tensor, weight.size, list(everywhere))
+        if self.holds(weight) and self.group.first not in ranks:
+            self._release(weight)
+        weight.ranks = ranks
+
     def _release(self, weight: Weight) -> None:
         _released.release(weight.tensor, weight.names[0], self.device)
         for module in {self.module_of(name)[0] for name in weight.names} - self._guarded:
@@ -230,9 +269,7 @@ class Weights:
             self._guarded.add(module)
 
 
-def _find(
-    model: nn.Module, stages_of: Callable[[str], range], rank_of: Sequence[int]
-) -> list[Weight]:
+def find_weights(model: nn.Module) -> list[Weight]:
     found: dict[int, Weight] = {}
     for named in (model.named_parameters, model.named_buffers):
         for name, tensor in named(remove_duplicate=False):
@@ -246,9 +283,6 @@ def _find(
             size = tensor.numel() * tensor.element_size()
             weight = found.setdefault(id(tensor), Weight(tensor, tensor.shape, size))
             weight.names.append(name)
-            ranks = {rank_of[stage] for stage in stages_of(name)}
-            weight.ranks = tuple(sorted(ranks.union(weight.ranks)))
-    _check_ties(list(found.values()))
     return list(found.values())
 
 

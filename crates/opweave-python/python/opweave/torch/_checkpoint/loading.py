@@ -20,7 +20,11 @@ from opweave.torch._weights import Weights
 
 
 def load(
-    weights: Weights, known: Optimizers, place: Path, stateful: Sequence[Any]
+    weights: Weights,
+    known: Optimizers,
+    place: Path,
+    stateful: Sequence[Any],
+    rearrange: Callable[[Any], None],
 ) -> dict[str, Any] | None:
     group, doing = weights.group, f"cannot load from {place}"
     for one in stateful:
@@ -41,6 +45,8 @@ def load(
         saved.verify()
     with group.together(CheckpointError, doing):
         load_weights = _of_weights(weights, saved)
+    rearrange(saved.contents.get("arrangement"))
+    with group.together(CheckpointError, doing):
         loads = [_of_object(weights, known, saved, one) for one in stateful]
     with group.together(CheckpointError, doing):
         for step in (load_weights, *loads):

@@ -24,7 +24,12 @@ _FILE_BYTES = 1 << 30
 
 
 def save(
-    weights: Weights, place: Path, stateful: Sequence[Any], extra: dict[str, Any], keep: int
+    weights: Weights,
+    place: Path,
+    stateful: Sequence[Any],
+    extra: dict[str, Any],
+    keep: int,
+    arrangement: Any,
 ) -> Path:
     group, state = weights.group, _state.own_part(weights)
     tensors: dict[str, dict[str, torch.Tensor]] = {"model": {}, "state": {}}
@@ -72,6 +77,7 @@ def save(
         with group.together(CheckpointError, f"cannot save to {place}"):
             if group.rank == 0:
                 contents = _merged(list(map(json.loads, parts)), kinds, group.copies)
+                contents |= {"arrangement": arrangement} if arrangement else {}
                 partial = folder.commit(partial, contents, keep)
     return place / group.share(partial.name)
 

@@ -1,0 +1,117 @@
+"""Has chosen blocks keep only their inputs, and compute again in the backward pass.
+
+A second call must change nothing and see what the first saw. So a block is given up as soon as
+anything within its reach changes in a forward pass, and the attempt is then made again.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from opweave.torch._attempt import Attempt, Splitter
+from opweave.torch._batch import Part
+from opweave.torch._crossing import Handover
+from opweave.torch._observer import Observer
+from opweave.torch._places import Change
+from opweave.torch._reach import Reach
+from opweave.torch._tape import find_tensors
+
+_TENSOR = object()
+
+
+class Block:
+    def __init__(self, module: nn.Module, stage: int, packages: Collection[str]) -> None:
+        self.module, self.stage, self.is_on = module, stage, True
+        self._reach = Reach({"model": module}, packages)
+        self._own = vars(module).get("forward")
+        plain = module.forward
+
+        def again(pattern: Any, names: list[str], *tensors: torch.Tensor) -> Any:
+            args, values = _filled(pattern, iter(tensors))
+            return plain(*args, **dict(zip(names, values, strict=True)))
+
+        @functools.wraps(plain)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            given, tensors = (args, tuple(kwargs.values())), list[torch.Tensor]()
+            # A list or an object among the arguments may have changed by the backward pass.
+            if not (self.is_on and torch.is_grad_enabled() and find_tensors(given, tensors)):
+                return plain(*args, **kwargs)
+            # A tensor that Python still referred to would be sent on to the next stage.
+            call = functools.partial(again, _hollow(given), list(kwargs))
+            return checkpoint(call, *tensors, use_reentrant=False)
+
+        self._forward = forward
+
+    def __enter__(self) -> None:
+        vars(self.module)["forward"] = self._forward
+
+    def __exit__(self, *_: object) -> None:
+        del vars(self.module)["forward"]
+        if self._own is not None:
+            vars(self.module)["forward"] = self._own
+
+    def reaches(self, changes: list[Change], tensors: list[torch.Tensor]) -> bool:
+        look = self._reach.look()
+        own = set(map(id, look.tensors.values()))
+        return any(map(look.has, changes)) or not own.isdisjoint(map(id, tensors))
+
+
+class Recomputing:
+    """A splitter, with some blocks recomputed. It numbers them from -1 down, beside the units."""
+
+    def __init__(
+        self, splitter: Splitter, stage_of: Mapping[nn.Module, int], packages: Collection[str]
+    ) -> None:
+        self._splitter, self.stages, self.replays = splitter, splitter.stages, splitter.replays
+        self.blocks = [Block(module, stage, packages) for module, stage in stage_of.items()]
+        self._entered = ExitStack()
+
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            for block in self.blocks:
+                stack.enter_context(block)
+            stack.enter_context(self._splitter)
+            self._entered = stack.pop_all()
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.close()
+
+    def run(
+        self, attempt: Attempt, stage: int, part: Part, received: Handover, observer: Observer
+    ) -> tuple[list[torch.Tensor], Any]:
+        attempt.recomputes = any(block.is_on and block.stage == stage for block in self.blocks)
+        return self._splitter.run(attempt, stage, part, received, observer)
+
+    def reconsider(self, changes: list[Change], tensors: list[torch.Tensor]) -> set[int]:
+        return self._splitter.reconsider(changes, tensors) | {
+            ~number
+            for number, block in enumerate(self.blocks if changes or tensors else ())
+            if block.is_on and block.reaches(changes, tensors)
+        }
+
+    def open(self, units: set[int]) -> None:
+        for number in units:
+            if number < 0:
+                self.blocks[~number].is_on = False
+        self._splitter.open({number for number in units if number >= 0})
+
+
+def _hollow(value: Any) -> Any:
+    if isinstance(value, tuple) and type(value) is not torch.Size:
+        return getattr(value, "_make", type(value))(map(_hollow, value))
+    return _TENSOR if isinstance(value, torch.Tensor) else value
+
+
+def _filled(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if isinstance(value, tuple) and type(value) is not torch.Size:
+        items = map(_filled, value, itertools.repeat(tensors))
+        return getattr(value, "_make", type(value))(items)
+    return next(tensors) if value is _TENSOR else value
