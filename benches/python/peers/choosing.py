@@ -3,6 +3,7 @@ too, with the best split by hand, and in PyTorch's pipelining with as many layer
 
 import copy
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -80,9 +81,8 @@ def main() -> None:
     dist.destroy_process_group()
     if rank == 0:
         chosen, auto, *by_hand, theirs = (statistics.median(one[WARM_UP:]) * 1e3 for one in times)
-        print(
-            pipes[0].report(), pipes[1].report(), dict(zip(BY_HAND, by_hand, strict=True)), sep="\n"
-        )
+        for pipe, taken in zip(pipes, (chosen, auto, *by_hand), strict=True):
+            print(pipe.split, f"{taken:.0f} ms", file=sys.stderr)
         print(chosen, auto, min(by_hand), theirs)
 
 

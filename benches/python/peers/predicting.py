@@ -2,6 +2,7 @@
 real peak in MiB of the rank where they differ most. The real peak is from torch's profiler."""
 
 import gc
+import math
 import statistics
 import sys
 import time
@@ -12,13 +13,15 @@ import torch
 from opweave.torch import Pipeline
 from torch.profiler import ProfilerActivity, profile
 
-STEPS, WARM_UP = 12, 4
+RUNS, STEPS, WARM_UP = 5, 5, 3
+
+# What was predicted, and what was found.
+Pair = tuple[float, float]
 
 
-def main() -> None:
+def run(name: str, schedule: str, memory: str | None = None) -> tuple[Pair, list[Pair]]:
     torch.manual_seed(0)
-    model, batch = getattr(architectures, sys.argv[1])()
-    schedule, memory = sys.argv[2], next(iter(sys.argv[3:]), None)
+    model, batch = getattr(architectures, name)()
     count = architectures.MICROBATCHES
     pipe = Pipeline(model, microbatches=count, schedule=schedule, example=batch, memory=memory)
     optimizer = pipe.optimizer(torch.optim.AdamW)
@@ -35,7 +38,8 @@ def main() -> None:
     optimizer.zero_grad()
     gc.collect()
     states = [one for state in optimizer.state.values() for one in state.values()]
-    held = peak = sum(one.nbytes for one in (*pipe.parameters(), *model.buffers(), *states))
+    tensors = {*pipe.parameters(), *model.buffers(), *states, *batch.values()}
+    held = peak = sum(one.nbytes for one in tensors)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         pipe.step(batch)
         optimizer.step()
@@ -46,11 +50,19 @@ def main() -> None:
 
     report = pipe.report()
     peaks = list(zip(report.peak_memory, pipe._group.gather(peak), strict=True))
+    return (report.step_time, statistics.median(times[WARM_UP:])), peaks
+
+
+def main() -> None:
+    runs = [run(*sys.argv[1:]) for _ in range(RUNS)]
+    steps = sorted((step for step, _ in runs), key=lambda pair: pair[0] / pair[1])
+    peaks = [pair for _, pairs in runs for pair in pairs]
+    worst = max(peaks, key=lambda pair: abs(math.log(pair[0] / pair[1])))
     if opweave.join().rank == 0:
-        worst = max(peaks, key=lambda pair: abs(pair[0] / pair[1] - 1))
-        print(report, peaks, sep="\n")
-        step = statistics.median(times[WARM_UP:])
-        print(report.step_time * 1e3, step * 1e3, *(amount / 2**20 for amount in worst))
+        print(
+            "each run's ratio:", *(f"{one / other:.2f}," for one, other in steps), file=sys.stderr
+        )
+        print(*(time * 1e3 for time in steps[RUNS // 2]), *(amount / 2**20 for amount in worst))
 
 
 if __name__ == "__main__":

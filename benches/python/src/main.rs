@@ -1,5 +1,5 @@
 //! The Python package beside its peers. Arguments choose rows: `echo`, `tokens`, `actors`, `mlp`,
-//! `transformer`, `checks`, `copies` and `loading`.
+//! `transformer`, `checks`, `copies`, `loading`, `choosing` and `predicting`.
 //!
 //! The package is built in release without the cluster backends, and run by the peers' interpreter.
 //!
@@ -19,6 +19,13 @@
 //!   DDP, and on four it is pipelining with DDP around each stage, or DeepSpeed's pipeline. They take
 //!   turns as above.
 //! - `loading`: four ranks read a Llama of 1.1 GB, and each takes its peak of resident memory.
+//! - `choosing`: a step with SGD of a Llama with 12 layers, width 128 and 16,384 symbols, on 8
+//!   microbatches of 4 × 64 tokens. opweave measures it and chooses the split. Beside that run five
+//!   splits by hand, and PyTorch's 1F1B with six layers on each rank. All take turns step by step,
+//!   25 times, and must end with the same weights.
+//! - `predicting`: a Llama, a T5 and a ResNet are each measured and trained with AdamW, five times
+//!   over. The time is that of the run with the median error. The real peak of memory is from
+//!   torch's profiler, and the row shows the rank and run where the prediction is furthest off.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -104,6 +111,38 @@ fn main() -> Result<()> {
         let measure = "The worst of 4 ranks' peaks in reading 1.1 GB";
         report.beside(measure, "MiB", peak, limit, Target::Within(1.0));
     }
+    if wanted("choosing") {
+        choosing(&report, scratch.path())?;
+    }
+    if wanted("predicting") {
+        predicting(&report, scratch.path())?;
+    }
+    Ok(())
+}
+
+fn choosing(report: &Report, folder: &Path) -> Result<()> {
+    let [chosen, auto, by_hand, theirs] = on_two_ranks(folder, "choosing.py", "")?;
+    let (peer, by_hand) = ((PEER, theirs), ("the best split by hand", by_hand));
+    for (what, ours) in [("split", chosen), ("split and order", auto)] {
+        let measure = format!("Step of a small Llama, with the {what} chosen");
+        report.beside(&measure, "ms", ours, peer, Target::TimesFaster(1.2));
+        report.beside(&measure, "ms", ours, by_hand, Target::Within(1.05));
+    }
+    Ok(())
+}
+
+fn predicting(report: &Report, folder: &Path) -> Result<()> {
+    for model in ["llama", "t5", "resnet"] {
+        let figures: [f64; 4] = on_ranks(2, folder, "predicting.py", &[model, "1f1b"])?;
+        let rows = [("step", "ms", 1.15), ("peak memory", "MiB", 1.1)];
+        for (pair, (what, unit, bound)) in figures.chunks(2).zip(rows) {
+            // The larger comes first, so that the bound holds for an error either way.
+            let mut both = [("predicted", pair[0]), ("real", pair[1])];
+            both.sort_by(|one, other| other.1.total_cmp(&one.1));
+            let measure = format!("The {} {what} of {model}", both[0].0);
+            report.beside(&measure, unit, both[0].1, both[1], Target::Within(bound));
+        }
+    }
     Ok(())
 }
 
@@ -165,7 +204,7 @@ fn on_ranks<const N: usize>(
     let output = stdout_of(
         Command::new(opweave()?)
             .args(["run", "-n", &ranks.to_string()])
-            .args(["--on", "local", "--timeout", "5m", "--"])
+            .args(["--on", "local", "--timeout", "10m", "--"])
             .arg(python()?)
             .arg(root().join("benches/python/peers").join(script))
             .args(arguments)

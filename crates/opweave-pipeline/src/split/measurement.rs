@@ -42,11 +42,19 @@ pub struct Measurement {
     #[serde(default)]
     #[cfg_attr(test, schemars(range(min = 0)))]
     pub overhead: f64,
+    /// What every rank holds for each microbatch of the batch, the other copies' too.
+    #[serde(default)]
+    #[cfg_attr(test, schemars(range(min = 0)))]
+    pub batch_memory: f64,
     /// How many tensors the optimizer keeps for each gradient, beyond `fixed_memory`: 2 for Adam.
     /// Copies of the pipeline share them.
     #[serde(default)]
     #[cfg_attr(test, schemars(range(min = 0)))]
     pub optimizer_states: f64,
+    /// How many more it needs while it updates the weights.
+    #[serde(default)]
+    #[cfg_attr(test, schemars(range(min = 0)))]
+    pub optimizer_working: f64,
     /// How many microbatches now and then run as one, outside a step, which must fit as well.
     #[serde(default)]
     pub joined: u8,
@@ -204,7 +212,9 @@ impl Measurement {
             latency: 0.0,
             bandwidth: None,
             overhead: 0.0,
+            batch_memory: 0.0,
             optimizer_states: 0.0,
+            optimizer_working: 0.0,
             joined: 0,
             blocks: blocks.into_iter().collect(),
             tied: Vec::new(),
@@ -265,10 +275,17 @@ impl Measurement {
             return Err(Fault::new(message).under("tied"));
         }
         check_amount("latency", self.latency, 0.0)?;
+        check_amount("batch_memory", self.batch_memory, 0.0)?;
         check_amount("overhead", self.overhead, 0.0)?;
-        if !(0.0..=MAX_STATES).contains(&self.optimizer_states) {
-            let message = format!("`optimizer_states` must be from 0 to {MAX_STATES}");
-            return Err(Fault::new(message).under("optimizer_states"));
+        for (key, count) in [
+            ("optimizer_states", self.optimizer_states),
+            ("optimizer_working", self.optimizer_working),
+        ] {
+            if !(0.0..=MAX_STATES).contains(&count) {
+                let message =
+                    format!("`{key}` is {count:?}, but it must be from 0 to {MAX_STATES}");
+                return Err(Fault::new(message).under(key));
+            }
         }
         check_amount("bandwidth", self.bandwidth.unwrap_or(1.0), 1.0)?;
         let mut numbers = HashMap::new();

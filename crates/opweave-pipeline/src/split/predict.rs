@@ -23,7 +23,7 @@ pub struct Split {
     pub schedule: Option<Named>,
     /// The seconds of one step: the plan's makespan, the overhead, and adding up gradients.
     pub step_time: f64,
-    /// The most bytes that each rank holds in a step.
+    /// The most bytes that each rank holds in a step, or in the optimizer's.
     pub peak_memory: Vec<f64>,
     /// The same when the measurement's `joined` microbatches run as one.
     pub joined_memory: Vec<f64>,
@@ -92,7 +92,7 @@ pub(super) fn predict(case: &Case<'_>, bounds: &[usize]) -> Result<Split, Error>
         step_time: plan.makespan() + case.closing_time(bounds),
         peak_memory: graph
             .actors()
-            .map(|actor| plan.peak_memory(actor))
+            .map(|actor| plan.peak_memory(actor).max(shares[actor.index()].updating))
             .collect(),
         joined_memory: shares.iter().map(|share| share.joined).collect(),
         plan,

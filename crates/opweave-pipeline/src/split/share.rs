@@ -29,6 +29,8 @@ pub(super) struct Share {
     pub(super) memory: Vec<f64>,
     /// What the rank needs besides: its fixed memory, and room for any one pass.
     pub(super) base: f64,
+    /// What it holds while the optimizer updates the weights.
+    pub(super) updating: f64,
     /// What it holds when microbatches run as one.
     pub(super) joined: f64,
     pub(super) recomputed: Vec<usize>,
@@ -95,9 +97,11 @@ impl<'a> Case<'a> {
         let is_own = |block: &usize| stages.iter().any(|range| range.contains(block));
         let ties = self.model.tied.iter().zip(&self.ties);
         let tied = ties.filter(|(_, members)| members.iter().any(is_own));
-        let mut fixed: f64 = tied
+        let mut fixed: f64 = (tied.clone())
             .map(|(tie, _)| tie.fixed_memory + state(tie.gradient_size))
             .sum();
+        fixed +=
+            self.model.batch_memory * self.setup.microbatches as f64 * self.setup.copies as f64;
         let (mut memory, mut working) = (vec![0.0; 2 * stages.len()], 0.0_f64);
         for (stage, range) in stages.iter().enumerate() {
             memory[stage] = blocks[range.start].start_memory;
@@ -111,6 +115,9 @@ impl<'a> Case<'a> {
             memory[stage] += blocks[block].memory;
             working = working.max(blocks[block].working_memory);
         }
+        let trained = own().map(|(_, block)| blocks[block].gradient_size);
+        let trained: f64 = trained.chain(tied.map(|(tie, _)| tie.gradient_size)).sum();
+        let update = (trained * self.model.optimizer_working / self.setup.copies as f64).ceil();
         let is_whole = memory
             .iter()
             .chain([&fixed, &working])
@@ -162,11 +169,12 @@ impl<'a> Case<'a> {
         }
         Share {
             costs: costs.collect(),
+            updating: fixed + update,
             joined: fixed + search.as_one(&memory, working),
             memory,
             base: fixed + working,
             recomputed,
-            excess,
+            excess: excess.max(update - room),
             work: search.work + own().count(),
         }
     }

@@ -345,6 +345,12 @@ fn the_optimizer_the_copies_and_a_stages_start_count() {
     let copies = choose(&model, &setup).unwrap();
     assert_eq!(copies.peak_memory, [346.0, 323.0]);
     assert_eq!(copies.step_time, copies.plan.makespan() + 7.0 + 1.0);
+    model.optimizer_working = 0.8;
+    assert_eq!(choose(&model, &setup).unwrap().peak_memory, [346.0, 340.0]);
+    model.batch_memory = 2.0;
+    assert_eq!(choose(&model, &setup).unwrap().peak_memory, [362.0, 356.0]);
+    setup.ranks[1].memory = 355.0;
+    assert_eq!(choose(&model, &setup).unwrap().cuts(), [3]);
 }
 
 #[test]

@@ -23,8 +23,9 @@ from opweave.torch._group import Group
 from opweave.torch._measurement import Measurement
 from opweave.torch._measuring import TIMES, measure_blocks
 
-# Devices of one kind differ by less than this share, even on a busy host.
-_ALIKE = 0.2
+# A rank within this factor of the typical one is taken to be as fast. Devices of one kind differ
+# mostly by what else their hosts are busy with at the moment.
+_ALIKE, _ALIKE_OF_ONE_KIND = 1.05, 1.4
 _PROBE_BYTES, _PROBES = 2 << 20, 5
 
 
@@ -92,7 +93,8 @@ def measure_together(
             )
     totals = [sum(one["forward"] + one["backward"] for one in file["blocks"]) for file in files]
     typical = statistics.median(totals)
-    speeds = [1.0 if abs(total / typical - 1) < _ALIKE else typical / total for total in totals]
+    alike = _ALIKE if len(set(group.gather(_kind_of(device)))) > 1 else _ALIKE_OF_ONE_KIND
+    speeds = [typical / total for total in totals]
     blocks = []
     for each in zip(*(file["blocks"] for file in files), strict=True):
         # With batches of their own, the ranks hold different amounts.
@@ -105,8 +107,19 @@ def measure_together(
     # A check runs two microbatches as one.
     joined = 2 if (cutter.parts > 1 or cutter.is_own) and not training.per_microbatch else 0
     file = {"version": 1, "optimizer_states": optimizer_states, "joined": joined}
+    # On a GPU, torch's optimizers update all weights at once.
+    file["optimizer_working"] = min(optimizer_states, 1) * (device.type == "cuda")
+    # Every rank has the batch, and a copy to undo the model's changes to it.
+    parts = cutter.parts * (group.copies if cutter.is_own else 1)
+    file["batch_memory"] = max(group.gather(2 * sum(one.nbytes for one in cutter.tensors) // parts))
     file |= _link(group, device) | {"blocks": blocks, "tied": files[0]["tied"]}
-    return Measurement(file), speeds
+    return Measurement(file), [1.0 if 1 / alike < one < alike else one for one in speeds]
+
+
+def _kind_of(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
 def _link(group: Group, device: torch.device) -> dict[str, float]:

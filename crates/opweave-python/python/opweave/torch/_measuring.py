@@ -28,7 +28,7 @@ from opweave.torch._stages import read_header
 from opweave.torch._weights import Weight
 
 # The model is gone through so often to time it: more often if it is quick.
-_ROUNDS, _SECONDS = range(3, 10), 2.0
+_ROUNDS, _SECONDS = range(3, 10), 6.0
 TIMES = ("forward", "backward", "input_backward", "weight_backward", "start_time")
 
 
@@ -165,7 +165,7 @@ class _Meter:
 
     def _weigh(self, stage: int, received: _Crossing, block: dict[str, Any]) -> _Crossing:
         stages = self._rig.stages
-        with self._pass(stage) as attempt, Tracker() as tracker:
+        with self._pass(stage) as attempt, Tracker(self._device) as tracker:
             sent, gradients, again = self._forward(stage, received, tracker)
             held = tracker.held
             stages.backward(stage, 0, gradients)
@@ -175,7 +175,7 @@ class _Meter:
         block["working_memory"] = tracker.peak - held + _bytes(gradients)
         # A stage keeps what has arrived, to give it its gradient.
         block["start_memory"] = again + _bytes(self._like_gradients(received.message))
-        with self._pass(stage), Tracker() as tracker:
+        with self._pass(stage), Tracker(self._device) as tracker:
             gradients = self._forward(stage, received, tracker)[1]
             stages.inputs(stage, 0, gradients)
             block["weight_memory"] = max(tracker.held - held, 0)
@@ -183,7 +183,7 @@ class _Meter:
         if (recomputed := self._recomputable.get(stage)) and not attempt.overran:
             recomputed.is_on = True
             try:
-                with self._pass(stage), Tracker() as tracker:
+                with self._pass(stage), Tracker(self._device) as tracker:
                     _, gradients, again = self._forward(stage, received, tracker)
                     block["recomputed_memory"] = tracker.held - again
                     stages.backward(stage, 0, gradients)

@@ -5,24 +5,27 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from opweave.torch import _private
 from opweave.torch._backward import Backward
 from opweave.torch._tape import tensors_among
 from opweave.torch._weights import Weights
 
+# Asking the allocator takes time, which an operation on less is not worth.
+_LEAST_BYTES = 1 << 16
+
 
 class Tracker(TorchDispatchMode):
-    """Counts the memory of the tensors that are made within it, for as long as they live.
+    """Counts the memory of the tensors that are made within it, for as long as they live."""
 
-    It sees what operations return, and not what a kernel takes and frees by itself.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
+        self._device = device
         self.peak = 0
         self._live: dict[int, int] = {}
         self.held, self._is_paused = 0, False
@@ -44,10 +47,11 @@ class Tracker(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **kwargs or {})
         if self._is_paused:
-            return result
+            return func(*args, **kwargs or {})
         given = _storages(tensors_among(args, kwargs))
+        with self._workspace(sum(storage.nbytes() for storage in given.values())):
+            result = func(*args, **kwargs or {})
         for key, storage in _storages(tensors_among([result])).items():
             if key not in given and key not in self._live:
                 self._live[key] = storage.nbytes()
@@ -57,6 +61,22 @@ class Tracker(TorchDispatchMode):
             self.sources[key_of(args[0])] = key_of(args[1])
         self.peak = max(self.peak, self.held)
         return result
+
+    @contextmanager
+    def _workspace(self, given: int) -> Iterator[None]:
+        """Only the allocator sees what a kernel takes and frees by itself, such as a workspace."""
+        taken = [0]
+        if given < _LEAST_BYTES:
+            yield
+        elif self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+            before = torch.cuda.memory_allocated(self._device)
+            yield
+            taken.append(torch.cuda.max_memory_allocated(self._device) - before)
+        else:
+            with _private.cpu_allocations(taken):
+                yield
+        self.peak = max(self.peak, self.held + max(accumulate(taken)))
 
     def _free(self, key: int) -> None:
         self.held -= self._live.pop(key)

@@ -6,8 +6,8 @@ Nothing here is looked up on import, so that `Pipeline.from_stages` works on any
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -79,6 +79,23 @@ def as_subclass(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
 
 def no_function_modes() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
+
+
+@contextmanager
+def cpu_allocations(sizes: list[int]) -> Iterator[None]:
+    """Adds the bytes that this thread takes and frees within it. torch's newer profiler prints."""
+    if torch.autograd._profiler_enabled():
+        yield
+        return
+    kinds = torch._C._profiler
+    flags = (False, True, False, False, False)
+    config = kinds.ProfilerConfig(kinds.ProfilerState.CPU, *flags, kinds._ExperimentalConfig())
+    torch.autograd._enable_profiler_legacy(config)
+    try:
+        yield
+    finally:
+        events = (one for thread in torch.autograd._disable_profiler_legacy() for one in thread)
+        sizes += (one.cpu_memory_usage() for one in events if one.kind() == "memory_alloc")
 
 
 def saved_by(node: Any) -> list[torch.Tensor]:
