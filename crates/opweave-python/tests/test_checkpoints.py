@@ -18,6 +18,7 @@ import torch
 import transformers as hf
 from nets import Net, plain
 from opweave.torch import CheckpointError, Pipeline
+from opweave.torch._checkpoint import folder as manifests
 from pool import on_processes
 from ranks import as_processes
 from safetensors.torch import load_file
@@ -294,3 +295,66 @@ pipe.step(x, x)
     done = as_processes(2, "-c", script)
     assert done.stdout.count("stopped after 3") == 4, done.stdout + done.stderr
     assert done.returncode and "rank 1" in done.stderr and "SIGTERM" in done.stderr
+
+
+@on_processes()
+def test_what_differed_between_ranks_is_not_given_to_all_of_another_shape():
+    def draws():
+        return torch.rand(()).item(), random.random(), numpy.random.rand()
+
+    def resumed(folder, seed):
+        pipe = Pipeline(Net(plain), loss=F.mse_loss)
+        for seeded in (torch.manual_seed, random.seed, numpy.random.seed):
+            seeded(seed)
+        pipe.save(folder, step=7, position=pipe.rank)
+        assert pipe.load(folder) == {"step": 7, "position": pipe.rank}
+        pipe = Pipeline(Net(plain), loss=F.mse_loss, data_parallel=2)
+        return pipe.load(folder), pipe._group.gather(draws())
+
+    extra, (first, second) = resumed("unlike", opweave.join().rank)
+    assert (extra, extra.get("other", 1)) == ({"step": 7}, 1)
+    for read in (extra.__getitem__, extra.get):
+        with pytest.raises(CheckpointError, match=r"`position` in .* differs from rank to rank"):
+            read("position")
+    assert {*first}.isdisjoint(second)
+    _, (first, second) = resumed("alike", 5)
+    assert first == second
+
+
+def places_in(value):
+    for key in range(len(value)) if type(value) is list else value if type(value) is dict else ():
+        yield value, key
+        # A generator's state is hundreds of numbers.
+        if type(key) is str or key < 8:
+            yield from places_in(value[key])
+
+
+def test_any_manifest_loads_or_is_refused():
+    """Its checksum is made to fit, as if a faulty program had written it."""
+    model, (x, y, _), chance = Net(plain), vectors(8)[0], random.Random(0)
+    measured = opweave.torch.measure(model, (x, y), F.mse_loss)
+
+    def started():
+        pipe = Pipeline(copy.deepcopy(model), loss=F.mse_loss, measurement=measured)
+        return pipe, scheduled(pipe.optimizer(torch.optim.AdamW))
+
+    pipe, both = started()
+    pipe.step(x, y)
+    both[0].step()
+    saved = pipe.save("ckpt", *both, step=1, array=numpy.ones(2), kind=torch.half, raw=b"x")
+    junk = [None, -1, 10**30, 1.5, "", "../x", [], [[]], {}, {"tensor": "x"}, {"numpy": ["O"] * 4}]
+    outcomes, whole = Counter(), json.dumps(manifests.read(saved))
+    for _ in range(int(os.environ.get("TEST_MANIFESTS", 120))):
+        holder, key = chance.choice(list(places_in(contents := json.loads(whole))))
+        holder[key] = chance.choice(junk)
+        if chance.random() < 0.2:
+            del holder[key]
+        head = {"format": "opweave checkpoint", "version": 1, "crc32": manifests._crc(contents)}
+        (saved / "checkpoint.json").write_text(json.dumps(head | contents))
+        pipe, both = started()
+        try:
+            pipe.load("ckpt", *both)
+            outcomes["loaded"] += 1
+        except CheckpointError:
+            outcomes["refused"] += 1
+    assert min(outcomes["loaded"], outcomes["refused"]) > 10

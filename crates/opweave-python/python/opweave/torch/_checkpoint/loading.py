@@ -45,14 +45,37 @@ def load(
         saved.verify()
     with group.together(CheckpointError, doing):
         load_weights = _of_weights(weights, saved)
-    rearrange(saved.contents.get("arrangement"))
+        chance, differing = saved.own(saved.contents["random"])
+        extra, unclear = saved.own(saved.contents["extra"])
+    with group.together(CheckpointError, doing):
+        rearrange(saved.contents.get("arrangement"))
     with group.together(CheckpointError, doing):
         loads = [_of_object(weights, known, saved, one) for one in stateful]
     with group.together(CheckpointError, doing):
         for step in (load_weights, *loads):
             step()
-        values.set_random_state(saved.own(saved.contents["random"]), weights.device)
-    return saved.own(saved.contents["extra"])
+        values.set_random_state(chance, weights.device)
+        if group.copy:
+            # Copies that drew different batches must not go on to draw the same.
+            values.set_apart(differing, group.copy)
+    return _Partial(extra, unclear, saved) if unclear else extra
+
+
+class _Partial(dict[str, Any]):
+    """An `extra` without the keys that had no one value for this rank."""
+
+    def __init__(self, extra: dict[str, Any], unclear: set[str], saved: _Saved) -> None:
+        super().__init__((key, value) for key, value in extra.items() if key not in unclear)
+        self._unclear, self._saved = unclear, saved
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __missing__(self, key: str) -> Any:
+        raise self._saved.differs(f"`{key}`", None) if key in self._unclear else KeyError(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self or key in self._unclear else default
 
 
 class _Saved:
@@ -79,8 +102,19 @@ class _Saved:
     def read(self, written: Any) -> Any:
         return values.read(written, lambda key: self.get(key).clone())
 
-    def own(self, by_rank: dict[str, Any]) -> Any:
-        return self.read(by_rank["values"][self.like_this_rank(by_rank)[0]])
+    def own(self, by_rank: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+        """The dict of the first rank that is like this one, and the keys at which those differ."""
+        each = [by_rank["values"][place] for place in dict.fromkeys(self.like_this_rank(by_rank))]
+        first, *others = (dict(one["dict"]) for one in each)
+        unclear = {key for one in others for key in one | first if one.get(key) != first.get(key)}
+        return self.read(each[0]), unclear
+
+    def differs(self, what: str, hint: str | None) -> CheckpointError:
+        return CheckpointError(
+            f"{what} in {self.path} differs from rank to rank, so it loads only in the shape "
+            f"that saved it: {self.contents['ranks']} ranks in {self.contents['copies']} copies",
+            hint=hint,
+        )
 
     def like_this_rank(self, by_rank: dict[str, Any]) -> list[int]:
         """The places of the values of this very rank, or else of its copy's ranks, or of all."""
@@ -138,10 +172,7 @@ def _of_object(weights: Weights, known: Optimizers, saved: _Saved, one: Any) -> 
     if isinstance(one, Optimizer):
         load = optimizers.read(weights, one, entry["values"], saved.get)
         return lambda: known.pending.update({one: load()})
-    if len(set(saved.like_this_rank(entry))) > 1:
-        raise CheckpointError(
-            f"the {kind} in {saved.path} differs from rank to rank, so it loads only in the shape "
-            f"that saved it: {saved.contents['ranks']} ranks in {saved.contents['copies']} copies",
-            hint="leave it out of `load`",
-        )
-    return partial(values.set_state, one, saved.own(entry))
+    place, *others = set(saved.like_this_rank(entry))
+    if others:
+        raise saved.differs(f"the {kind}", "leave it out of `load`")
+    return partial(values.set_state, one, saved.read(entry["values"][place]))

@@ -9,7 +9,7 @@ import math
 import pathlib
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -99,6 +99,18 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
         torch.cuda.set_rng_state(state["cuda"], device)
     if (numpy := sys.modules.get("numpy")) and "numpy" in state:
         numpy.random.set_state(state["numpy"])
+
+
+def set_apart(generators: Collection[str], salt: int) -> None:
+    """Seeds these of `random_state`'s generators anew, each from its own next number."""
+    if "torch" in generators:
+        torch.default_generator.manual_seed(int(torch.randint(2**62, (), device="cpu")) + salt)
+    if "cuda" in generators and torch.cuda.is_initialized():
+        torch.cuda.manual_seed(int(torch.randint(2**62, (), device="cuda")) + salt)
+    if "python" in generators:
+        random.seed(random.getrandbits(62) + salt)
+    if "numpy" in generators and (numpy := sys.modules.get("numpy")):
+        numpy.random.seed([numpy.random.randint(2**31), salt])
 
 
 def state_of(stateful: Any) -> Any:
