@@ -5,7 +5,7 @@
 
 use opweave_fuzz::{assert_peak_below, assert_plain, assert_well_told, source};
 use opweave_pipeline::Named;
-use opweave_pipeline::split::{Measurement, Rank, Refusal, Setup, choose};
+use opweave_pipeline::split::{Measurement, Ordering, Rank, Refusal, Setup, choose};
 use opweave_text::Source;
 
 const MEMORY: f64 = 4e9;
@@ -25,7 +25,11 @@ fn file(source: &Source) {
     if !(4..=12).contains(&model.blocks.len()) {
         return;
     }
-    for schedule in [Named::OneForwardOneBackward, Named::VHalf] {
+    for schedule in [
+        Named::OneForwardOneBackward.into(),
+        Named::VHalf.into(),
+        Ordering::Auto,
+    ] {
         match choose(
             &model,
             &Setup::new(schedule, [Rank::new(1.0, MEMORY); 2], 3),

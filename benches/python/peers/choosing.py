@@ -81,8 +81,8 @@ def main() -> None:
     dist.destroy_process_group()
     if rank == 0:
         chosen, auto, *by_hand, theirs = (statistics.median(one[WARM_UP:]) * 1e3 for one in times)
-        for pipe, taken in zip(pipes, (chosen, auto, *by_hand), strict=True):
-            print(pipe.split, f"{taken:.0f} ms", file=sys.stderr)
+        for pipe, median in zip(pipes, (chosen, auto, *by_hand), strict=True):
+            print(pipe.split, f"{median:.0f} ms", file=sys.stderr)
         print(chosen, auto, min(by_hand), theirs)
 
 

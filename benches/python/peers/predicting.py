@@ -49,7 +49,7 @@ def run(name: str, schedule: str, memory: str | None = None) -> tuple[Pair, list
         peak = max(peak, held)
 
     report = pipe.report()
-    peaks = list(zip(report.peak_memory, pipe._group.gather(peak), strict=True))
+    peaks: list[Pair] = list(zip(report.peak_memory, pipe._group.gather(peak), strict=True))
     return (report.step_time, statistics.median(times[WARM_UP:])), peaks
 
 

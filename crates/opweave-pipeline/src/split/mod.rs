@@ -3,6 +3,11 @@
 //! [`choose`] is a pure function, and its search is bounded by a count of its work. So ranks that
 //! have the same [`Measurement`] agree on the result.
 //!
+//! For given cuts, a rank that is short of memory recomputes the blocks that make it fit in the
+//! least added time. A candidate is judged by playing the schedule with its costs, and the best is
+//! planned and checked. With one stage on each rank, a split that fits is found whenever one exists.
+//! With more, a large model may have one that the search misses.
+//!
 //! ```
 //! use opweave_pipeline::Named;
 //! use opweave_pipeline::split::{Block, Measurement, Rank, Setup, choose};
