@@ -70,6 +70,8 @@ class Attempt:
     # In a check: the statistics that have flowed back into the rows.
     fed_back: list[float] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
+    # The ways that each microbatch has gone by its values.
+    ways: dict[int, set[str]] = field(default_factory=dict)
     # On the last stage's rank: each microbatch's loss, and those that had to go without weights.
     records: dict[int, Record] = field(default_factory=dict)
     missed: list[Record] = field(default_factory=list)
@@ -82,7 +84,14 @@ class Attempt:
 
     def observer(self, number: int, is_last: bool) -> Observer:
         repeat = None if self.draws is None else partial(self.draws.repeat, self.which[number])
-        return Observer(self.names, self.steady, is_last, repeat, self.outputs)
+        return Observer(
+            self.names,
+            self.ways.setdefault(number, set()),
+            self.steady,
+            is_last,
+            repeat,
+            self.outputs,
+        )
 
     @property
     def is_spoiled(self) -> bool:

@@ -28,6 +28,8 @@ class Coverage:
     def __init__(self, weigher: Weigher, copies: int) -> None:
         self._weigher, self._copies = weigher, copies
         self._seen: set[Hashable] = set()
+        # The ways by values that have been checked.
+        self.ways: set[str] = set()
         # Rows that belong together in groups of this many, or of a divisor, may have passed.
         self._group = 0
 

@@ -11,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from opweave.torch import _steady
+from opweave.torch._branches import READS, Branches
 from opweave.torch._feedback import Feedback
 from opweave.torch._released import METADATA, name_of
 from opweave.torch._routing import Routing
@@ -24,6 +25,7 @@ class Observer(TorchFunctionMode):
     def __init__(
         self,
         names: set[str],
+        ways: set[str],
         steady: bool,
         is_last: bool,
         repeat: _steady.Repeat | None = None,
@@ -34,6 +36,7 @@ class Observer(TorchFunctionMode):
         self.terms = Terms(self.routing) if is_last else None
         # The types that its operations compute in, if it is steady.
         self.types: set[torch.dtype] = set()
+        self._branches = Branches(ways)
         self._names, self._repeat, self._outputs = names, repeat, outputs
 
     def call(
@@ -47,6 +50,8 @@ class Observer(TorchFunctionMode):
             result = func(*args, **kwargs)
         else:
             result = self.terms.call(func, name, args, kwargs, tensors)
+        if name in READS or self._branches.open:
+            self._branches.note(name, result)
         if self.feedback is not None:
             self.feedback.note(name, tensors, result)
         return result
@@ -74,12 +79,14 @@ class Observer(TorchFunctionMode):
 
     @contextmanager
     def within(self, part: Any, is_compiled: bool) -> Iterator[None]:
-        """Around a watched call. If `part` computes terms, it must be listened to from now on.
+        """Around a watched call. One that makes terms or reads values is listened to hereafter.
 
         One that is compiled would then not be, which is worth it only for a loss function's terms.
         """
         first = len(self.terms.nodes) if self.terms else 0
+        reads = self._branches.reads
         yield
+        part.is_listened_to |= self._branches.reads > reads and not is_compiled
         if self.terms is not None and (made := self.terms.nodes[first:]):
             if is_compiled and not any(getattr(node, "is_loss", False) for node in made):
                 self.terms.forget_from(first)

@@ -17,11 +17,11 @@ from typing import Any
 import torch
 
 from opweave._errors import TaskError
-from opweave.torch import _copies
+from opweave.torch import _branches, _copies
 from opweave.torch._attempt import Attempt
 from opweave.torch._batch import Cutter
 from opweave.torch._check import WAYS_OUT, Check
-from opweave.torch._coverage import Coverage
+from opweave.torch._coverage import Coverage, Pair
 from opweave.torch._errors import CutError
 from opweave.torch._trials import Found, Outcome, Trials
 from opweave.torch._weighing import Weigher
@@ -175,7 +175,9 @@ class Steps:
     ) -> bool:
         topics = {change.topic for change in outcome.changes}
         switches = self.trials.journal.switches
-        is_new = kind.coverage.note(attempt.names, topics, set(outcome.changed), switches)
+        is_new = kind.coverage.note(
+            attempt.names, topics, set(outcome.changed), switches, *attempt.ways.values()
+        )
         if is_new or self.fixed_rule or len(attempt.records) < 2:
             return is_new
         return not waived.issuperset(kind.coverage.traits(attempt.records, cutter))
@@ -185,10 +187,14 @@ class Steps:
         trials, coverage = self.trials, kind.coverage
         is_last, has_told = trials.group.rank == trials.last_rank, False
         tries: Counter[Hashable] = Counter()
+        branching = self._branching(coverage, survey)
         for number in itertools.count():
             traits = coverage.traits(survey.records, cutter) if is_last else {}
             trait = next((trait for trait in traits if trait not in waived), None)
             pair = traits.get(trait, None if number else tuple(survey.records)[:2])
+            if pair is None and branching:
+                pair = branching[0]
+            branching = [other for other in branching if other != pair]
             if (pair := trials.group.share(pair, trials.last_rank)) is None:
                 break
             could_tell = False
@@ -212,6 +218,21 @@ class Steps:
                 if could_tell:
                     coverage.cover(shown, records.values())
         return has_told
+
+    def _branching(self, coverage: Coverage, survey: Attempt) -> list[Pair]:
+        """On the last stage's rank, the pairs that show the ways which no check has seen."""
+        group, seen = self.trials.group, set().union(*survey.ways.values())
+        own = {
+            number * group.copies + group.copy: ways - coverage.ways
+            for number, ways in survey.ways.items()
+        }
+        coverage.ways |= seen
+        everyones = group.gather([(number, sorted(ways)) for number, ways in own.items()])
+        if group.rank != self.trials.last_rank or len(survey.records) < 2:
+            return []
+        return _branches.pairs_to_check(
+            itertools.chain.from_iterable(everyones), list(survey.records)
+        )
 
     def _check_widely(self, cutter: Cutter, step: int) -> None:
         """Two microbatches can agree by luck, as on which of their rows are the hardest."""

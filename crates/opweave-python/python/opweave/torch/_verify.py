@@ -148,13 +148,13 @@ class _Unsplit(nn.Module):
         weighting = weigher.weigh(records)
         assert weighting is not None
         roots = [root for record in records for root in weighting.roots(record, 1.0) or ()]
-        with Observer(set(), steady=True, is_last=False):
+        with Observer(set(), set(), steady=True, is_last=False):
             torch.autograd.backward([edge for edge, _ in roots], [size for _, size in roots])
         self.loss = weighting.loss
 
     def _record(self, part: Part) -> Record:
         steps, loss, _ = self.given
-        with (observer := Observer(set(), steady=True, is_last=True)):
+        with (observer := Observer(set(), set(), steady=True, is_last=True)):
             output = self.model(*part.batch.args, **part.batch.kwargs)
             result = observer.loss(loss, output, part.batch.target)
         assert observer.terms is not None
