@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from nets import Block, Net, plain
-from opweave.torch import Pipeline
+from opweave.torch import Pipeline, measure
 from pool import on_processes
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
@@ -175,3 +175,39 @@ def test_flex_attention_with_a_mask_that_the_model_makes():
         close(pipe.step((x, lengths), y), expected.item(), "loss")
         for name, parameter in pipe.named_parameters():
             close(parameter.grad, whole.get_parameter(name).grad, name)
+
+
+class Wide(nn.Module):
+    """It sets a variable and sets it back, which a checkpoint within a graph does not allow."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.is_running = nn.Linear(6, 64), nn.Linear(64, 6), False
+
+    def forward(self, x):
+        self.is_running = True
+        x = self.down(self.up(x).sin())
+        self.is_running = False
+        return x
+
+
+@pytest.mark.parametrize("how", [blocks_in_place, blocks_wrapped, their_forwards, torch.compile])
+@on_processes()
+def test_a_compiled_block_is_measured_and_recomputed(how):
+    torch.compiler.reset()
+    whole, backend, [(x, y, _)] = Net(plain, Wide), Backend(), vectors(512)
+    model = how(copy.deepcopy(whole), backend=backend, fullgraph=True)
+    roomy = measure(model, (x, y), F.mse_loss).report(
+        2, split=[f"{'_orig_mod.' * (how is torch.compile)}blocks.2"]
+    )
+    memory = 0.9 * max(roomy.check_memory)
+    pipe = Pipeline(model, SPLIT, F.mse_loss, example=(x, y), memory=memory)
+    recomputed = list(pipe.report().recomputed.values()).count(pipe.rank)
+    F.mse_loss(whole(x), y).backward()
+    for _ in range(4):
+        model.zero_grad()
+        runs = backend.runs
+        pipe.step(x, y)
+    for name, parameter in pipe.named_parameters():
+        close(parameter.grad, whole.get_parameter(name.replace("_orig_mod.", "")).grad, name)
+    assert recomputed and backend.runs - runs >= 4 * (2 + recomputed)

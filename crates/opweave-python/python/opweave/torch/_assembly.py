@@ -22,7 +22,7 @@ from opweave.torch._layout import Layout
 from opweave.torch._memory import Levels
 from opweave.torch._random import Randomness
 from opweave.torch._reach import Reach
-from opweave.torch._recomputing import Recomputing
+from opweave.torch._recomputing import Block, Recomputing
 from opweave.torch._schedule import Action
 from opweave.torch._splitter import Replaying
 from opweave.torch._trials import Trials
@@ -61,14 +61,17 @@ class Training:
         reach = Reach(roots | (_private.global_hooks() if replays else {}), packages_of(model))
         journal = Journal(reach, replays, self.per_microbatch)
         randomness = Randomness(weights.device)
+        blocks = [
+            Block(model.get_submodule(name), at, reach.packages) for name, at in recomputed.items()
+        ]
         splitter: Splitter
         if isinstance(layout, Layout):
-            splitter = Replaying(layout, self.loss, weights, journal, randomness)
+            around = {block.module: block.around for block in blocks}
+            splitter = Replaying(layout, self.loss, weights, journal, randomness, around)
         else:
             splitter = ByHand(layout, self.loss, weights.device)
-        if recomputed:
-            blocks = {model.get_submodule(name): stage for name, stage in recomputed.items()}
-            splitter = Recomputing(splitter, blocks, reach.packages)
+        if blocks:
+            splitter = Recomputing(splitter, blocks)
         backups = Backups(_private.version if replays else lambda _: 0)
         count = _counter(self.count, model) if self.count else None
         return Trials(*schedules, splitter, weights, journal, backups, randomness, count, levels)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from torch import nn
 
@@ -64,14 +64,15 @@ class Layout:
         stage = sum(self._order[start] <= place for start in self.split)
         return min(max(stage, stages[0]), stages[-1])
 
-    def units(self) -> dict[nn.Module, list[nn.Module]]:
-        """The largest modules that no stage begins within, each with those that it lies in."""
+    def units(self, apart: Collection[nn.Module] = ()) -> dict[nn.Module, list[nn.Module]]:
+        """The largest modules that hold no split and none of `apart`, each with those it lies in."""
+        inner_ones = {*self.begins, *apart}
 
         def below(*outer: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
             for name, child in outer[-1].named_children():
                 inner = (one for one in child.modules() if one is not child)
                 is_the_model = name == _private.COMPILED_CHILD and len(outer) == 1
-                if is_the_model or has_no_forward(child) or any(m in self.begins for m in inner):
+                if is_the_model or has_no_forward(child) or not inner_ones.isdisjoint(inner):
                     yield from below(*outer, child)
                 else:
                     yield child, list(outer)

@@ -132,8 +132,10 @@ class _Meter:
             while not self._survey():
                 pass
             crossing = _Crossing()
-            for stage in self._each_stage():
-                crossing = self._weigh(stage, crossing, blocks[stage])
+            # Compiled code cannot be tracked. It mostly holds less.
+            with torch.compiler.set_stance("force_eager"):
+                for stage in self._each_stage():
+                    crossing = self._weigh(stage, crossing, blocks[stage])
             rounds: list[list[list[float]]] = []
             start = time.perf_counter()
             while len(rounds) < _ROUNDS[0] or (

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from opweave.torch import _private
 from opweave.torch._attempt import Attempt, Splitter
 from opweave.torch._batch import Part
 from opweave.torch._crossing import Handover
@@ -31,32 +32,42 @@ class Block:
     def __init__(self, module: nn.Module, stage: int, packages: Collection[str]) -> None:
         self.module, self.stage, self.is_on = module, stage, True
         self._reach = Reach({"model": module}, packages)
-        self._own = vars(module).get("forward")
-        plain = module.forward
+        self._own: dict[str, Any] = {}
+        self._wrappers: dict[Any, Callable[..., Any]] = {}
+
+    def __enter__(self) -> None:
+        attributes = vars(self.module)
+        name = _private.CALL if attributes.get(_private.CALL) else "forward"
+        self._own, plain = {name: attributes.get(name)}, getattr(self.module, name)
+        # The same object in every step, or it would be taken for a change to the model.
+        attributes[name] = self._wrappers.setdefault(plain, self.around(plain))
+
+    def __exit__(self, *_: object) -> None:
+        [(name, own)] = self._own.items()
+        del vars(self.module)[name]
+        if own is not None:
+            vars(self.module)[name] = own
+
+    def around(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+        """`plain` runs the block. It may be compiled, but a graph cannot hold every checkpoint."""
 
         def again(pattern: Any, names: list[str], *tensors: torch.Tensor) -> Any:
             args, values = _filled(pattern, iter(tensors))
             return plain(*args, **dict(zip(names, values, strict=True)))
 
         @functools.wraps(plain)
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not (self.is_on and torch.is_grad_enabled()):
+                return plain(*args, **kwargs)
             given, tensors = (args, tuple(kwargs.values())), list[torch.Tensor]()
             # A list or an object among the arguments may have changed by the backward pass.
-            if not (self.is_on and torch.is_grad_enabled() and find_tensors(given, tensors)):
+            if not find_tensors(given, tensors):
                 return plain(*args, **kwargs)
             # A tensor that Python still referred to would be sent on to the next stage.
             call = functools.partial(again, _hollow(given), list(kwargs))
             return checkpoint(call, *tensors, use_reentrant=False)
 
-        self._forward = forward
-
-    def __enter__(self) -> None:
-        vars(self.module)["forward"] = self._forward
-
-    def __exit__(self, *_: object) -> None:
-        del vars(self.module)["forward"]
-        if self._own is not None:
-            vars(self.module)["forward"] = self._own
+        return run
 
     def reaches(self, changes: list[Change], tensors: list[torch.Tensor]) -> bool:
         look = self._reach.look()
@@ -67,11 +78,9 @@ class Block:
 class Recomputing:
     """A splitter, with some blocks recomputed. It numbers them from -1 down, beside the units."""
 
-    def __init__(
-        self, splitter: Splitter, stage_of: Mapping[nn.Module, int], packages: Collection[str]
-    ) -> None:
+    def __init__(self, splitter: Splitter, blocks: list[Block]) -> None:
         self._splitter, self.stages, self.replays = splitter, splitter.stages, splitter.replays
-        self.blocks = [Block(module, stage, packages) for module, stage in stage_of.items()]
+        self.blocks = blocks
         self._entered = ExitStack()
 
     def __enter__(self) -> None:

@@ -15,7 +15,7 @@ from opweave.torch._layout import Layout
 from opweave.torch._observer import Observer
 from opweave.torch._places import Change
 from opweave.torch._random import TURN, Randomness
-from opweave.torch._units import Unit, compile_within, units_of
+from opweave.torch._units import Around, Unit, compile_within, units_of
 from opweave.torch._weights import Weights
 
 
@@ -23,17 +23,24 @@ class Replaying:
     replays = True
 
     def __init__(
-        self, layout: Layout, loss: Loss, weights: Weights, journal: Journal, chance: Randomness
+        self,
+        layout: Layout,
+        loss: Loss,
+        weights: Weights,
+        journal: Journal,
+        chance: Randomness,
+        around: Around,
     ) -> None:
+        self._around = around
         self.stages = layout.stages
-        self._units = units_of(layout, weights, journal.reach.packages, self._call)
+        self._units = units_of(layout, weights, journal.reach.packages, self._call, around)
         self._setting = Setting(layout, loss, weights, journal, chance, self._units)
         self._current: Pass | None = None
         self._is_watched = False
         self._topics: set[str] = set()
 
     def __enter__(self) -> None:
-        compile_within(self._units)
+        compile_within(self._units, self._around)
         for unit in self._units:
             unit.take_over()
 

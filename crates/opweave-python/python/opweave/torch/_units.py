@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import nn
@@ -14,6 +14,8 @@ from opweave.torch._reach import Reach
 from opweave.torch._weights import Weight, Weights
 
 Call = Callable[..., Any]
+# The modules that are units of their own, each with what goes around it once it is compiled.
+Around = Mapping[nn.Module, Callable[[Call], Call]]
 
 
 class Unit:
@@ -52,14 +54,14 @@ class Unit:
             vars(self.module)[_private.CALL] = self._own
 
     def is_compiled(self) -> bool:
-        functions = (self.compiled, self._own, *self.reach.look().found.values())
-        return any(map(_private.compiler_of, functions))
+        functions = (self._own, *self.reach.look().found.values())
+        return self.compiled is not None or any(map(_private.compiler_of, functions))
 
 
 def units_of(
-    layout: Layout, weights: Weights, packages: Collection[str], taken_over: Call
+    layout: Layout, weights: Weights, packages: Collection[str], taken_over: Call, apart: Around
 ) -> list[Unit]:
-    within, earliest = layout.units(), layout.earliest()
+    within, earliest = layout.units(apart), layout.earliest()
     names = {module: name for name, module in layout.model.named_modules()}
     units = []
     for number, module in enumerate(dict.fromkeys([*within, *layout.begins])):
@@ -74,7 +76,7 @@ def units_of(
     return units
 
 
-def compile_within(units: list[Unit]) -> None:
+def compile_within(units: list[Unit], around: Around) -> None:
     """A graph cannot span ranks. So where a model is compiled whole, its units are instead."""
     codes: dict[str, types.CodeType] = {}
     compilers = {
@@ -90,7 +92,7 @@ def compile_within(units: list[Unit]) -> None:
             # Each code object has its own few compiled versions. Units that are alike share them.
             call = _caller(_private.plain_call(unit.module))
             call.__code__ = codes.setdefault(repr(unit.module), call.__code__.replace())
-            unit.compiled = compiler(call)
+            unit.compiled = around.get(unit.module, lambda same: same)(compiler(call))
 
 
 def _caller(function: Call) -> Call:
