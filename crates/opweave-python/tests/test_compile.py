@@ -186,7 +186,7 @@ class Wide(nn.Module):
 
     def forward(self, x):
         self.is_running = True
-        x = self.down(self.up(x).sin())
+        x = self.down(self.up(x).sin().sin().sin().sin().sin())
         self.is_running = False
         return x
 
@@ -197,9 +197,7 @@ def test_a_compiled_block_is_measured_and_recomputed(how):
     torch.compiler.reset()
     whole, backend, [(x, y, _)] = Net(plain, Wide), Backend(), vectors(512)
     model = how(copy.deepcopy(whole), backend=backend, fullgraph=True)
-    roomy = measure(model, (x, y), F.mse_loss).report(
-        2, split=[f"{'_orig_mod.' * (how is torch.compile)}blocks.2"]
-    )
+    roomy = measure(model, (x, y), F.mse_loss).report(2, split=SPLIT)
     memory = 0.9 * max(roomy.check_memory)
     pipe = Pipeline(model, SPLIT, F.mse_loss, example=(x, y), memory=memory)
     recomputed = list(pipe.report().recomputed.values()).count(pipe.rank)

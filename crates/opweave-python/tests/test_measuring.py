@@ -108,6 +108,8 @@ class Restless(Layer):
         self.calls += 1
         self.seen.append(random.random() + numpy.random.rand())
         self.total += 1
+        if x.requires_grad:
+            x.register_hook(lambda _: self.seen.append(0))
         return super().forward(self.norm(x) + self.table(torch.tensor(1)), scale)
 
 

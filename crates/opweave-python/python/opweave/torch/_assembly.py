@@ -90,7 +90,7 @@ def _counter(count: Callable[..., Any], model: nn.Module) -> Callable[[Part], fl
         sees_inputs = False
     except (TypeError, ValueError) as error:
         sees_inputs = isinstance(error, TypeError)
-    first = model[0] if isinstance(model, Chain) else getattr(model, _private.COMPILED_CHILD, model)
+    first = model[0] if isinstance(model, Chain) else _private.uncompiled(model)
     names = list(inspect.signature(first.forward).parameters)
 
     def counted(part: Part) -> float:

@@ -65,7 +65,7 @@ class Layout:
         return min(max(stage, stages[0]), stages[-1])
 
     def units(self, apart: Collection[nn.Module] = ()) -> dict[nn.Module, list[nn.Module]]:
-        """The largest modules that hold no split and none of `apart`, each with those it lies in."""
+        """The largest modules with no split or one of `apart` within, each with those around it."""
         inner_ones = {*self.begins, *apart}
 
         def below(*outer: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module]]]:

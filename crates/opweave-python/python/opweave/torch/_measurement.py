@@ -16,6 +16,7 @@ from torch import nn
 from opweave import _native
 from opweave._errors import UsageError
 from opweave._graph import Plan, Timeline
+from opweave.torch import _private
 from opweave.torch._errors import MemoryLimitError, SplitError
 from opweave.torch._schedule import Given, Schedule
 from opweave.torch._weights import find_weights
@@ -139,7 +140,8 @@ class Measurement:
         return self._report(json.loads(text), Plan(plan, {}), copies)
 
     def _cuts(self, split: Iterable[str], ranks: int, schedule: Schedule) -> list[int]:
-        names, blocks = [split] if isinstance(split, str) else list(split), self.blocks
+        names = list(map(_private.own_name, [split] if isinstance(split, str) else split))
+        blocks = list(map(_private.own_name, self.blocks))
         for name in names:
             if name not in blocks:
                 raise SplitError(

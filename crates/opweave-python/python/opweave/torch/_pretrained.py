@@ -181,10 +181,10 @@ def adapter_weights(weights: Weights) -> dict[str, Weight]:
     """By the keys of an adapter's file."""
     import peft
 
-    model = getattr(weights.model, _private.COMPILED_CHILD, weights.model)
+    model = _private.uncompiled(weights.model)
     state, by_key = weights.in_state_dict()
     known = {id(state[key]): weight for key, weight in by_key.items()}
-    own = {key.removeprefix(f"{_private.COMPILED_CHILD}."): one for key, one in state.items()}
+    own = {_private.own_name(key): one for key, one in state.items()}
     with _released.unguarded():
         chosen = peft.get_peft_model_state_dict(model, own)
     return {key: known[id(tensor)] for key, tensor in chosen.items()}

@@ -42,6 +42,15 @@ def check_release() -> None:
         )
 
 
+def own_name(name: str) -> str:
+    """Without what compiling adds."""
+    return name.replace(f"{COMPILED_CHILD}.", "")
+
+
+def uncompiled(model: nn.Module) -> Any:
+    return getattr(model, COMPILED_CHILD, model)
+
+
 def plain_call(module: nn.Module) -> Callable[..., Any]:
     """Runs the module's hooks and `forward`."""
     return module._call_impl

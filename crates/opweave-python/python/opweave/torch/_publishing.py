@@ -21,7 +21,7 @@ _SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 
 def save(weights: Weights, place: Path) -> None:
-    model = getattr(weights.model, _private.COMPILED_CHILD, weights.model)
+    model = _private.uncompiled(weights.model)
     has_adapter = hasattr(model, "peft_config")
     if not (is_pretrained(model) or has_adapter):
         raise UsageError(
@@ -34,7 +34,7 @@ def save(weights: Weights, place: Path) -> None:
         state = {name: one for weight, one in copies.items() for name in weight.names}
     else:
         state = _state.own_part(weights)
-    state = {key.removeprefix(f"{_private.COMPILED_CHILD}."): one for key, one in state.items()}
+    state = {_private.own_name(key): one for key, one in state.items()}
     with staging(group, place) as partial:
         with (
             group.together(CheckpointError, doing),

@@ -65,7 +65,8 @@ class Block:
                 return plain(*args, **kwargs)
             # A tensor that Python still referred to would be sent on to the next stage.
             call = functools.partial(again, _hollow(given), list(kwargs))
-            return checkpoint(call, *tensors, use_reentrant=False)
+            # Stopped early, the block would not set back what it has set for its own time.
+            return checkpoint(call, *tensors, use_reentrant=False, early_stop=False)
 
         return run
 

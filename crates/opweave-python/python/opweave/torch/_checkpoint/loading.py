@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from opweave.torch import _state, _transformers
+from opweave.torch import _private, _state, _transformers
 from opweave.torch._checkpoint import folder, optimizers, values
 from opweave.torch._errors import CheckpointError
 from opweave.torch._group import Group
@@ -134,7 +134,7 @@ class _Saved:
 
 def _of_weights(weights: Weights, saved: _Saved) -> Callable[[], None]:
     expected, by_key = weights.in_state_dict()
-    keys = {optimizers.own_name(key): key for key in expected}
+    keys = {_private.own_name(key): key for key in expected}
     stored = {keys.get(name, name): one for name, one in saved.contents["weights"].items()}
     others = {keys.get(name, name): one for name, one in saved.contents["others"].items()}
     shapes = {key: SimpleNamespace(shape=torch.Size(shape)) for key, (_, shape) in stored.items()}

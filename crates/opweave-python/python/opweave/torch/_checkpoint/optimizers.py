@@ -22,11 +22,6 @@ Get = Callable[[str], torch.Tensor]
 Piece = tuple[range | None, dict[str, Any]]
 
 
-def own_name(name: str) -> str:
-    """Without what compiling adds."""
-    return name.replace(f"{_private.COMPILED_CHILD}.", "")
-
-
 def write(weights: Weights, optimizer: Optimizer, label: str, put: Put, shared: Put) -> Any:
     """This rank's part. `shared` is for the tensors that other ranks may have too."""
     group, shards, groups, pieces = weights.group, shards_of(optimizer), [], []
@@ -143,7 +138,7 @@ def _names(weights: Weights, optimizer: Optimizer) -> dict[torch.Tensor, str]:
         if (weight := weights.of(tensor)) is None:
             names[tensor], guests = f"<tensor {guests}>", guests + 1
         elif weights.may_hold(weight):
-            names[tensor] = own_name(weight.names[0])
+            names[tensor] = _private.own_name(weight.names[0])
     return names
 
 

@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from opweave._errors import UsageError
-from opweave.torch import _state
+from opweave.torch import _private, _state
 from opweave.torch._checkpoint import folder, optimizers, values
 from opweave.torch._errors import CheckpointError
 from opweave.torch._group import Group
@@ -46,7 +46,7 @@ def save(
     with group.together(UsageError, "cannot save"):
         keys: dict[int, str] = {}
         own: dict[str, Any] = {"weights": {}, "others": {}, "objects": []}
-        for key, value in ((optimizers.own_name(key), one) for key, one in state.items()):
+        for key, value in ((_private.own_name(key), one) for key, one in state.items()):
             if isinstance(value, torch.Tensor):
                 # A tied weight is stored under its first name.
                 own["weights"][key] = [keys.setdefault(id(value), key), list(value.shape)]
