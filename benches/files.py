@@ -1,6 +1,6 @@
 """Measures how reading each kind of file grows with its size: `files.py OPWEAVE`.
 
-Prints the table in docs/benchmarks.md. Needs GNU time.
+Prints a table, as docs/benchmarks.md says. Needs GNU time.
 """
 
 import json

@@ -1,4 +1,7 @@
 //! The operations in Graphviz's language.
+//!
+//! An actor's order and `after` are dotted. What a blocking peer waits for is dashed, and is drawn
+//! only in a cycle.
 
 use std::collections::HashSet;
 
