@@ -322,7 +322,8 @@ fn split_chooses_judges_and_says_how_many_ranks_would_fit() {
     assert_eq!(run("--ranks 2 --at body --json").json()["step_time"], 42.0);
     let shown = run("--ranks 2").stdout;
     assert!(
-        shown.starts_with("step time 30 s\n") && shown.contains("embed to body  2.0 KiB"),
+        shown.starts_with("step time 30 s, with 1f1b\n")
+            && shown.contains("embed to body  2.0 KiB"),
         "{shown}"
     );
     for (flags, code, told) in [
@@ -343,4 +344,24 @@ fn split_chooses_judges_and_says_how_many_ranks_would_fit() {
             ran.stderr
         );
     }
+}
+
+#[test]
+fn split_chooses_an_order_that_it_judges_alike_from_a_file() {
+    let blocks = "{name: a, forward: 1, backward: 5}, {name: b, forward: 3, backward: 4}";
+    let split = "opweave split m.yaml --ranks 2 --microbatches 4 --json --schedule";
+    let time = |script: &str| {
+        let made = format!("echo 'blocks: [{blocks}]' >m.yaml; {script}");
+        json(&made)["step_time"].as_f64().unwrap()
+    };
+    let auto = time(&format!("{split} auto"));
+    assert!(auto < time(&format!("{split} 1F1B")));
+    let stored = format!("{split} auto --csv o.csv >/dev/null; {split} o.csv");
+    assert_eq!(time(&stored), auto);
+    let typo = shell(&format!("{split} 1f1v"));
+    assert!(
+        typo.code == 2 && typo.stderr.contains("1f1b"),
+        "{}",
+        typo.stderr
+    );
 }
