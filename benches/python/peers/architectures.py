@@ -10,11 +10,11 @@ Task = tuple[nn.Module, dict[str, torch.Tensor]]
 
 
 def llama() -> Task:
-    """Its head costs as much as most of its layers."""
+    """With the proportions of Llama 2's layers. Its head costs as much as most of its layers."""
     config = transformers.LlamaConfig(
         vocab_size=16_384,
         hidden_size=128,
-        intermediate_size=512,
+        intermediate_size=344,
         num_hidden_layers=12,
         num_attention_heads=4,
     )

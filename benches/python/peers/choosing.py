@@ -2,6 +2,7 @@
 too, with the best split by hand, and in PyTorch's pipelining with as many layers on each rank."""
 
 import copy
+import random
 import statistics
 import sys
 import time
@@ -16,9 +17,12 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn import functional as F
 
-TURNS, WARM_UP = 25, 4
-# Any earlier cut leaves the second rank more than two thirds of the work.
-BY_HAND = [*(f"model.layers.{at}" for at in range(8, 12)), "model.norm"]
+TRIALS, TURNS, WARM_UP = 7, 30, 3
+# The head outweighs the layers before these.
+BY_HAND = [*(f"model.layers.{at}" for at in range(9, 12)), "model.norm"]
+
+# What takes a step, and its optimizer.
+Rival = tuple[Callable[[], Any], torch.optim.Optimizer]
 
 
 class Half(nn.Module):
@@ -34,6 +38,22 @@ class Half(nn.Module):
         return hidden if self.head is None else self.head(hidden)
 
 
+def medians(rivals: list[Rival], turns: int) -> list[float]:
+    """In another order in each turn, since a step leaves the heap and the caches to the next."""
+    times: list[list[float]] = [[] for _ in rivals]
+    for turn in range(WARM_UP + turns):
+        for at in random.Random(turn).sample(range(len(rivals)), len(rivals)):
+            step, optimizer = rivals[at]
+            dist.barrier()
+            start = time.perf_counter()
+            optimizer.zero_grad()
+            step()
+            optimizer.step()
+            dist.barrier()
+            times[at].append(time.perf_counter() - start)
+    return [statistics.median(one[WARM_UP:]) * 1e3 for one in times]
+
+
 def main() -> None:
     torch.manual_seed(0)
     model, batch = llama()
@@ -41,49 +61,42 @@ def main() -> None:
     dist.init_process_group("gloo")
     rank = dist.get_rank()
 
-    def ours(**options: Any) -> tuple[Callable[[], Any], torch.optim.Optimizer]:
-        pipe = Pipeline(copy.deepcopy(model), microbatches=MICROBATCHES, **options)
-        pipes.append(pipe)
+    def pipeline(**options: Any) -> Pipeline:
+        return Pipeline(copy.deepcopy(model), microbatches=MICROBATCHES, **options)
+
+    def rival(pipe: Pipeline) -> Rival:
         return lambda: pipe.step(batch), torch.optim.SGD(pipe.parameters(), lr=0.01)
 
     def loss(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(logits.flatten(0, 1), target.flatten())
 
-    pipes: list[Pipeline] = []
-    half, target = Half(copy.deepcopy(model), rank == 0), F.pad(ids[:, 1:], (0, 1), value=-100)
-    peer = Schedule1F1B(PipelineStage(half, rank, 2, torch.device("cpu")), MICROBATCHES, loss)
-    rivals = [
-        ours(example=batch),
-        ours(example=batch, schedule="auto"),
-        *(ours(split=[name]) for name in BY_HAND),
-        (
-            lambda: peer.step(target=target, return_outputs=False) if rank else peer.step(ids),
-            torch.optim.SGD(half.parameters(), lr=0.01),
-        ),
+    # The best is timed anew, or its luck would count as its speed.
+    trials = torch.tensor(medians([rival(pipeline(split=[name])) for name in BY_HAND], TRIALS))
+    dist.broadcast(trials, 0)
+    best = BY_HAND[int(trials.argmin())]
+    pipes = [
+        pipeline(example=batch),
+        pipeline(example=batch, schedule="auto"),
+        pipeline(split=[best]),
     ]
 
-    times: list[list[float]] = [[] for _ in rivals]
-    for _ in range(TURNS):
-        for (step, optimizer), taken in zip(rivals, times, strict=True):
-            dist.barrier()
-            start = time.perf_counter()
-            optimizer.zero_grad()
-            step()
-            optimizer.step()
-            dist.barrier()
-            taken.append(time.perf_counter() - start)
+    half, target = Half(copy.deepcopy(model), rank == 0), F.pad(ids[:, 1:], (0, 1), value=-100)
+    schedule = Schedule1F1B(PipelineStage(half, rank, 2, torch.device("cpu")), MICROBATCHES, loss)
+    peer = (
+        lambda: schedule.step(target=target, return_outputs=False) if rank else schedule.step(ids),
+        torch.optim.SGD(half.parameters(), lr=0.01),
+    )
+    times = medians([*map(rival, pipes), peer], TURNS)
 
     for pipe in pipes:
-        if (state := pipe.state_dict()) and rank == 0:
+        if state := pipe.state_dict():
             torch.testing.assert_close(
                 state["model.embed_tokens.weight"], half.body.embed_tokens.weight
             )
     dist.destroy_process_group()
     if rank == 0:
-        chosen, auto, *by_hand, theirs = (statistics.median(one[WARM_UP:]) * 1e3 for one in times)
-        for pipe, median in zip(pipes, (chosen, auto, *by_hand), strict=True):
-            print(pipe.split, f"{median:.0f} ms", file=sys.stderr)
-        print(chosen, auto, min(by_hand), theirs)
+        print(*(pipe.split for pipe in pipes), pipes[1].report().schedule, file=sys.stderr)
+        print(*times)
 
 
 if __name__ == "__main__":

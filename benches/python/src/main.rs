@@ -20,9 +20,9 @@
 //!   turns as above.
 //! - `loading`: four ranks read a Llama of 1.1 GB, and each takes its peak of resident memory.
 //! - `choosing`: a step with SGD of a Llama with 12 layers, width 128 and 16,384 symbols, on 8
-//!   microbatches of 4 × 64 tokens. opweave measures it and chooses the split. Beside that run five
-//!   splits by hand, and PyTorch's 1F1B with six layers on each rank. All take turns step by step,
-//!   25 times, and must end with the same weights.
+//!   microbatches of 4 × 64 tokens. opweave measures it and chooses the split. Beside that run the
+//!   best of four splits by hand, and PyTorch's 1F1B with six layers on each rank. All take turns step
+//!   by step, 30 times, and must end with the same weights.
 //! - `predicting`: a Llama, a T5 and a ResNet are each measured and trained with AdamW, five times
 //!   over. The time is that of the run with the median error. The real peak of memory is from
 //!   torch's profiler, and the row shows the rank and run where the prediction is furthest off.

@@ -1,4 +1,8 @@
 //! A makespan that no order can beat.
+//!
+//! It takes each actor alone: the best that it could do if its tasks could be interrupted, or its work
+//! and the idle time that the memory limit forces at the start and the end. So it is loose where
+//! memory throttles the whole run, and where many `nccl` transfers block.
 
 use std::collections::BinaryHeap;
 
