@@ -312,6 +312,8 @@ def test_if_nothing_fits_every_rank_hears_how_many_would():
     assert raised.value.ranks_needed == 4
     # Without the optimizer's state, half as much is held.
     on_ranks(model, 2, id, loss=F.mse_loss, example=example, memory=memory, optimizer_states=0)
+    options = {"measurement": measure(model, example, F.mse_loss), "optimizer_states": 0}
+    on_ranks(model, 2, id, loss=F.mse_loss, memory=memory, microbatches=numpy.int64(4), **options)
 
 
 def test_the_command_predicts_the_same_from_the_saved_file(tmp_path):

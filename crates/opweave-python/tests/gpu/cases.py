@@ -86,6 +86,11 @@ def two_copies(job):
     train(job, [], data_parallel=2)
 
 
+def measured(job):
+    example = tuple(torch.zeros(2, 12, 16, dtype=torch.long))
+    train(job, None, example=example, schedule="auto", memory="1GiB", record=True)
+
+
 def full_memory(job):
     """torch's cache holds nearly all that is free whenever NCCL or a receive needs memory."""
     size = 1 << 30 if ON_GPU else 1 << 10

@@ -22,7 +22,7 @@ BINARY = HERE / "opweave-gpu-test"
 CASES = {
     2: [
         *("slow_kernels", "reductions", "tied_weights", "two_copies", "bfloat16", "autocast"),
-        *("recorded_kernels", "full_memory", "compiled_block", "killed_peer"),
+        *("recorded_kernels", "measured", "full_memory", "compiled_block", "killed_peer"),
     ],
     3: ["three_stages", "three_copies"],
     4: ["copies_of_a_pipeline"],

@@ -22,6 +22,7 @@ from opweave.torch._errors import SplitError
 from opweave.torch._group import Group
 from opweave.torch._measurement import Measurement
 from opweave.torch._measuring import TIMES, measure_blocks
+from opweave.torch._schedule import Schedule
 
 # A rank within this factor of the typical one is taken to be as fast. Devices of one kind differ
 # mostly by what else their hosts are busy with at the moment.
@@ -47,8 +48,7 @@ def measure(
     """
     _private.check_release()
     check_cut(cut)
-    if type(microbatches) is not int or microbatches < 1:
-        raise UsageError(f"`microbatches` must be a whole number from 1 up, not {microbatches!r}")
+    microbatches = Schedule().microbatches(microbatches)
     chosen, whole = choose_device(model, device, 1), {whole} if isinstance(whole, str) else {*whole}
     cutter = Cutter(batch_in(example, model), microbatches, cut, whole, chosen, ())
     alone = Group(Job.alone(), None, 1, "host")

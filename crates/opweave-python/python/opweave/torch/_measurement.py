@@ -92,6 +92,10 @@ class Measurement:
                 hint="measure anew, with `example`",
             )
 
+    def with_optimizer_states(self, count: float) -> Measurement:
+        """For an optimizer that keeps so many tensors for each gradient."""
+        return Measurement(self._file | {"optimizer_states": count})
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file that `opweave split` and `Pipeline(measurement=...)` take."""
         Path(path).write_text(json.dumps(self._file, indent=1) + "\n", encoding="utf-8")

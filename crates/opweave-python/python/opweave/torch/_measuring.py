@@ -19,6 +19,7 @@ from opweave.torch._attempt import Attempt
 from opweave.torch._batch import Cutter
 from opweave.torch._by_hand import Chain
 from opweave.torch._check import in_mode
+from opweave.torch._checkpoint.values import random_state, set_random_state
 from opweave.torch._errors import SplitError
 from opweave.torch._lending import Lender
 from opweave.torch._memory import Tracker, key_of
@@ -62,9 +63,11 @@ def measure_blocks(
     """The `blocks` and `tied` of a measurement file. A block begins at each name in `wanted`."""
     model, lender = training.model, Lender(training.model, device)
     with ExitStack() as stack:
-        stack.enter_context(TURN)
+        if device.type == "cpu":
+            # A GPU's backward pass has a thread of its own, which may need its turn.
+            stack.enter_context(TURN)
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.callback(set_random_state, random_state(device), device)
         stack.enter_context(_transformers.Caches(model).off())
         stack.enter_context(lender.standing_in())
         if not model.training:

@@ -78,6 +78,7 @@ class Pipeline:
         memory: the most that this rank's tensors may take, such as `40GiB`. Where that is short,
             blocks are recomputed in the backward pass.
         optimizer_states: how many tensors the optimizer keeps for each gradient, as Adam keeps 2.
+            That is the default, unless a `measurement` says otherwise.
         data_parallel: how many copies of the pipeline share the ranks, and each batch.
         own_batch: each copy passes a batch of its own, and a step is on all of them together.
         keep_checkpoints: how many of the newest `save` leaves in its folder.
@@ -112,7 +113,7 @@ class Pipeline:
         example: Any = None,
         measurement: Measurement | str | os.PathLike[str] | None = None,
         memory: Size | None = None,
-        optimizer_states: float = 2,
+        optimizer_states: float | None = None,
         data_parallel: int = 1,
         own_batch: bool = False,
         keep_checkpoints: int = 3,
@@ -138,6 +139,8 @@ class Pipeline:
             measurement = Measurement.read(measurement)
         if measurement is not None:
             measurement.check_is_of(model)
+            if optimizer_states is not None:
+                measurement = measurement.with_optimizer_states(optimizer_states)
         job = job or (join() if "RANK" in os.environ else Job.alone())
         ranks_of_a_copy(job.world_size, data_parallel)
         if isinstance(model, Chain):
@@ -168,8 +171,9 @@ class Pipeline:
             with group.together(UsageError, "cannot cut `example`"):
                 cutter = Cutter(batch_in(example, model), self._parts, cut, self._whole, chosen, ())
             cutter.is_own = self._own_batch
+            states = 2 if optimizer_states is None else optimizer_states
             arranger.measurement, arranger.speed = measure_together(
-                self._training, cutter, chosen, split or [], group, optimizer_states
+                self._training, cutter, chosen, split or [], group, states
             )
         arranger.memory = group.gather(limit)
         arranger.speed = arranger.speed or [1.0] * job.world_size

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass
+from numbers import Integral
 
 from opweave import _native
 from opweave._errors import UsageError
@@ -61,11 +62,11 @@ class Schedule:
         return self.name == "auto"
 
     def microbatches(self, given: int | None) -> int:
-        if given is not None and (type(given) is not int or given < 1):
+        if given is not None and (not isinstance(given, Integral) or given < 1):
             raise UsageError(f"a pipeline needs at least one microbatch, not {given!r}")
         if self.csv and given not in (None, self.size[2]):
             raise UsageError(f"`microbatches` is {given}, but the schedule has {self.size[2]}")
-        return given or self.size[2] or _MICROBATCHES
+        return int(given or self.size[2] or _MICROBATCHES)
 
     def usual_stages(self, ranks: int) -> int:
         if self.csv:
