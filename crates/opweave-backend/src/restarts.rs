@@ -1,10 +1,8 @@
 //! Which ends of an attempt lead to another. The start-up programs that restart a job by themselves
 //! follow the same rule.
 
-use opweave_job::{JobSpec, Reason, Status};
+use opweave_job::{JobSpec, Reason};
 use serde::{Deserialize, Serialize};
-
-use crate::{Attempt, Failure};
 
 /// The restarts that a job has left.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,44 +40,6 @@ impl Restarts {
         };
         *count = count.checked_sub(1)?;
         Some(self)
-    }
-}
-
-/// Tells another machine after which ends of a launch its supervisor makes another. It is stored on
-/// the backend, so every later release must read it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Relaunch {
-    left: Restarts,
-    has_timeout: bool,
-    has_stall_timeout: bool,
-}
-
-impl Relaunch {
-    /// `None` if the job has no restarts left.
-    pub fn of(attempt: &Attempt) -> Option<Self> {
-        let (job, left) = (attempt.job(), attempt.restarts());
-        (left.total() > 0).then_some(Self {
-            left,
-            has_timeout: job.timeout.is_some(),
-            has_stall_timeout: job.stall_timeout.is_some(),
-        })
-    }
-
-    /// Whether one may follow the end in `status`, once the backend itself has `restarted` these.
-    pub fn may_follow(&self, restarted: &[Failure], status: &Status) -> bool {
-        let counted = restarted.iter().filter(|it| !it.is_free);
-        let left = counted.fold(self.left, |left, it| {
-            left.after(it.reason, it.exit_code).unwrap_or(left)
-        });
-        let restarts = |reason| left.after(reason, status.exit_code).is_some();
-        match status.reason {
-            Some(reason) => restarts(reason),
-            // Only the supervisor knows why it has stopped a launch. To others, that is cancelled.
-            None => {
-                self.has_timeout && restarts(Reason::TimedOut)
-                    || self.has_stall_timeout && restarts(Reason::Stalled)
-            }
-        }
     }
 }
 

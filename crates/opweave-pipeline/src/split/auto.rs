@@ -6,7 +6,7 @@
 
 use opweave_schedule::reorder_with_effort;
 
-use super::choice::find;
+use super::cuts::find;
 use super::predict::{Split, padded, shares_and_graph};
 use super::share::Case;
 use super::{Measurement, Ordering, Rank, Setup};

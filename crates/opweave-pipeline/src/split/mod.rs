@@ -23,6 +23,7 @@
 
 mod auto;
 mod choice;
+mod cuts;
 mod layout;
 mod measurement;
 mod predict;
