@@ -177,7 +177,9 @@ class _Meter:
             norms = self._rig.trials.gradients.norms()
         tensors = sent.message[2:] if sent.message else ()
         block["memory"], block["output_size"] = held - again, _bytes(tensors)
-        block["working_memory"] = tracker.peak - held + _bytes(gradients)
+        block["working_memory"] = (
+            tracker.peak - held + _bytes([one for one in gradients if one is not None])
+        )
         # A stage keeps what has arrived, to give it its gradient.
         block["start_memory"] = again + _bytes(self._like_gradients(received.message))
         with self._pass(stage), Tracker(self._device) as tracker:
@@ -193,7 +195,7 @@ class _Meter:
                     block["recomputed_memory"] = tracker.held - again
                     stages.backward(stage, 0, gradients)
                     block["recomputable"] = _agree(norms, self._rig.trials.gradients.norms())
-            except (RuntimeError, _Refused):
+            except (RuntimeError, AssertionError, _Refused):
                 # As when it changes its input in place.
                 pass
             recomputed.is_on = False
@@ -267,10 +269,13 @@ class _Meter:
         pairs = zip(read_header(message[1])[1], message[2:], strict=True)
         return [tensor for label, tensor in pairs if label.wants_gradient]
 
-    def _gradients(self, message: Any) -> list[torch.Tensor]:
-        """The same for the same shapes."""
+    def _gradients(self, message: Any) -> list[torch.Tensor | None]:
+        """The same for the same shapes. An empty tensor, such as a checkpoint's, gets none."""
         self._lender.rewind()
-        return [self._lender.noise(one.detach(), 1e-3) for one in self._like_gradients(message)]
+        return [
+            self._lender.noise(one.detach(), 1e-3) if one.numel() else None
+            for one in self._like_gradients(message)
+        ]
 
     def _add_weights(self, blocks: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Returns the ties."""

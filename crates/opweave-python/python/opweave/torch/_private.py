@@ -161,6 +161,10 @@ class Eager:
         self._frames._stance = self._before
 
 
+def is_eager() -> bool:
+    return _eager_stance()[0]._stance.stance == "force_eager"
+
+
 @cache
 def _eager_stance() -> tuple[Any, Any]:
     from torch._dynamo import eval_frame

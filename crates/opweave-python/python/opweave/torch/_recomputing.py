@@ -51,9 +51,13 @@ class Block:
     def around(self, plain: Callable[..., Any]) -> Callable[..., Any]:
         """`plain` runs the block. It may be compiled, but a graph cannot hold every checkpoint."""
 
-        def again(pattern: Any, names: list[str], *tensors: torch.Tensor) -> Any:
+        def again(is_eager: bool, pattern: Any, names: list[str], *tensors: torch.Tensor) -> Any:
             args, values = _filled(pattern, iter(tensors))
-            return plain(*args, **dict(zip(names, values, strict=True)))
+            with ExitStack() as stack:
+                # Compiled code saves other tensors.
+                if is_eager:
+                    stack.callback(_private.Eager().off)
+                return plain(*args, **dict(zip(names, values, strict=True)))
 
         @functools.wraps(plain)
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -64,7 +68,7 @@ class Block:
             if not find_tensors(given, tensors):
                 return plain(*args, **kwargs)
             # A tensor that Python still referred to would be sent on to the next stage.
-            call = functools.partial(again, _hollow(given), list(kwargs))
+            call = functools.partial(again, _private.is_eager(), _hollow(given), list(kwargs))
             # Stopped early, the block would not set back what it has set for its own time.
             return checkpoint(call, *tensors, use_reentrant=False, early_stop=False)
 

@@ -81,7 +81,9 @@ class Leaks:
 
     def note(self, result: Any, arguments: list[torch.Tensor]) -> None:
         made, given = _tape.tensors_among([result]), set(map(id, arguments))
-        self._made.update((id(one), one) for one in made if id(one) not in given)
+        # In torch 2.11, every checkpoint keeps an empty one.
+        made = [one for one in made if id(one) not in given and one.numel()]
+        self._made.update((id(one), one) for one in made)
 
     def found(self, written: set[int]) -> bool:
         return any(
