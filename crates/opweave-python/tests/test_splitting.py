@@ -320,6 +320,13 @@ def test_gradients_are_the_whole_models(flow, block, schedule):
     assert_trains_alike(Net(flow, block), SPLIT, F.mse_loss, batches, schedule=schedule)
 
 
+def test_a_checkpoint_that_begins_a_stage_is_in_force():
+    model, within = Net(checkpoints), set()
+    model.blocks[1].register_forward_pre_hook(lambda *_: within.add(len(_private.checkpoints())))
+    Pipeline(model, SPLIT[:1], F.mse_loss, schedule="looped-bfs").step(*vectors(8)[0][:2])
+    assert within == {1}
+
+
 def test_each_rank_ends_up_with_the_weights_that_it_uses():
     held = assert_trains_alike(Net(plain), SPLIT, F.mse_loss, vectors(4))
     modules = [{name.split(".linear")[0].split(".weight")[0] for name in own} for own in held]

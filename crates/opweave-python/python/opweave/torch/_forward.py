@@ -180,9 +180,10 @@ class Pass(TorchFunctionMode):
                 outer = map(_private.untransformed, tensors_among(args, kwargs))
                 self._weights.note_use([numbering.pin(tensor) for tensor in outer])
             return func(*args, **kwargs)
-        if name == "empty" and self._within is None and (blank := func(*args, **kwargs)).numel():
-            # Every stage makes its own, since a stand-in would not do for making a parameter.
-            numbering.note_blank(blank)
+        if name == "empty" and self._within is None:
+            # Every stage makes its own, since a stand-in would not do for making a parameter, nor
+            # for the one by which torch 2.11 decides whether a checkpoint is in force.
+            numbering.note_blank(blank := func(*args, **kwargs))
             return blank
         if self._replay is not None and self._replays(name):
             if name in _OVERWRITING and args:

@@ -270,7 +270,7 @@ class _Meter:
         return [tensor for label, tensor in pairs if label.wants_gradient]
 
     def _gradients(self, message: Any) -> list[torch.Tensor | None]:
-        """The same for the same shapes. An empty tensor, such as a checkpoint's, gets none."""
+        """The same for the same shapes. An empty tensor gets none."""
         self._lender.rewind()
         return [
             self._lender.noise(one.detach(), 1e-3) if one.numel() else None

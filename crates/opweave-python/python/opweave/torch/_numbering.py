@@ -124,7 +124,8 @@ class Numbering:
                 # A kernel may fill a blank one without a trace.
                 is_blank = self._blank and memory_of(tensor) in self._blank
                 self._outside[number] = -1 if is_blank else version(tensor)
-                if tensor.grad_fn is not None and not is_blank:
+                # In torch 2.11, every checkpoint keeps an empty one.
+                if tensor.grad_fn is not None and not is_blank and tensor.numel():
                     self._unseen.add(number)
 
     def are_earlier(self, tensors: list[torch.Tensor]) -> bool:
