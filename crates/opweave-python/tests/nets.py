@@ -35,5 +35,18 @@ class Block(nn.Module):
         return self.linear(x).tanh()
 
 
+class Clipping(Block):
+    """Only for large values does it scale by something that all rows have a part in."""
+
+    def __init__(self, reads, by_row):
+        super().__init__()
+        self.reads, self.by_row = reads, by_row
+
+    def forward(self, x):
+        if self.reads(x.abs().max()) > 50:
+            x = x / (x.abs().amax(1, True) / 50).clamp(min=1) if self.by_row else x / x.abs().max()
+        return super().forward(x / 2)
+
+
 def plain(net, x):
     return net.chain(net.stem(x))

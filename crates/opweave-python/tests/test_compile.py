@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from nets import Block, Net, plain
-from opweave.torch import Pipeline, measure
+from nets import Block, Clipping, Net, plain
+from opweave.torch import CutError, Pipeline, measure
 from pool import on_processes
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
@@ -134,6 +134,37 @@ def test_compiling_after_the_pipeline_is_made_and_a_compiled_loss():
     close(pipe.step(x, y), expected, "loss")
     close(pipe.evaluate(x, y), expected, "loss")
     assert backend.runs == 16
+
+
+@pytest.mark.parametrize("reads", [lambda most: most, torch.Tensor.item])
+@on_processes()
+def test_a_branch_in_a_compiled_block_that_is_first_taken_late_is_checked(reads):
+    torch.compiler.reset()
+    model, backend = nn.Sequential(Clipping(reads, by_row=False), Block()), Backend()
+    model[0].compile(backend=backend)
+    pipe = Pipeline(model, ["1"], F.mse_loss)
+    for x, y, _ in vectors(*[16] * 5):
+        runs = backend.runs
+        pipe.step(x, y)
+    assert pipe.rank == 1 or backend.runs - runs == 8
+    x[13, 0] = 100
+    with pytest.raises(CutError, match="cannot be cut"):
+        pipe.step(x, y)
+
+
+class Checkpoints(Clipping):
+    def forward(self, x):
+        return checkpoint(self.inner, super().forward(x), use_reentrant=False)
+
+
+def test_a_stage_by_hand_that_reads_values_recomputes_as_it_has_computed():
+    whole, [(x, y, _)] = Checkpoints(torch.Tensor.item, by_row=True), vectors(8)
+    whole.inner = Wide()
+    stage = copy.deepcopy(whole)
+    stage.inner.compile(backend="aot_eager")
+    F.mse_loss(whole(x), y).backward()
+    Pipeline.from_stages([stage], F.mse_loss).step(x, y)
+    close(stage.linear.weight.grad, whole.linear.weight.grad, "the gradient")
 
 
 class Attends(nn.Module):

@@ -7,13 +7,13 @@ import numpy
 import opweave
 import pytest
 import torch
-from nets import Block, Net, plain
+from nets import Block, Clipping, Net, plain
 from opweave.torch import Pipeline
 from pool import on_processes
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from training import accumulated, assert_refused, assert_trains_alike, close, vectors
+from training import accumulated, assert_refused, assert_trains_alike, by_hand, close, vectors
 
 SPLIT = ["blocks.2"]
 
@@ -327,29 +327,16 @@ def test_evaluate_takes_a_batch_with_a_cache_whole():
         close(pipe.evaluate(x, y, cache=ours), F.mse_loss(whole(x, theirs), y).item(), "loss")
 
 
-class Clipping(Block):
-    """Only for large values does it scale by something that all rows have a part in."""
-
-    def __init__(self, reads, by_row):
-        super().__init__()
-        self.reads, self.by_row = reads, by_row
-
-    def forward(self, x):
-        if self.reads(x.abs().max()) > 50:
-            x = x / (x.abs().amax(1, True) / 50).clamp(min=1) if self.by_row else x / x.abs().max()
-        return super().forward(x / 2)
-
-
 @pytest.mark.parametrize("reads", [lambda most: most, torch.Tensor.item, float])
-@pytest.mark.parametrize("copies", [1, 2])
-def test_a_branch_that_is_first_taken_late_is_checked(reads, copies):
+@pytest.mark.parametrize(("copies", "build"), [(1, Pipeline), (2, Pipeline), (1, by_hand)])
+def test_a_branch_that_is_first_taken_late_is_checked(reads, copies, build):
     batches = vectors(*[16] * 6)
     batches[5][0][13, 0] = 100
 
     def model(by_row):
         return nn.Sequential(Clipping(reads, by_row), Block())
 
-    options = {"data_parallel": copies, "ranks": 2 * copies}
+    options = {"data_parallel": copies, "ranks": 2 * copies, "build": build}
     assert_trains_alike(model(by_row=True), ["1"], F.mse_loss, batches, **options)
     assert_trains_alike(model(by_row=False), ["1"], F.mse_loss, batches[:5], **options)
     assert_refused("cannot be cut", model(by_row=False), ["1"], F.mse_loss, batches, **options)

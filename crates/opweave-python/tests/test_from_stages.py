@@ -12,11 +12,7 @@ from pool import on_processes
 from test_losses import LOSSES, padded
 from torch import nn
 from torch.nn import functional as F
-from training import assert_trains_alike, close, vectors
-
-
-def by_hand(model, split, loss, **options):
-    return Pipeline.from_stages(list(model), loss, **options)
+from training import assert_trains_alike, by_hand, close, vectors
 
 
 class First(Block):

@@ -20,7 +20,7 @@ from ranks import OPWEAVE
 from torch import nn
 from torch.nn import functional as F
 from torch.profiler import ProfilerActivity, profile
-from training import assert_trains_alike, on_ranks, vectors
+from training import assert_refused, assert_trains_alike, by_hand, on_ranks, vectors
 
 WIDTH = 6
 
@@ -251,7 +251,7 @@ class Counting(Layer):
         return super().forward(x * (1 + self.calls / 10), scale)
 
 
-def test_a_block_that_begins_to_change_things_is_no_longer_recomputed():
+def test_a_block_that_begins_to_change_things_is_refused():
     model, batches = Net(8, layer=Counting), vectors(256, 256, 256)
     measured = timed(measure(model, batches[0][:2], F.mse_loss))
 
@@ -261,7 +261,21 @@ def test_a_block_that_begins_to_change_things_is_no_longer_recomputed():
 
     options = {"measurement": measured, "memory": tightest(measured, 2), "ranks": 2}
     assert measured.report(2, memory=options["memory"]).recomputed
-    assert_trains_alike(model, None, F.mse_loss, batches, between=between, **options)
+    why = "`layers.[0-7]` has to be recomputed to fit `memory`"
+    assert_refused(why, model, None, F.mse_loss, batches, between=between, **options)
+
+
+def test_a_recomputed_block_may_change_things_outside_a_steps_forward_pass():
+    model, example = Net(8, layer=Counting), batch(256)
+    measured = timed(measure(model, example, F.mse_loss))
+    pipe = Pipeline(model, loss=F.mse_loss, measurement=measured, memory=tightest(measured, 1))
+    layer = model.get_submodule(min(pipe.report().recomputed.keys() - {"embed"}))
+    layer.up.register_full_backward_hook(lambda up, *call: setattr(up, "latest", call))
+    loss, layer.is_counting = pipe.step(*example), True
+    assert pipe.evaluate(*example) != loss and layer.up.latest
+    layer.is_counting, layer.calls = False, 0
+    model.zero_grad()
+    assert pipe.step(*example) == loss
 
 
 def test_a_block_that_changes_its_input_is_not_recomputed():
@@ -297,10 +311,7 @@ def test_tied_weights_count_once_on_each_rank():
 def test_stages_made_by_hand_are_measured_as_they_are():
     model = nn.Sequential(*(Layer() for _ in range(4)))
 
-    def build(model, split, **options):
-        return Pipeline.from_stages(model, **options)
-
-    options = {"build": build, "example": batch(), "schedule": "auto", "ranks": 2}
+    options = {"build": by_hand, "example": batch(), "schedule": "auto", "ranks": 2}
     assert_trains_alike(model, None, F.mse_loss, vectors(8), **options)
 
 

@@ -1,5 +1,6 @@
 """Python state in the forward pass: each step is one process's, or is refused."""
 
+import collections
 import contextvars
 import itertools
 import random
@@ -328,6 +329,106 @@ def test_a_hook_on_all_modules_that_begins_to_collect_later():
 
     with nn.modules.module.register_module_forward_hook(keep):
         assert_trains_alike(Net(with_extras), SPLIT, relative, batches(), between=switch)
+
+
+def counted_in_a_dict(net, x):
+    x = net.chain(x * net.large[7] / 7)
+    net.large[7] += net.is_on
+    return x
+
+
+def counted_in_a_set(net, x):
+    if net.is_on:
+        net.large.add(len(net.large))
+    return net.chain(x) * (len(net.large) - 4999)
+
+
+def counted_in_a_queue(net, x):
+    if net.is_on:
+        net.large.append(net.large[0])
+        del net.large[0]
+    return net.chain(x) * (net.large[0] + 1)
+
+
+@pytest.mark.parametrize(
+    ("flow", "large"),
+    [
+        (counted_in_a_dict, lambda items: {one: one for one in items}),
+        (counted_in_a_dict, list),
+        (counted_in_a_set, set),
+        (counted_in_a_queue, collections.deque),
+        (counted_in_a_queue, list),
+    ],
+)
+@on_processes(3)
+def test_a_large_container_that_begins_to_change(flow, large):
+    def switch(model, step):
+        model.is_on = step > 3
+
+    model = Net(flow)
+    model.large, model.is_on = large(range(5000)), False
+    assert_trains_alike(model, SPLIT, relative, vectors(*[8] * 6), between=switch)
+
+
+def test_a_vocabulary_is_not_looked_into_though_the_script_adds_to_it():
+    model = Net(plain)
+    model.vocabulary = {str(number): number for number in range(5000)}
+    pipe = Pipeline(model, loss=F.mse_loss)
+    for x, y, _ in vectors(8, 8, 8):
+        model.vocabulary[str(len(model.vocabulary))] = 0
+        pipe.step(x, y)
+    assert len(model.vocabulary) == 5003
+    assert len(pipe._trials.journal.latest().values) < 5000
+
+
+class ReadsItsWarmth(Block):
+    def forward(self, x):
+        return super().forward(x) * (2 if self.settings["warmth"] > 1.5 else 1)
+
+
+def warm(settings, *_):
+    settings["warmth"] = settings["warmth"] + 0.25
+
+
+@pytest.mark.parametrize("microbatches", [1, 4])
+@pytest.mark.parametrize("hooked", ["module", "parameter"])
+@on_processes(3)
+def test_reading_what_a_backward_hook_changes_on_another_rank_is_refused(hooked, microbatches):
+    def hook(model, step):
+        last = model.blocks[3]
+        if step == 0 and hooked == "module":
+            last.register_full_backward_hook(lambda *_: warm(last.settings))
+        elif step == 0:
+            last.linear.bias.register_hook(lambda _: warm(last.settings))
+
+    model, options = build(plain, ReadsItsWarmth), {"microbatches": microbatches, "between": hook}
+    assert_refused("reads `.*warmth`", model, SPLIT, relative, batches(), **options)
+
+
+@on_processes(3)
+def test_a_backward_hook_that_sees_the_whole_batch_may_change_its_own_block():
+    model = Net(plain, ReadsItsWarmth)
+    for block in model.blocks:
+        block.settings = {"warmth": 1.0}
+    model.blocks[1].register_full_backward_hook(lambda block, *_: warm(block.settings))
+    assert_trains_alike(model, SPLIT, relative, batches(), microbatches=1)
+    assert_refused("reads `blocks.1.settings.warmth`", model, SPLIT, relative, batches())
+
+
+@on_processes(3)
+def test_a_backward_hook_logs_each_microbatch_once():
+    def log(block, _, gradients):
+        block.norms[len(block.norms)] = block.latest = gradients[0].norm()
+
+    model = Net(plain)
+    model.blocks[1].norms = {}
+    model.blocks[1].register_full_backward_hook(log)
+    pipe = Pipeline(model, SPLIT, F.mse_loss)
+    for x, y, _ in vectors(8, 8):
+        pipe.step(x, y)
+    norms = model.blocks[1].norms
+    assert len(norms) == 8 * (pipe.rank == 1) and all(map(torch.is_tensor, norms.values()))
+    assert getattr(model.blocks[1], "latest", None) is norms.get(7)
 
 
 def dropped(chance):

@@ -60,6 +60,10 @@ def train_whole(model, loss, batches, forward, between):
     return steps
 
 
+def by_hand(model, split, loss, **options):
+    return Pipeline.from_stages(list(model), loss, **options)
+
+
 def on_ranks(model, ranks, worker, build=Pipeline, **options):
     """Calls `worker` on each rank with a pipeline over a copy of `model`."""
 

@@ -26,7 +26,7 @@ from opweave.torch._recomputing import Block, Recomputing
 from opweave.torch._schedule import Action
 from opweave.torch._splitter import Replaying
 from opweave.torch._trials import Trials
-from opweave.torch._walk import packages_of
+from opweave.torch._walk import Scope
 from opweave.torch._weights import Weights
 
 
@@ -58,12 +58,10 @@ class Training:
         model, loss, replays = self.model, self.given_loss, isinstance(layout, Layout)
         # A loss that is a module is a part of the model. A function's state stays on its rank.
         roots = {"model": model, "model.<loss>" if isinstance(loss, nn.Module) else "loss": loss}
-        reach = Reach(roots | (_private.global_hooks() if replays else {}), packages_of(model))
+        reach = Reach(roots | (_private.global_hooks() if replays else {}), Scope.of(model))
         journal = Journal(reach, replays, self.per_microbatch)
         randomness = Randomness(weights.device)
-        blocks = [
-            Block(model.get_submodule(name), at, reach.packages) for name, at in recomputed.items()
-        ]
+        blocks = [Block(model, name, at, reach.scope) for name, at in recomputed.items()]
         splitter: Splitter
         if isinstance(layout, Layout):
             around = {block.module: block.around for block in blocks}

@@ -34,6 +34,8 @@ class Attempt:
     watched: bool = False
     # Whether chance and batch statistics are taken out. Such an attempt is watched too.
     steady: bool = False
+    # Whether it is watched only to see what the forward passes do, and is always undone.
+    is_survey: bool = False
     # Whether the copies' microbatches make up one batch, and its rows if so.
     is_shared: bool = False
     rows: int = 0
@@ -63,6 +65,10 @@ class Attempt:
     overran: bool = False
     # Whether the stage that has just run will compute some of its blocks again.
     recomputes: bool = False
+    # The stages made by hand that were listened to, and so have run nothing compiled.
+    eager: set[int] = field(default_factory=set)
+    # Whether torch has compiled a new graph for a unit that reads values, as for another way.
+    has_compiled: bool = False
     # In a steady attempt: what its routers have done, and the types that it has computed in.
     choices: int = 0
     has_queues: bool = False

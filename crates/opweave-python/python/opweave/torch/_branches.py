@@ -1,7 +1,8 @@
 """The ways that a model goes by its tensors' values, as in `if x.max() > 50`.
 
 Behind such a branch, rows may depend on each other for some data only. So a module that reads
-values is listened to in every step, and a way that it has not gone before is checked.
+values is listened to in every step, and a way that it has not gone before is checked. A compiled
+one is not listened to, but a new way mostly has torch compile a new graph, which is as telling.
 """
 
 from __future__ import annotations

@@ -43,8 +43,9 @@ class Chain(nn.ModuleList):
 
 
 @dataclass(slots=True)
-class _LastStage:
+class _Stage:
     is_listened_to: bool = False
+    reads_values: bool = False
 
 
 class ByHand:
@@ -53,7 +54,7 @@ class ByHand:
     def __init__(self, chain: Chain, loss: Loss, device: torch.device) -> None:
         self.stages = len(chain)
         self._chain, self._loss, self._device = chain, loss, device
-        self._last = _LastStage()
+        self._stages = [_Stage() for _ in chain]
 
     def __enter__(self) -> None:
         pass
@@ -75,9 +76,12 @@ class ByHand:
             given = _tape.read(received.header, tensors.__getitem__, self._device)
             args, kwargs = _arguments(module, given), {}
         with ExitStack() as listening:
-            if attempt.watched or (is_last and self._last.is_listened_to):
+            known = self._stages[stage]
+            if attempt.watched or known.is_listened_to or known.reads_values:
+                attempt.eager.add(stage)
                 _listen(observer, listening)
-                listening.enter_context(observer.within(self._last, is_compiled=True))
+                # It may be, but only torch's private names would tell.
+                listening.enter_context(observer.within(known, is_compiled=True))
             output = module(*args, **kwargs)
         for label, ours, sent in zip(received.labels, tensors, received.tensors, strict=True):
             if label.aliased and not torch.allclose(ours, sent, 0, 0, equal_nan=True):

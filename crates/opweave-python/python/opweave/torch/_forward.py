@@ -260,18 +260,23 @@ class Pass(TorchFunctionMode):
         self._within = unit
         try:
             if not self._attempt.watched and not unit.is_listened_to:
+                graphs = unit.reads_values and _private.compiled_graphs()
                 self._eager.off()
                 try:
                     return (unit.compiled or unit.plain)(*args, **kwargs)
                 finally:
                     self._eager.on()
+                    if unit.reads_values and graphs != _private.compiled_graphs():
+                        self._attempt.has_compiled = True
             is_compiled = not unit.is_listened_to and unit.is_compiled()
             if not is_compiled and self._weights.are_foreign(unit.reach.look(), unit.module):
                 # It may begin to use one of them at any step.
                 unit.is_listened_to = True
             with self._observer.within(unit, is_compiled):
                 self._listen()
-                return unit.plain(*args, **kwargs)
+                result = unit.plain(*args, **kwargs)
+            unit.is_listened_to |= unit.reads_values and not is_compiled
+            return result
         finally:
             self._pause()
             self._within = None

@@ -28,6 +28,10 @@ class Gradients:
         # The guests whose copies have been made equal.
         self._alike: set[str] = set()
 
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self._hooks)
+
     def set_aside(self, reachable: Mapping[str, torch.Tensor]) -> None:
         weights = self._weights
         self._held = {

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from opweave.torch import _tape
+from opweave.torch._bulk import Bulk
 from opweave.torch._errors import SplitError
 from opweave.torch._places import MISSING, PLAIN, Change, Encoded, Generator, Position, same
 from opweave.torch._private import CHILDREN, WEIGHTS
@@ -32,10 +33,13 @@ class Journal:
         # What the script has changed between steps, each as little more than on or off.
         self.switches: dict[str, Hashable] = {}
         self._replays, self.per_microbatch = replays, per_microbatch
-        self.has_seen_changes = self._is_restless = self._is_behind = False
+        self.has_seen_changes = self._is_restless = False
         self._reaches = [reach]
         self._between: Look | None = None
+        # As the attempt began, and as the latest call did.
+        self._begun: list[Look] = []
         self._looks: list[Look] = []
+        self._bulk: list[Bulk] = []
         # The first change to each slot, and the values that each stage has left.
         self._first: dict[Hashable, Change] = {}
         self._left: dict[int, dict[Hashable, Any]] = {}
@@ -50,12 +54,17 @@ class Journal:
         self.reach.refresh()
         return changes
 
-    def begin_attempt(self, inputs: Reach | None) -> None:
+    def begin_attempt(self, inputs: Reach | None) -> Look:
+        """Returns what the model and the loss can reach."""
         self._reaches = [self.reach, inputs] if inputs else [self.reach]
-        self._looks = []
+        self._begun, self._looks = self.looks(), []
+        self._bulk = self._begun[0].bulk
+        for container in self._bulk:
+            container.keep()
+        return self._begun[0]
 
     def end_step(self) -> None:
-        self._between, self._reaches, self._looks = self.reach.look(), [self.reach], []
+        self._between, self._reaches = self.reach.look(), [self.reach]
 
     def latest(self) -> Look:
         """As the last step has left things."""
@@ -85,10 +94,7 @@ class Journal:
         Most models never change anything. Until one has, it is enough to look after the first call
         and at the attempt's end: a change is then news, for which the attempt is made again.
         """
-        self._is_behind = not closely and not self._is_restless
-        if self._is_behind:
-            return
-        changes = self.since(self._looks)
+        changes = self.since(self._looks) if closely or self._is_restless else []
         self._is_restless |= bool(changes)
         self.has_seen_changes |= any(root_of(change) != "loss" for change in changes)
         for change in changes:
@@ -103,11 +109,19 @@ class Journal:
                 )
 
     def catch_up(self) -> bool:
-        """Says whether something has changed in a call that was not looked at."""
-        if not self._is_behind:
+        """Says whether something has changed in a pass that was not looked at."""
+        if self._is_restless:
             return False
         self.leave()
         return self._is_restless
+
+    def changed_bulk(self) -> list[str]:
+        return [container.path for container in self._bulk if container.has_changed()]
+
+    def between_calls(self) -> list[Change]:
+        """What only the attempt's backward passes have changed. After `catch_up`."""
+        changes = self.since(self._begun) if self._is_restless else []
+        return [change for change in changes if change.slot not in self._first]
 
     @staticmethod
     def since(looks: list[Look]) -> list[Change]:
@@ -185,14 +199,22 @@ class Journal:
                         continue
                     ours.place.write(ours.key, ours.old)
                 _tape.make_change(written, self.reach.look(), _no_tensors, device)
-        self._first, self._left = {}, {}
+        self._forget()
 
     def undo(self) -> None:
         with suppress(SplitError):
             self.catch_up()
+        for container in self._bulk:
+            if container.has_changed():
+                container.set_back()
         for change in reversed(self._first.values()):
             change.place.write(change.key, change.old)
-        self._first, self._left = {}, {}
+        for change in self.since(self._begun):
+            change.place.write(change.key, change.old)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._first, self._left, self._begun, self._looks, self._bulk = {}, {}, [], [], []
 
 
 def root_of(change: Change) -> str:

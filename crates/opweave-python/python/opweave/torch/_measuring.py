@@ -150,19 +150,19 @@ class _Meter:
         return {"blocks": blocks, "tied": self._add_weights(blocks)}
 
     def _survey(self) -> bool:
-        """Says whether it got through without finding a unit that has to be opened."""
+        """Says whether it got through without finding something to look at more closely."""
         rig, crossing = self._rig, _Crossing()
         for stage in self._each_stage():
             with rig.attempt(self._cutter, watched=True) as attempt:
                 crossing = _Crossing(rig.stages.forward(stage, 0, crossing.fresh()))
-                changes = rig.trials.journal.changes()
+                changes, bulk = rig.trials.journal.changes(), rig.trials.journal.changed_bulk()
                 tensors = list(rig.trials.backups.changed().values())
                 attempt.to_open |= rig.trials.splitter.reconsider(changes, tensors)
                 for block in list(self._recomputable.values()) if changes or tensors else ():
                     if block.reaches(changes, tensors):
                         del self._recomputable[block.stage]
-            if attempt.to_open:
-                rig.trials.splitter.open(attempt.to_open)
+            if attempt.to_open or bulk:
+                rig.trials.learn(attempt.to_open, bulk)
                 return False
             if attempt.refusal is not None:
                 raise _Refused(stage, attempt.refusal)

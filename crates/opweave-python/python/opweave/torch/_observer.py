@@ -79,14 +79,14 @@ class Observer(TorchFunctionMode):
 
     @contextmanager
     def within(self, part: Any, is_compiled: bool) -> Iterator[None]:
-        """Around a watched call. One that makes terms or reads values is listened to hereafter.
+        """Around a watched call. One that makes terms is listened to hereafter.
 
         One that is compiled would then not be, which is worth it only for a loss function's terms.
         """
         first = len(self.terms.nodes) if self.terms else 0
         reads = self._branches.reads
         yield
-        part.is_listened_to |= self._branches.reads > reads and not is_compiled
+        part.reads_values |= self._branches.reads > reads
         if self.terms is not None and (made := self.terms.nodes[first:]):
             if is_compiled and not any(getattr(node, "is_loss", False) for node in made):
                 self.terms.forget_from(first)

@@ -16,7 +16,7 @@ MISSING: Any = object()
 NUMBERS = (bool, int, float)
 PLAIN = (*NUMBERS, str, type(None))
 
-# Only so many items at the end of a list are looked at.
+# Only so many items at the end of a list are looked at in each call.
 LONGEST = 1024
 
 
@@ -160,11 +160,11 @@ class Context(Place):
 
 
 class Content(Place):
-    """A list, a deque or a set, as one tuple."""
+    """A list, a deque or a set, as one tuple. A list may be without its first items."""
 
-    def __init__(self, holder: Any, path: str) -> None:
+    def __init__(self, holder: Any, path: str, skipped: int = 0) -> None:
         super().__init__(holder, path)
-        self._skipped = max(0, len(holder) - LONGEST) if isinstance(holder, list) else 0
+        self._skipped = skipped
 
     def read(self) -> dict[Any, Any]:
         return {None: tuple(self.holder[self._skipped :] if self._skipped else self.holder)}

@@ -274,6 +274,11 @@ def compiler_of(function: Any) -> Callable[[Any], Any] | None:
     return function.__closure__[code.co_freevars.index("self")].cell_contents
 
 
+def compiled_graphs() -> int:
+    """How many the compiler has made in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def agree_on_overflow(scaler: Any, anywhere: Callable[[Any, bool], bool]) -> ExitStack:
     """Until the result is closed, `anywhere(optimizer, found_here)` decides on skipping a step."""
 

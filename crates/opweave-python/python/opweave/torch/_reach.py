@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from opweave.torch import _places
+from opweave.torch._bulk import Bulk
 from opweave.torch._places import MISSING, Change, Place, same
-from opweave.torch._walk import IMPLICIT, Walk, named
+from opweave.torch._walk import IMPLICIT, Scope, Walk, named
 
 
 class _Entry(NamedTuple):
@@ -34,8 +35,8 @@ def _if_plain(holder: Any, view: Iterable[Any]) -> Any:
 class Look:
     """What some places held at one moment."""
 
-    def __init__(self, entries: list[_Entry], found: Mapping[str, Any]) -> None:
-        self.entries = entries
+    def __init__(self, entries: list[_Entry], found: Mapping[str, Any], bulk: list[Bulk]) -> None:
+        self.entries, self.bulk = entries, bulk
         # The tensors, functions and library objects that the walk ended at, by their paths.
         self.found = found
         # Most are a module's empty dicts of hooks, which need only be seen to be empty still.
@@ -87,8 +88,8 @@ class Look:
 class Reach:
     """All that can be reached from `roots`. The first root that leads somewhere gives its name."""
 
-    def __init__(self, roots: Mapping[str, Any], packages: Collection[str]) -> None:
-        self._roots, self.packages = roots, packages
+    def __init__(self, roots: Mapping[str, Any], scope: Scope) -> None:
+        self._roots, self.scope, self._followed = roots, scope, scope.followed
         self._base: Look | None = None
         self._seen: dict[int, Any] = {}
         self._names: Collection[str] = ()
@@ -98,6 +99,8 @@ class Reach:
         self._updated: set[str] = set()
 
     def look(self) -> Look:
+        if self._followed is not self.scope.followed:
+            self._followed, self._base, self._latest = self.scope.followed, None, None
         if self._latest is None or not self._latest.is_current():
             self._latest = self._walk() if self._base is None else self._extend(self._base)
         return self._latest
@@ -110,6 +113,11 @@ class Reach:
             if grown or self._steps.bit_count() == 1:
                 self._base = self._latest = None
 
+    def follow(self, paths: Collection[str]) -> None:
+        """From now on, all walks go into the large containers with these paths."""
+        new = {one.path: one.holder for one in self.look().bulk if one.path in paths}
+        self.scope.followed = {**self.scope.followed, **new}
+
     def is_tally(self, change: Change) -> bool:
         """Whether the code only ever adds to this slot, as in `calls += 1`, and never reads it."""
         updated = self._updated.intersection(change.name.split(".")[-2:])
@@ -121,17 +129,17 @@ class Reach:
             self._updated |= names.updated
 
     def _walk(self) -> Look:
-        walk = Walk(self.packages, {}, IMPLICIT)
+        walk = Walk(self.scope, {}, IMPLICIT)
         for path, root in self._roots.items():
             walk.run(path.partition(".")[0], [(path, root)])
         self._seen, self._names = walk.seen, walk.names
         self._note(walk)
-        self._base = Look(list(map(_entry, walk.places)), walk.found)
+        self._base = Look(list(map(_entry, walk.places)), walk.found, walk.bulk)
         return self._base
 
     def _extend(self, base: Look) -> Look:
         """Walks only what is new since the whole walk, which would take too long for each call."""
-        walk = Walk(self.packages, self._seen, self._names)
+        walk = Walk(self.scope, self._seen, self._names)
         found, changes = dict(base.found), base.changes()
         for change in changes:
             found.pop(change.name, None)
@@ -139,4 +147,5 @@ class Reach:
         self._note(walk)
         changed = {change.place for change in changes}
         entries = [_entry(one.place) if one.place in changed else one for one in base.entries]
-        return Look([*entries, *map(_entry, walk.places)], found | walk.found)
+        entries += map(_entry, walk.places)
+        return Look(entries, found | walk.found, base.bulk + walk.bulk)

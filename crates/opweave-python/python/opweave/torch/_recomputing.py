@@ -1,14 +1,14 @@
 """Has chosen blocks keep only their inputs, and compute again in the backward pass.
 
-A second call must change nothing and see what the first saw. So a block is given up as soon as
-anything within its reach changes in a forward pass, and the attempt is then made again.
+A second call must change nothing and see what the first saw. So a training step is refused if its
+forward pass changes anything within such a block's reach: left out, the block would not fit.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,18 +20,21 @@ from opweave.torch import _private
 from opweave.torch._attempt import Attempt, Splitter
 from opweave.torch._batch import Part
 from opweave.torch._crossing import Handover
+from opweave.torch._errors import MemoryLimitError
 from opweave.torch._observer import Observer
 from opweave.torch._places import Change
 from opweave.torch._reach import Reach
 from opweave.torch._tape import find_tensors
+from opweave.torch._walk import Scope
 
 _TENSOR = object()
 
 
 class Block:
-    def __init__(self, module: nn.Module, stage: int, packages: Collection[str]) -> None:
-        self.module, self.stage, self.is_on = module, stage, True
-        self._reach = Reach({"model": module}, packages)
+    def __init__(self, model: nn.Module, name: str, stage: int, scope: Scope) -> None:
+        self.module, self.name, self.stage = model.get_submodule(name), name, stage
+        self.is_on = True
+        self._reach = Reach({"model": self.module}, scope)
         self._own: dict[str, Any] = {}
         self._wrappers: dict[Any, Callable[..., Any]] = {}
 
@@ -81,14 +84,18 @@ class Block:
 
 
 class Recomputing:
-    """A splitter, with some blocks recomputed. It numbers them from -1 down, beside the units."""
+    """A splitter, with some blocks recomputed."""
 
     def __init__(self, splitter: Splitter, blocks: list[Block]) -> None:
         self._splitter, self.stages, self.replays = splitter, splitter.stages, splitter.replays
         self.blocks = blocks
         self._entered = ExitStack()
+        # Whether the latest forward pass was one for gradients.
+        self._is_training = False
 
     def __enter__(self) -> None:
+        # What the script changes between steps does no harm.
+        self._is_training = False
         with ExitStack() as stack:
             for block in self.blocks:
                 stack.enter_context(block)
@@ -101,21 +108,22 @@ class Recomputing:
     def run(
         self, attempt: Attempt, stage: int, part: Part, received: Handover, observer: Observer
     ) -> tuple[list[torch.Tensor], Any]:
+        self._is_training = torch.is_grad_enabled()
         attempt.recomputes = any(block.is_on and block.stage == stage for block in self.blocks)
         return self._splitter.run(attempt, stage, part, received, observer)
 
     def reconsider(self, changes: list[Change], tensors: list[torch.Tensor]) -> set[int]:
-        return self._splitter.reconsider(changes, tensors) | {
-            ~number
-            for number, block in enumerate(self.blocks if changes or tensors else ())
-            if block.is_on and block.reaches(changes, tensors)
-        }
+        for block in self.blocks if self._is_training else ():
+            if block.is_on and block.reaches(changes, tensors):
+                raise MemoryLimitError(
+                    f"`{block.name}` has to be recomputed to fit `memory`, but cannot be: the "
+                    "forward pass has begun to change its state",
+                    hint="measure the model as it is now, or give more `memory`",
+                )
+        return self._splitter.reconsider(changes, tensors)
 
     def open(self, units: set[int]) -> None:
-        for number in units:
-            if number < 0:
-                self.blocks[~number].is_on = False
-        self._splitter.open({number for number in units if number >= 0})
+        self._splitter.open(units)
 
 
 def _hollow(value: Any) -> Any:

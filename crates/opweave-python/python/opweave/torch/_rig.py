@@ -53,15 +53,11 @@ class Rig:
         attempt.watched, attempt.salt = watched, salt
         self.trials.begin(attempt, copies_all=True)
         self.stages.begin(attempt, None)
-        looks = self.trials.journal.looks()
         try:
             yield attempt
         finally:
             self.stages.begin(None, None)
             self.trials.undo()
-            # What a backward pass has changed, as through a hook.
-            for change in self.trials.journal.since(looks):
-                change.place.write(change.key, change.old)
             # It would keep a copy of every weight.
             torch.clear_autocast_cache()
 

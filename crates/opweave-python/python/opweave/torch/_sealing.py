@@ -32,7 +32,7 @@ class Call:
         self._reaches = [unit.reach]
         self._looks: list[Look] = []
         if not _tape.find_tensors((*args, *kwargs.values()) if kwargs else args, []):
-            self._reaches.append(Reach({"input": (args, kwargs)}, journal.reach.packages))
+            self._reaches.append(Reach({"input": (args, kwargs)}, journal.reach.scope))
             args = (*args, _attributes(self._reaches[1].look()))
         self.arguments, self._tensors = numbering.describe(args, kwargs)
         self.text = f"{unit.number}{self.arguments}"

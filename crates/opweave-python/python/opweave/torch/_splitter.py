@@ -33,7 +33,7 @@ class Replaying:
     ) -> None:
         self._around = around
         self.stages = layout.stages
-        self._units = units_of(layout, weights, journal.reach.packages, self._call, around)
+        self._units = units_of(layout, weights, journal.reach.scope, self._call, around)
         self._setting = Setting(layout, loss, weights, journal, chance, self._units)
         self._current: Pass | None = None
         self._is_watched = False

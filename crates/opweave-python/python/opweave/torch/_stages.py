@@ -228,7 +228,7 @@ class Stages:
 
     def weights(self, stage: int, number: int) -> None:
         if (graph := self._graphs.pop((stage, number), None)) and not self._attempt.is_spoiled:
-            with self._as_in_forward(number):
+            with self._as_in_forward(stage, number):
                 graph.weights()
 
     def _go_back(
@@ -239,18 +239,19 @@ class Stages:
         if graph is None or gradients is None or self._attempt.is_spoiled:
             self._graphs.pop((stage, number), None)
             return None
-        if not self._attempt.watched:
+        if not self._attempt.watched and stage not in self._attempt.eager:
             return how(graph, gradients)
-        with self._as_in_forward(number):
+        with self._as_in_forward(stage, number):
             return how(graph, gradients)
 
     @contextmanager
-    def _as_in_forward(self, number: int) -> Iterator[None]:
-        """A watched attempt's checkpoints are computed again as they were the first time."""
+    def _as_in_forward(self, stage: int, number: int) -> Iterator[None]:
+        """Checkpoints are computed again as they were the first time."""
         with ExitStack() as stack:
-            if self._attempt.watched:
+            if self._attempt.watched or stage in self._attempt.eager:
                 stack.enter_context(TURN)
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if self._attempt.watched:
                 self._journal.watch()
                 stack.callback(self._journal.leave)
                 stack.enter_context(self._attempt.observer(number, is_last=False))

@@ -146,7 +146,7 @@ class Steps:
                 attempt.outputs = []
             elif trials.group.copies > 1:
                 _copies.deal(attempt, cutter, trials.group)
-            attempt.watched, attempt.steady = surveys or steady, steady
+            attempt.watched, attempt.steady, attempt.is_survey = surveys or steady, steady, surveys
             attempt.weighting = weighting if counts else None
             if (outcome := trials.make(attempt, is_new)) is None:
                 continue
@@ -174,7 +174,7 @@ class Steps:
         self, kind: Kind, cutter: Cutter, waived: set[Hashable], attempt: Attempt, outcome: Outcome
     ) -> bool:
         topics = {change.topic for change in outcome.changes}
-        switches = self.trials.journal.switches
+        switches = self.trials.journal.switches | {"withheld": self.trials.withholding.told}
         is_new = kind.coverage.note(
             attempt.names, topics, set(outcome.changed), switches, *attempt.ways.values()
         )

@@ -7,7 +7,7 @@ import json
 import math
 import operator
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,24 +21,27 @@ from opweave.torch import _copies, _stopping, _ties, _totals
 from opweave.torch._attempt import Attempt, Splitter
 from opweave.torch._backups import Backups
 from opweave.torch._batch import Cutter, mutable_in
-from opweave.torch._errors import CutError, SplitError
+from opweave.torch._errors import CutError, MemoryLimitError, SplitError
 from opweave.torch._gradients import Gradients
 from opweave.torch._journal import Journal, root_of, shown
 from opweave.torch._memory import Levels
 from opweave.torch._places import Change
 from opweave.torch._random import Randomness
-from opweave.torch._reach import Reach
+from opweave.torch._reach import Look, Reach
 from opweave.torch._released import Absent
 from opweave.torch._schedule import Action
 from opweave.torch._stages import Stages
 from opweave.torch._weighing import Count
 from opweave.torch._weights import Weights
+from opweave.torch._withholding import Withholding
 
 # A rank's loss, correction and findings. Its reports on the weights follow.
 _HEADER = struct.Struct("ddH")
 # Among so many of a router's choices, one may well be decided by rounding.
 _MANY = 10_000
-_REFUSALS = {kind.__name__: kind for kind in (Absent, CutError, SplitError, UsageError)}
+_REFUSALS = {
+    kind.__name__: kind for kind in (Absent, CutError, MemoryLimitError, SplitError, UsageError)
+}
 
 
 class Found(enum.IntFlag):
@@ -119,6 +122,9 @@ class Trials:
         self.levels, self.count = levels, count
         self.stages = Stages(splitter, weights, journal, backups, randomness, count, levels)
         self._cutter: Any = None
+        self.withholding = Withholding(journal.reach)
+        # As things were before the parameters' hooks ran, if any has.
+        self._unhooked: list[Look] = []
         # The tensors that have changed in this step with no copy to set them back from.
         self._lost: set[str] = set()
 
@@ -138,8 +144,9 @@ class Trials:
                 raise
             finally:
                 self.gradients.put_back()
+                self.withholding.note(self.journal.since(self._unhooked), is_whole=True)
                 self.journal.end_step()
-                self._cutter = None
+                self._cutter, self._unhooked = None, []
 
     def make(self, attempt: Attempt, is_new: IsNew | None = None) -> Outcome | None:
         """Returns `None`, having undone it, if it must be made otherwise. Raises a refusal."""
@@ -157,17 +164,20 @@ class Trials:
         finally:
             self.stages.begin(None, None)
         sums = self._read(gathered, attempt, outcome)
-        for rank, more in enumerate(outcome.more):
+        self.withholding.hear(slot for more in outcome.more for slot in more["withheld"])
+        bulk = {path for more in outcome.more for path in more["bulk"]}
+        # A refusal may be only for want of following those.
+        for rank, more in enumerate(() if bulk else outcome.more):
             if refusal := more["refusal"]:
                 own = attempt.refusal if rank == self.group.rank else None
                 raise own or _REFUSALS[refusal[0]](refusal[1])._hinted(refusal[2])
         _ties.reconcile(self.weights, sums)
-        if to_open := {unit for more in outcome.more for unit in more["to_open"]}:
-            self.splitter.open(to_open)
+        to_open = {unit for more in outcome.more for unit in more["to_open"]}
         is_misplaced = any(more["is_misplaced"] for more in outcome.more)
         self.stages.buckets.is_stale |= Found.REGROUP in outcome.found
-        if to_open or is_misplaced or Found.REGROUP in outcome.found:
+        if to_open or bulk or is_misplaced or Found.REGROUP in outcome.found:
             self.undo()
+            self.learn(to_open, bulk)
             if is_misplaced:
                 self.weights.stop_guessing()
             return None
@@ -181,12 +191,19 @@ class Trials:
             containers = [one for one in cutter.objects if isinstance(one, list | dict)]
             copies = tuple(tuple(mutable_in(part.batch)) for part in attempt.parts if part)
             roots = {"input": tuple(containers), "object": tuple(cutter.objects), "copy": copies}
-            inputs = Reach(roots, self.journal.reach.packages)
-        self.journal.begin_attempt(inputs)
-        tensors = self.journal.reach.look().tensors
+            inputs = Reach(roots, self.journal.reach.scope)
+        tensors = self.journal.begin_attempt(inputs).tensors
+        if attempt.is_survey:
+            self.withholding.withhold(is_cut=cutter.parts > 1 or cutter.is_own)
         self.backups.begin(tensors, cutter.tensors, attempt.watched or copies_all)
         self.weights.begin_attempt(attempt.watched)
         self.randomness.begin_attempt(attempt.watched)
+
+    def learn(self, to_open: set[int], bulk: Collection[str]) -> None:
+        """After an attempt is undone: these units and large containers need a closer look."""
+        self.splitter.open(to_open)
+        if bulk:
+            self.journal.reach.follow(bulk)
 
     def undo(self, but_gradients: bool = False) -> None:
         self.journal.undo()
@@ -209,6 +226,7 @@ class Trials:
         self.backups.forget()
         if backward:
             self.complete_gradients(outcome)
+            self._unhooked = [self.journal.reach.look()] if self.gradients.has_hooks else []
             self.gradients.call_hooks()
             if Found.OVERRUN not in outcome.found:
                 self.weights.settle()
@@ -239,11 +257,10 @@ class Trials:
         found |= Found.QUEUES * attempt.has_queues | Found.CLOSE_CHOICES * (attempt.choices > _MANY)
         found |= Found.HALF * (torch.float16 in attempt.types)
         found |= Found.BFLOAT * (torch.bfloat16 in attempt.types)
-        found |= Found.STOPPING * _stopping.is_asked()
+        found |= Found.STOPPING * _stopping.is_asked() | Found.NEWS * attempt.has_compiled
         if attempt.backward and attempt.is_shared:
             found |= Found.REGROUP * (not self.stages.buckets.finish())
         try:
-            found |= Found.NEWS * self.journal.catch_up()
             found |= self._take_stock(attempt, outcome)
             if attempt.records and not attempt.is_spoiled and not attempt.is_shared:
                 _totals.weigh(attempt)
@@ -252,10 +269,13 @@ class Trials:
         except (SplitError, UsageError) as refusal:
             attempt.refusal = attempt.refusal or refusal
         has_state = outcome.changes and self.group.rank == self.own_last and self.splitter.replays
-        error = attempt.refusal
+        error, withheld = attempt.refusal, self.withholding.tell()
+        found |= Found.NEWS * bool(withheld)
         own = {
             "refusal": error and (type(error).__name__, str(error), error.hint),
             "to_open": sorted(attempt.to_open),
+            "bulk": self.journal.changed_bulk(),
+            "withheld": withheld,
             "is_misplaced": attempt.is_misplaced,
             "metrics": attempt.metrics,
             "guests": self.gradients.guests(),
@@ -268,10 +288,17 @@ class Trials:
         return header + self.weights.report(changed) + _ties.checksums(self.weights)
 
     def _take_stock(self, attempt: Attempt, outcome: Outcome) -> int:
+        is_news = self.journal.catch_up()
+        if attempt.backward:
+            self.withholding.note(self.journal.between_calls(), is_whole=False)
         outcome.changes, outcome.changed = self.journal.changes(), self.backups.changed()
         if not outcome.changes and not outcome.changed:
-            return 0
-        attempt.to_open |= self.splitter.reconsider(outcome.changes, [*outcome.changed.values()])
+            return Found.NEWS * is_news
+        # These may be the backward passes' changes. A survey shows those of the forward passes.
+        is_mixed = attempt.backward and (is_news or attempt.watched)
+        attempt.to_open |= self.splitter.reconsider(
+            [] if is_mixed else outcome.changes, [*outcome.changed.values()]
+        )
         for path in outcome.changed:
             if path in self._lost:
                 raise SplitError(
@@ -282,7 +309,8 @@ class Trials:
         self._lost.update(path for path in outcome.changed if not self.backups.has_copy(path))
         self.backups.changing.update(outcome.changed)
         roots = set(map(root_of, outcome.changes))
-        return Found.CHANGES | sum(_CHANGED_ROOTS.get(root, 0) for root in roots)
+        found = Found.CHANGES | Found.NEWS * is_news
+        return found | sum(_CHANGED_ROOTS.get(root, 0) for root in roots)
 
     def _read(self, gathered: bytes, attempt: Attempt, outcome: Outcome) -> list[bytes]:
         """Fills in `outcome`, and returns each rank's checksums."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -11,6 +11,7 @@ from torch import nn
 from opweave.torch import _private
 from opweave.torch._layout import Layout
 from opweave.torch._reach import Reach
+from opweave.torch._walk import Scope
 from opweave.torch._weights import Weight, Weights
 
 Call = Callable[..., Any]
@@ -30,7 +31,7 @@ class Unit:
         self.name = ""
         # The stage that it begins or 0, and the first that it may lie in.
         self.begins = self.earliest = 0
-        self.holds_a_split = self.is_open = self.is_listened_to = False
+        self.holds_a_split = self.is_open = self.is_listened_to = self.reads_values = False
         self.weights: list[Weight] = []
         # Whether a stage on this rank has run it, one has skipped it, and the last one runs it.
         self.is_run = self.is_skipped = self.is_last = False
@@ -59,13 +60,13 @@ class Unit:
 
 
 def units_of(
-    layout: Layout, weights: Weights, packages: Collection[str], taken_over: Call, apart: Around
+    layout: Layout, weights: Weights, scope: Scope, taken_over: Call, apart: Around
 ) -> list[Unit]:
     within, earliest = layout.units(apart), layout.earliest()
     names = {module: name for name, module in layout.model.named_modules()}
     units = []
     for number, module in enumerate(dict.fromkeys([*within, *layout.begins])):
-        reach = Reach({"model": module} | _private.global_hooks(), packages)
+        reach = Reach({"model": module} | _private.global_hooks(), scope)
         unit = Unit(module, number, reach, taken_over)
         unit.name, unit.holds_a_split = names[module], module not in within
         unit.begins, unit.earliest = layout.begins.get(module, 0), earliest[module]

@@ -17,6 +17,7 @@ import threading
 import types
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -24,6 +25,7 @@ import torch
 from torch import nn
 
 from opweave.torch import _places
+from opweave.torch._bulk import Bulk, BulkDict, BulkList
 from opweave.torch._code import Names, names_in
 from opweave.torch._places import MISSING, PLAIN, Place
 from opweave.torch._private import NOT_FOR_CALLS
@@ -41,17 +43,32 @@ IMPLICIT = (
 )
 
 
+@dataclass
+class Scope:
+    """How far all walks of one pipeline go."""
+
+    # The libraries whose code is a part of the model.
+    packages: frozenset[str]
+    # The large containers that have been seen to change, by their paths. It is only ever replaced.
+    followed: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Scope:
+        classes = {kind for module in model.modules() for kind in type(module).__mro__}
+        names = {kind.__module__.partition(".")[0] for kind in classes}
+        return cls(frozenset(names - {"torch", "opweave", *sys.stdlib_module_names}))
+
+
 class Walk:
-    def __init__(
-        self, packages: Collection[str], known: dict[int, Any], names: Collection[str]
-    ) -> None:
+    def __init__(self, scope: Scope, known: dict[int, Any], names: Collection[str]) -> None:
         self.places: list[Place] = []
+        self.bulk: list[Bulk] = []
         self.found: dict[str, Any] = {}
         self.seen: dict[int, Any] = {}
         self.code: list[Names] = []
         # The attributes that the code so far names. Only those of a class or a module are followed.
         self.names = set(names)
-        self._packages, self._known, self._root = packages, known, ""
+        self._scope, self._known, self._root = scope, known, ""
         self._queue: deque[tuple[str, Any]] = deque()
         self._namespaces: list[tuple[Any, set[str]]] = []
         self._globals: dict[tuple[str, int], _places.Globals] = {}
@@ -120,10 +137,8 @@ class Walk:
         if issubclass(kind, tuple):
             items = enumerate(value[: _places.LONGEST])
             self._queue.extend((f"{path}.{index}", item) for index, item in items)
-        elif issubclass(kind, dict) and dict.__len__(value) <= _LARGEST:
-            self._add(_places.Items(value, path))
-        elif issubclass(kind, list) or (issubclass(kind, set | deque) and len(value) <= _LARGEST):
-            self._add(_places.Content(value, path))
+        elif issubclass(kind, dict | list | set | deque):
+            self._container(path, value)
         elif issubclass(kind, threading.local):
             self._add(_places.Attributes(value, path))
             return
@@ -135,6 +150,18 @@ class Walk:
                 self._add(_places.Slots(value, f"{path}.", slots))
         elif kind.__module__ not in ("builtins", "collections"):
             self.found[path] = value
+
+    def _container(self, path: str, value: Any) -> None:
+        kind = type(value)
+        size = dict.__len__(value) if issubclass(kind, dict) else len(value)
+        is_large = size > (_places.LONGEST if issubclass(kind, list) else _LARGEST)
+        if not is_large or any(value is one for one in self._scope.followed.values()):
+            self._add((_places.Items if issubclass(kind, dict) else _places.Content)(value, path))
+        elif issubclass(kind, list):
+            self.bulk.append(BulkList(value, path, size - _places.LONGEST))
+            self._add(_places.Content(value, path, size - _places.LONGEST))
+        else:
+            self.bulk.append((BulkDict if issubclass(kind, dict) else Bulk)(value, path))
 
     def _function(self, path: str, function: Any) -> None:
         code = function.__code__
@@ -201,14 +228,7 @@ class Walk:
 
     def _enters(self, module: Any) -> bool:
         package = str(module).partition(".")[0]
-        return package in self._packages or _is_the_users(package)
-
-
-def packages_of(model: nn.Module) -> frozenset[str]:
-    """The libraries whose code is a part of the model."""
-    classes = {kind for module in model.modules() for kind in type(module).__mro__}
-    names = {kind.__module__.partition(".")[0] for kind in classes}
-    return frozenset(names - {"torch", "opweave", *sys.stdlib_module_names})
+        return package in self._scope.packages or _is_the_users(package)
 
 
 def named(place: Place, content: Mapping[Any, Any]) -> list[tuple[str, Any]]:
