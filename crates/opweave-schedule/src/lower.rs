@@ -9,6 +9,7 @@ use std::slice;
 
 use opweave_graph::{ActorId, Graph, TaskId, Transport};
 
+use crate::Op;
 use crate::lists::Lists;
 
 /// Stands for "no task", "no link" and the like.
@@ -118,6 +119,19 @@ impl Lowered {
     #[inline]
     pub(crate) fn transfer(&self, transfer: u32) -> Transfer {
         self.transfers.items()[transfer as usize]
+    }
+
+    /// A transfer's write and its read, each with the actor that runs it.
+    #[inline]
+    pub(crate) fn ends(&self, transfer: u32) -> [(ActorId, Op); 2] {
+        let Transfer { value, to, .. } = self.transfer(transfer);
+        let [from, to] =
+            [self.tasks[value as usize].actor, to].map(|actor| self.actors[actor as usize]);
+        let value = task_id(value);
+        [
+            (from, Op::Write { value, to }),
+            (to, Op::Read { value, from }),
+        ]
     }
 
     /// How long a transfer of `value` takes.

@@ -6,7 +6,7 @@ use opweave_graph::{Graph, TaskId, Transport};
 
 use super::{Dependency, Operation, Operations};
 use crate::lists::Lists;
-use crate::lower::{Lowered, task_id};
+use crate::lower::Lowered;
 use crate::{Error, ErrorKind, Op, Schedule};
 
 impl Operations {
@@ -119,17 +119,8 @@ fn lower(graph: &Graph) -> Vec<Operation> {
         actor: task.actor(),
         op: Op::Compute { task: task.id() },
     });
-    let transfers = lowered.transfers.items().iter().flat_map(|transfer| {
-        let value = task_id(transfer.value);
-        let (from, to) = (
-            graph.task(value).actor(),
-            lowered.actors[transfer.to as usize],
-        );
-        [
-            (from, Op::Write { value, to }),
-            (to, Op::Read { value, from }),
-        ]
-        .map(|(actor, op)| Operation { actor, op })
-    });
+    let transfers = (0..lowered.transfers.items().len() as u32)
+        .flat_map(|transfer| lowered.ends(transfer))
+        .map(|(actor, op)| Operation { actor, op });
     computes.chain(transfers).collect()
 }

@@ -97,25 +97,12 @@ impl Placement {
     pub(crate) fn into_schedule(self, graph: &Graph, lowered: &Lowered) -> Schedule {
         let mut schedule = Schedule::new(graph);
         let mut unread = vec![true; lowered.transfers.items().len()];
-        // Each end of a transfer, with the actor that runs it.
-        let ends = |transfer| {
-            let transfer = lowered.transfer(transfer);
-            let value = task_id(transfer.value);
-            let (from, to) = (
-                graph.task(value).actor(),
-                lowered.actors[transfer.to as usize],
-            );
-            (
-                (from, Op::Write { value, to }),
-                (to, Op::Read { value, from }),
-            )
-        };
         let on_host = |&transfer: &u32| lowered.transfer(transfer).link == NONE;
         let mut push = |(actor, op)| schedule.push(actor, op);
         for entry in self.sequence {
             match entry {
                 Entry::Transfer(transfer) => {
-                    let (write, read) = ends(transfer);
+                    let [write, read] = lowered.ends(transfer);
                     push(write);
                     push(read);
                 }
@@ -124,7 +111,8 @@ impl Placement {
                         for transfer in lowered.needs[task as usize].iter().copied().filter(on_host)
                         {
                             if std::mem::take(&mut unread[transfer as usize]) {
-                                push(ends(transfer).1);
+                                let [_, read] = lowered.ends(transfer);
+                                push(read);
                             }
                         }
                         push((
@@ -137,9 +125,10 @@ impl Placement {
                             .transfers
                             .range(task as usize)
                             .map(|transfer| transfer as u32);
-                        sends
-                            .filter(on_host)
-                            .for_each(|transfer| push(ends(transfer).0));
+                        for transfer in sends.filter(on_host) {
+                            let [write, _] = lowered.ends(transfer);
+                            push(write);
+                        }
                     }
                 }
             }
