@@ -13,7 +13,7 @@ use crate::handshake::{Failure, Purpose};
 use crate::listener::describe_ports;
 use crate::shared::{Peer, Shared, State, cannot, has_left};
 use crate::torchrun::Store;
-use crate::wire::random;
+use crate::wire::new_token;
 
 /// The pause between rounds of calls to rank 0 grows from the first to the second.
 const RETRY_PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(200));
@@ -59,8 +59,8 @@ impl Joining<'_> {
         let _ = self.shared.me.store.as_ref().map(Store::forget_token);
         let me = &self.shared.me;
         if me.token.is_empty() {
-            let token = random::<16>().map_err(|error| cannot("make a token", error))?;
-            me.drawn.get_or_init(|| format!("{token:x?}"));
+            let token = new_token().map_err(|error| cannot("make a token", error))?;
+            me.drawn.get_or_init(|| token);
         }
         let (addresses, connections) = self.shared.update(|state| {
             state.met = true;

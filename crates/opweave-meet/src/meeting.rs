@@ -15,6 +15,7 @@ use crate::handshake::{Failure, Purpose};
 use crate::listener::Listener;
 use crate::settings::Settings;
 use crate::shared::{Peer, Shared, cannot, has_left};
+use crate::wire::new_token;
 use crate::{dial, join};
 
 /// How long a broken connection waits for an abort that would explain it.
@@ -50,8 +51,8 @@ impl Meeting {
 
     /// All ranks of a job within this process, in order. A single rank opens no socket.
     pub fn on_loopback(size: usize) -> Result<Vec<Self>> {
-        let token = crate::wire::random::<16>().map_err(|error| cannot("make a token", error))?;
-        let mut settings = Settings::loopback(size, format!("{token:x?}"))?;
+        let token = new_token().map_err(|error| cannot("make a token", error))?;
+        let mut settings = Settings::loopback(size, token)?;
         let mut ranks = vec![Self::open(settings.clone())?];
         settings.ports = vec![ranks[0].port()];
         for rank in 1..size {

@@ -7,14 +7,13 @@ use std::io::{self, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
-use crate::wire::{invalid, random, read_array};
+use crate::wire::{TOKEN_CHARS, invalid, new_token, read_array};
 
 /// How a connection to PyTorch's `TCPStore` opens, and the two requests.
 const GREETING: [u8; 5] = [0, 0xce, 0xf7, 0x85, 0x3c];
 const COMPARE_SET: u8 = 2;
 const DELETE: u8 = 8;
 
-const TOKEN_CHARS: usize = 32;
 /// The store is there before any rank starts.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -33,8 +32,7 @@ impl Store {
     }
 
     pub(crate) fn token(&self) -> io::Result<String> {
-        let offer = format!("{:0TOKEN_CHARS$x}", u128::from_le_bytes(random()?));
-        let mut answer = self.request(COMPARE_SET, &[&self.key, "", &offer])?;
+        let mut answer = self.request(COMPARE_SET, &[&self.key, "", &new_token()?])?;
         if u64::from_le_bytes(read_array(&mut answer)?) != TOKEN_CHARS as u64 {
             return Err(invalid("something other than a token"));
         }

@@ -4,6 +4,13 @@ use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) const TOKEN_CHARS: usize = 32;
+
+/// A token that nobody can guess, in hexadecimal.
+pub(crate) fn new_token() -> io::Result<String> {
+    Ok(format!("{:0TOKEN_CHARS$x}", u128::from_le_bytes(random()?)))
+}
+
 pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
