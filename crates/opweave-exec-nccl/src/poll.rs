@@ -3,10 +3,8 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use opweave_tensor::{BoxError, Error};
+use opweave_tensor::{BoxError, Error, Result};
 use opweave_transport::Cancel;
-
-use opweave_tensor::Result;
 
 /// A sleep would be a large part of a wait that is shorter than this.
 const SPIN: Duration = Duration::from_millis(5);

@@ -5,12 +5,11 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use opweave_tensor::{BoxError, DeviceBuffer, Layout, Tensor};
+use opweave_tensor::{BoxError, DeviceBuffer, Layout, Result, Tensor};
 use parking_lot::Mutex;
 
 use super::Gpu;
 use super::driver::{Current, Event, Stream};
-use opweave_tensor::Result;
 
 pub(crate) struct Buffer {
     gpu: Gpu,

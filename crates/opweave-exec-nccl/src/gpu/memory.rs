@@ -9,9 +9,9 @@ use std::fmt::Display;
 use std::ptr;
 
 use cudarc::driver::sys;
+use opweave_tensor::Result;
 
 use super::driver::{Context, Current, Stream};
-use opweave_tensor::Result;
 
 pub(super) struct Memory {
     /// Never destroyed.

@@ -8,15 +8,13 @@ mod memory;
 use std::collections::BTreeMap;
 use std::{env, fmt};
 
-use opweave_tensor::{DeviceBuffer, Layout, Tensor};
+use opweave_tensor::{DeviceBuffer, Error, Layout, Result, Tensor};
 use parking_lot::Mutex;
 
 pub(crate) use buffer::Buffer;
 use driver::Context;
 pub(crate) use driver::{Current, Event, OwnStream, Stream, is_in_use};
 use memory::Memory;
-
-use opweave_tensor::{Error, Result};
 
 static OPEN: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
 

@@ -5,12 +5,11 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use opweave_tensor::{DType, Layout};
+use opweave_tensor::{DType, Error, Layout, Result};
 use opweave_transport::device::{CollectiveKind, ReduceOp};
 
 use super::api::{cudaStream_t, ncclComm_t, ncclDataType_t as Type, ncclRedOp_t as Op};
 use super::library::Library;
-use opweave_tensor::{Error, Result};
 
 /// What to do with the tensors of one value. Ranks are positions in the communicator.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
