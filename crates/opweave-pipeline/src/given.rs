@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 
+use opweave_graph::MAX_TASKS;
 use opweave_schedule::Plan;
 use opweave_text::{Fault, Source};
 
@@ -59,15 +60,21 @@ impl Order {
     }
 
     /// The same again and again, until it has at least so many microbatches.
+    ///
+    /// It stops once it is past the limit of tasks, so that its graph is refused.
     #[must_use]
     pub fn repeated(&self, microbatches: usize) -> Self {
         let each = self.microbatches();
+        let tasks: usize = self.rows.iter().map(Vec::len).sum();
         let row = |row: &Vec<Action>| {
             let shifted = |by| {
                 (row.iter()).map(move |one| Action::new(one.stage, one.pass, one.microbatch + by))
             };
             let starts = (0..microbatches.max(1)).step_by(each);
-            starts.flat_map(shifted).collect()
+            starts
+                .take(MAX_TASKS / tasks + 1)
+                .flat_map(shifted)
+                .collect()
         };
         Self {
             rows: self.rows.iter().map(row).collect(),

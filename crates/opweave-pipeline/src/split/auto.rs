@@ -6,10 +6,10 @@
 
 use opweave_schedule::reorder_with_effort;
 
-use super::cuts::find;
+use super::cuts::{bounds_of, find};
 use super::predict::{Split, padded, shares_and_graph};
 use super::share::Case;
-use super::{Measurement, Ordering, Rank, Setup};
+use super::{Measurement, Rank, Setup};
 use crate::{Error, Named, Order};
 
 /// The simplest first. GPipe and `looped-bfs` hold every microbatch, and gain nothing by it.
@@ -105,10 +105,9 @@ fn reordered(
     split: &Split,
     ranks: &[Rank],
 ) -> Result<Option<Order>, Error> {
-    let setup = setup.with(Ordering::Given(split.order.clone()));
+    let setup = setup.with(split.order.clone());
     let case = Case::new(model, &setup)?;
-    let bounds = [&[0], &split.cuts()[..], &[model.blocks.len()]].concat();
-    let (shares, _, graph) = shares_and_graph(&case, &bounds)?;
+    let (shares, _, graph) = shares_and_graph(&case, &bounds_of(&case, &split.cuts())?)?;
     let graph = padded(&case, &graph, &shares, ranks).map_err(|error| Error(error.into()))?;
     let effort = (graph.task_count() as f64 / FULL_EFFORT_TASKS).min(1.0);
     let found = reorder_with_effort(&graph, effort).ok();

@@ -101,6 +101,11 @@ impl Layout {
         peaks
     }
 
+    /// The place of `stage` among its rank's.
+    pub(super) fn chunk_of(&self, stage: usize) -> usize {
+        self.stages_of[self.rank_of[stage]].partition_point(|&other| other < stage)
+    }
+
     pub(super) fn task_count(&self) -> usize {
         self.tasks.len()
     }

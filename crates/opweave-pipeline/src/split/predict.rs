@@ -64,15 +64,15 @@ impl Split {
             json!({"rank": part.rank, "start": start, "end": end, "recomputed": part.recomputed})
         };
         let report = json!({
-                   "cuts": self.cuts(),
-                   "split": Vec::from_iter(self.stages.iter().skip(1).map(|part| &part.first)),
-                   "stages": Vec::from_iter(self.stages.iter().map(stage)),
-                   "schedule": self.schedule.map(Named::name),
-                   "order": self.order.to_string(),
-                   "step_time": self.step_time,
-                   "peak_memory": self.peak_memory,
-        "joined_memory": self.joined_memory,
-               });
+            "cuts": self.cuts(),
+            "split": Vec::from_iter(self.stages.iter().skip(1).map(|part| &part.first)),
+            "stages": Vec::from_iter(self.stages.iter().map(stage)),
+            "schedule": self.schedule.map(Named::name),
+            "order": self.order.to_string(),
+            "step_time": self.step_time,
+            "peak_memory": self.peak_memory,
+            "joined_memory": self.joined_memory,
+        });
         format!("{report}\n")
     }
 }
@@ -112,7 +112,7 @@ pub(super) fn shares_and_graph(
     let shares = Vec::from_iter((0..setup.ranks.len()).map(|rank| case.share_of(rank, bounds)));
     let part = |(stage, &rank): (usize, &usize)| {
         let share = &shares[rank];
-        let chunk = layout.stages_of[rank].partition_point(|&other| other < stage);
+        let chunk = layout.chunk_of(stage);
         let blocks = bounds[stage]..bounds[stage + 1];
         let halfway = share.memory[chunk] + share.memory[share.costs.len() + chunk];
         let held = (Stage::default().memory(share.memory[chunk]))
@@ -149,11 +149,10 @@ pub(super) fn padded(
     ranks: &[Rank],
 ) -> Result<Graph, opweave_graph::Error> {
     let base = |actor: ActorId| shares[actor.index()].base;
+    let amounts = graph.tasks().map(|task| task.memory().abs() + task.size());
+    let all: f64 = amounts.sum();
     // A rank cannot hold more than this, which stands in for a limit that is higher or infinite.
-    let most = |actor: ActorId| {
-        let amounts = graph.tasks().map(|task| task.memory().abs() + task.size());
-        (base(actor) + amounts.sum::<f64>()).ceil() + 1.0
-    };
+    let most = |actor: ActorId| (base(actor) + all).ceil() + 1.0;
     let room = |actor: ActorId| ranks[actor.index()].memory.min(most(actor));
     let rooms = Vec::from_iter(graph.actors().map(room));
     let limit = rooms.iter().copied().fold(0.0, f64::max);

@@ -89,7 +89,8 @@ impl<'a> Search<'a> {
         let even = self.evenest();
         let first = self.score(&even);
         // With one stage on each rank, the evenest split fits if any does.
-        if (self.only_fit && first.excess == 0.0)
+        if stages == 1
+            || (self.only_fit && first.excess == 0.0)
             || (stages == self.case.setup.ranks.len() && first.excess > 0.0)
         {
             return;
@@ -227,12 +228,13 @@ impl<'a> Search<'a> {
         worst[0] = (0.0, 0.0);
         let mut starts = vec![vec![0; blocks + 1]; stages];
         for (stage, &rank) in layout.rank_of.iter().enumerate() {
-            let chunk = layout.stages_of[rank].partition_point(|&other| other < stage);
+            let chunk = layout.chunk_of(stage);
             let chunks = layout.stages_of[rank].len();
             let own = |live: &Vec<f64>| vec![live[chunk], live[chunks + chunk]];
             let mut live = Vec::from_iter(layout.live[rank].iter().map(own));
             live.sort_by(|one, other| other.partial_cmp(one).unwrap_or(Ordering::Equal));
             live.dedup_by(|less, more| less[1] <= more[1]);
+            let most_halfway = live.iter().map(|live| live[1]).fold(0.0, f64::max);
             let Rank { speed, memory } = setup.ranks[rank];
             let part = Rank::new(speed, memory / chunks as f64);
             let mut next = vec![none; blocks + 1];
@@ -247,10 +249,12 @@ impl<'a> Search<'a> {
                             .share(part, std::slice::from_ref(&(start..end)), &live, 1);
                     let own = (share.excess, share.load());
                     if own >= next[end] {
-                        // A longer stage has all of this but what its first block adds.
+                        // A longer stage has all of this but what its first block adds and, if it
+                        // has a block to recompute, what is put off to a W.
                         let first = &model.blocks[start];
                         let added = first.start_memory * live[0][0].max(model.joined.into());
-                        let least = (own.0 - added).max(0.0);
+                        let put_off = share.memory[1].max(0.0) * most_halfway;
+                        let least = (own.0 - added - put_off).max(0.0);
                         if (least, own.1 - first.start_time / speed) >= next[end] {
                             break;
                         }
@@ -283,4 +287,17 @@ fn shifted(bounds: &[usize], cuts: Range<usize>, by: isize) -> Option<Vec<usize>
     bounds
         .is_sorted_by(|one, next| one < next)
         .then_some(bounds)
+}
+
+#[test]
+fn a_single_stage_is_the_answer_even_with_no_work_left() {
+    use super::{Block, Measurement, Setup};
+
+    let model = Measurement::new([Block::new("only", 1.0, 2.0)]);
+    let setup = Setup::new(crate::Named::GPipe, [Rank::default()], 1);
+    let case = Case::new(&model, &setup).unwrap();
+    let mut search = Search::new(&case, false);
+    search.work = WORK;
+    search.run();
+    assert_eq!(Vec::from_iter(search.scores.into_keys()), [[0, 1]]);
 }

@@ -8,7 +8,7 @@ use super::{Measurement, Rank, Setup};
 use crate::Error;
 
 /// How many sets of blocks to recompute are looked at for one rank: all, for up to ten blocks.
-pub(super) const THOROUGH: usize = 2048;
+const THOROUGH: usize = 2048;
 
 /// Sums in another order round differently, so a limit with fractions is kept by this share of it.
 const ROUNDING: f64 = 1e-12;

@@ -331,6 +331,18 @@ fn a_given_order_takes_its_microbatches_in_turn() {
 }
 
 #[test]
+fn an_order_that_is_repeated_past_the_limit_is_refused() {
+    let order: Order = "0F0,0B0\n1F0,1B0\n".parse().unwrap();
+    let error = Pipeline::in_order(order.repeated(usize::MAX))
+        .graph()
+        .unwrap_err();
+    assert!(
+        error.to_string().contains("limit of 2000000 tasks"),
+        "{error}"
+    );
+}
+
+#[test]
 fn the_optimizer_the_copies_and_a_stages_start_count() {
     let mut model = layers(4);
     for block in &mut model.blocks {
@@ -382,4 +394,14 @@ fn what_is_put_off_takes_memory_unless_the_stage_recomputes() {
     };
     assert_eq!(last(f64::INFINITY), (200.0, 0));
     assert_eq!(last(199.0), (110.0, 1));
+}
+
+#[test]
+fn a_longer_stage_is_found_where_only_its_recomputing_makes_room() {
+    let mut model = layers(4);
+    (model.blocks[2].recomputable, model.blocks[3].recomputable) = (false, false);
+    model.blocks[3].weight_memory = 400.0;
+    let split = choose(&model, &setup(Named::ZeroBubble, 2, 400.0, 4)).unwrap();
+    assert_eq!(split.cuts(), [1]);
+    assert_eq!(split.stages[1].recomputed, [1]);
 }
