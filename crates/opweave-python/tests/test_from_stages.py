@@ -56,11 +56,19 @@ def test_it_needs_nothing_private_of_torchs():
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in vars(_private).items():
-            if isinstance(value, types.FunctionType):
+            # These two work on any release: a module that lacks the name is taken as it is.
+            if isinstance(value, types.FunctionType) and name not in ("signature_of", "uncompiled"):
                 patch.setattr(_private, name, refuse)
         pipe, [(x, y, _)] = by_hand(four(), [], F.mse_loss, schedule="looped-bfs"), vectors(8)
         assert pipe.verify(x, y).gradient_error < 1e-5
         close(pipe.step(x, y), pipe.evaluate(x, y), "loss")
+
+
+def test_a_compiled_stage_takes_a_tuple_apart_too():
+    model, [(x, y, _)] = four(), vectors(8)
+    expected = F.mse_loss(model(x), y).item()
+    model[2] = torch.compile(model[2], backend="eager")
+    close(by_hand(model, [], F.mse_loss, schedule="looped-bfs").step(x, y), expected, "loss")
 
 
 @on_processes()

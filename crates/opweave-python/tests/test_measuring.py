@@ -278,6 +278,32 @@ def test_a_recomputed_block_may_change_things_outside_a_steps_forward_pass():
     assert pipe.step(*example) == loss
 
 
+@on_processes()
+def test_accumulated_gradients_fit_the_memory_or_are_refused():
+    whole, example = Net(8, width=32), batch(512, 32)
+    measured = timed(measure(whole, example, F.mse_loss, optimizer_states=0))
+    options = {"loss": F.mse_loss, "split": ["layers.4"], "measurement": measured}
+    roomy = measured.report(2, split=["layers.4"])
+    memory = max(*roomy.peak_memory, *roomy.check_memory)
+    pipe = Pipeline(copy.deepcopy(whole), memory=memory, **options)
+    least = tightest(measured, 2, split=["layers.4"])
+    tight = Pipeline(copy.deepcopy(whole), memory=least, **options)
+    assert not pipe.report().recomputed
+    for _ in range(5):
+        F.mse_loss(whole(example[0]), example[1]).backward()
+        peak = peak_of(partial(pipe.step, *example))
+    assert pipe.report().recomputed
+    assert peak + 2 * sum(one.nbytes for one in pipe.parameters()) <= memory
+    for name, parameter in pipe.named_parameters():
+        torch.testing.assert_close(parameter.grad, whole.get_parameter(name).grad)
+
+    loss = tight.step(*example)
+    with pytest.raises(MemoryLimitError, match="left from earlier steps"):
+        tight.step(*example)
+    tight.model.zero_grad()
+    assert tight.step(*example) == loss
+
+
 def test_a_block_that_changes_its_input_is_not_recomputed():
     blocks = [nn.Sequential(nn.SiLU(at % 2), nn.Linear(6, 6), nn.Tanh()) for at in range(4)]
     found = file_of(measure(nn.Sequential(*blocks), batch(), F.mse_loss))["blocks"]

@@ -333,18 +333,18 @@ def test_a_hook_on_all_modules_that_begins_to_collect_later():
 
 def counted_in_a_dict(net, x):
     x = net.chain(x * net.large[7] / 7)
-    net.large[7] += net.is_on
+    net.large[7] += net.step > 4
     return x
 
 
 def counted_in_a_set(net, x):
-    if net.is_on:
+    if net.step > 4:
         net.large.add(len(net.large))
     return net.chain(x) * (len(net.large) - 4999)
 
 
 def counted_in_a_queue(net, x):
-    if net.is_on:
+    if net.step > 4:
         net.large.append(net.large[0])
         del net.large[0]
     return net.chain(x) * (net.large[0] + 1)
@@ -363,10 +363,11 @@ def counted_in_a_queue(net, x):
 @on_processes(3)
 def test_a_large_container_that_begins_to_change(flow, large):
     def switch(model, step):
-        model.is_on = step > 3
+        # As a number that is never 0, it is no cause for a check.
+        model.step = step + 1
 
     model = Net(flow)
-    model.large, model.is_on = large(range(5000)), False
+    model.large = large(range(5000))
     assert_trains_alike(model, SPLIT, relative, vectors(*[8] * 6), between=switch)
 
 
@@ -378,7 +379,7 @@ def test_a_vocabulary_is_not_looked_into_though_the_script_adds_to_it():
         model.vocabulary[str(len(model.vocabulary))] = 0
         pipe.step(x, y)
     assert len(model.vocabulary) == 5003
-    assert len(pipe._trials.journal.latest().values) < 5000
+    assert len(pipe._arranged.trials.journal.latest().values) < 5000
 
 
 class ReadsItsWarmth(Block):

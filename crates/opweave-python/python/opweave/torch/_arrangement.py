@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from contextlib import suppress
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from opweave._errors import UsageError
+from opweave.torch._assembly import Training
+from opweave.torch._batch import Cutter
 from opweave.torch._dividing import divide
-from opweave.torch._errors import SplitError
+from opweave.torch._errors import MemoryLimitError, SplitError
+from opweave.torch._example import measure_together
 from opweave.torch._group import Group
 from opweave.torch._measurement import Measurement, Report
 from opweave.torch._schedule import Action, Schedule
 from opweave.torch._steps import WIDE
-from opweave.torch._weights import find_weights
+from opweave.torch._weights import Weight
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,10 @@ class Arrangement:
     def of(cls, report: Report) -> Arrangement:
         return cls(report.split, Schedule.of(report.schedule or report.plan), report)
 
+    @property
+    def recomputed(self) -> dict[str, int]:
+        return self.report.recomputed if self.report else {}
+
     def passes(self, group: Group, microbatches: int) -> tuple[list[Action], list[Action]]:
         """Of a step, and of the checks, in which one copy has the microbatches of several."""
         ranks, plan = len(group.ranks) // group.copies, self.report.plan if self.report else None
@@ -41,23 +50,37 @@ class Arrangement:
         return step, actions(WIDE) if group.copies > 1 and microbatches < WIDE else step
 
 
-@dataclass
 class Arranger:
-    """What the user has asked for, and what was measured."""
+    """What the user has asked for, and what was measured. All ranks make it together."""
 
-    group: Group
-    split: list[str] | None
-    schedule: Schedule
-    microbatches: int
-    measurement: Measurement | None = None
-    # Of each rank.
-    memory: list[float] = field(default_factory=list)
-    speed: list[float] = field(default_factory=list)
+    def __init__(
+        self,
+        group: Group,
+        split: list[str] | None,
+        schedule: Schedule,
+        microbatches: int,
+        measurement: Measurement | None,
+        memory: float,
+    ) -> None:
+        self.group, self.split, self.schedule = group, split, schedule
+        self.microbatches, self.measurement = microbatches, measurement
+        # Of each rank.
+        self.memory, self.speed = group.gather(memory), [1.0] * len(group.ranks)
+        self.is_tight = min(self.memory) < math.inf
+        # Whether room is left for the gradients of earlier steps.
+        self.accumulates = False
 
     @property
     def is_free(self) -> bool:
         """Whether another measurement could have given a rank other weights."""
         return self.measurement is not None and (self.split is None or self.schedule.is_auto)
+
+    def measure(
+        self, training: Training, example: Cutter, device: torch.device, states: float | None
+    ) -> None:
+        self.measurement, self.speed = measure_together(
+            training, example, device, self.split or [], self.group, 2 if states is None else states
+        )
 
     def choose(self, model: nn.Module) -> Arrangement:
         if self.measurement is not None:
@@ -85,7 +108,26 @@ class Arranger:
             settings |= {"memory": self.memory, "speed": self.speed}
             if changes.keys().isdisjoint(("schedule", "data_parallel")):
                 settings["split"] = self.split
-        return self.measurement.report(ranks, **settings | changes)
+        settings |= changes
+        measured = self.measurement
+        if self.accumulates:
+            measured = measured._accumulating(settings["data_parallel"])
+        return measured.report(ranks, **settings)
+
+    def for_accumulating(self, arrangement: Arrangement) -> Arrangement:
+        """The same split and order, with more blocks recomputed if need be."""
+        self.accumulates = True
+        try:
+            report = self.report(split=arrangement.split, schedule=arrangement.schedule)
+        except MemoryLimitError:
+            self.accumulates = False
+            raise MemoryLimitError(
+                "the gradients that are left from earlier steps do not fit `memory` beside this "
+                "step's own",
+                hint="call `zero_grad()` before each step. In place of accumulating, pass a larger "
+                "batch in more `microbatches`",
+            ) from None
+        return Arrangement(arrangement.split, arrangement.schedule, report)
 
     def to_keep(self, arrangement: Arrangement) -> dict[str, Any] | None:
         """For a checkpoint. Dropout and rounding depend on the split, and a measurement on luck."""
@@ -107,9 +149,8 @@ class Arranger:
         return [len(self.group.ranks), self.group.copies, self.microbatches]
 
 
-def agree(group: Group, model: nn.Module, settings: dict[str, Any]) -> set[int]:
+def agree(group: Group, weights: list[Weight], settings: dict[str, Any]) -> set[int]:
     """Fails on every rank if they differ. Returns the weights that some have no values for."""
-    weights = find_weights(model)
     shapes = [(weight.names, weight.shape, weight.tensor.dtype) for weight in weights]
     digest = f"{len(shapes)} weights with digest {zlib.crc32(repr(shapes).encode()):08x}"
     on_meta = [number for number, weight in enumerate(weights) if weight.tensor.is_meta]

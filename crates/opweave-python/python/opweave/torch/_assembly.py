@@ -88,8 +88,7 @@ def _counter(count: Callable[..., Any], model: nn.Module) -> Callable[[Part], fl
         sees_inputs = False
     except (TypeError, ValueError) as error:
         sees_inputs = isinstance(error, TypeError)
-    first = model[0] if isinstance(model, Chain) else _private.uncompiled(model)
-    names = list(inspect.signature(first.forward).parameters)
+    names = list(_private.signature_of(model[0] if isinstance(model, Chain) else model).parameters)
 
     def counted(part: Part) -> float:
         batch = part.batch

@@ -14,6 +14,7 @@ import torch
 
 from opweave._graph import Graph
 from opweave.torch._group import PIECE_BYTES
+from opweave.torch._plain import filled
 from opweave.torch._schedule import Action
 from opweave.torch._weights import Weight, Weights
 
@@ -35,6 +36,8 @@ class Buckets:
         self._by_stage: dict[int, list[list[_Piece]]] = {}
         # What they were arranged for.
         self._common: list[Weight] = []
+        # The parameters that only this rank of a copy holds, and the numbers of those that learn.
+        self._own: dict[int, torch.Tensor] = {}
         self._learning: list[int] = []
         self.is_stale = True
         # The numbers of those that have had a gradient from another stage than their name says.
@@ -49,7 +52,12 @@ class Buckets:
         weights = self._weights
         if not self.is_stale and self._common == weights.common:
             return False
-        self.is_stale, self._common, self._learning = False, weights.common[:], self._own()
+        self._own = {
+            number: weight.tensor
+            for number, weight in enumerate(weights.all)
+            if weight.ranks == (self._group.first,) and weight.is_parameter
+        }
+        self.is_stale, self._common, self._learning = False, weights.common[:], self._learn_now()
         everyones = self._group.gather((self._learning, sorted(self._late)))
         late = {number for _, numbers in everyones for number in numbers}
         reductions = [action for action in schedule if action.kind == "Reduce"]
@@ -62,7 +70,9 @@ class Buckets:
             alike[stage, weight.tensor.dtype].append(weight)
         self._by_stage = defaultdict(list)
         for (stage, dtype), some in alike.items():
-            self._by_stage[stage] += _filled(some, _BYTES[weights.transport] // dtype.itemsize)
+            self._by_stage[stage] += _buckets_of(
+                some, _BYTES[self._group.transport] // dtype.itemsize
+            )
         return True
 
     def add_tasks(self, graph: Graph, action: Action) -> None:
@@ -73,7 +83,7 @@ class Buckets:
             unpack = partial(self._unpack, bucket)
             graph.task(f"{names[copy]} done", actor, unpack, inputs=[names[copy]], cost=0)
             if copy == 0:
-                graph.collective("all-reduce", names, transport=self._weights.transport)
+                graph.collective("all-reduce", names, transport=self._group.transport)
 
     def begin(self) -> None:
         self._taken, self._summed = {}, {}
@@ -87,15 +97,11 @@ class Buckets:
             # Fused optimizers want a gradient to be laid out as its weight is.
             is_alike = tensor.is_contiguous()
             tensor.grad = gradient if is_alike else torch.empty_like(tensor).copy_(gradient)
-        return not late and self._own() == self._learning
+        return not late and self._learn_now() == self._learning
 
-    def _own(self) -> list[int]:
-        only_here = (self._group.first,)
-        return [
-            number
-            for number, weight in enumerate(self._weights.all)
-            if weight.ranks == only_here and weight.is_parameter and weight.tensor.requires_grad
-        ]
+    def _learn_now(self) -> list[int]:
+        """The script may freeze or thaw a weight at any step."""
+        return [number for number, tensor in self._own.items() if tensor.requires_grad]
 
     def _pack(self, bucket: list[_Piece]) -> list[torch.Tensor]:
         """The large pieces, the small ones as one, and which of them all have a gradient.
@@ -140,16 +146,11 @@ class Buckets:
             self._summed[weight][start : start + size] = piece
 
 
-def _filled(weights: list[Weight], room: int) -> list[list[_Piece]]:
+def _buckets_of(weights: list[Weight], room: int) -> list[list[_Piece]]:
     """Only a weight that is larger than a bucket is taken apart."""
-    buckets: list[list[_Piece]] = []
-    free = -1
-    for weight in weights:
-        for start in range(0, weight.shape.numel() or 1, room):
-            size = min(room, weight.shape.numel() - start)
-            if size > free:
-                buckets.append([])
-                free = room
-            buckets[-1].append(_Piece(weight, start, size))
-            free -= size
-    return buckets
+    pieces = (
+        _Piece(weight, start, min(room, weight.shape.numel() - start))
+        for weight in weights
+        for start in range(0, weight.shape.numel() or 1, room)
+    )
+    return filled(pieces, lambda piece: piece.size, room)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 
 from opweave._errors import UsageError
-from opweave.torch import _crossing, _tape
+from opweave.torch import _crossing, _private, _tape
 from opweave.torch._attempt import Attempt, Loss
 from opweave.torch._batch import Part
 from opweave.torch._crossing import Handover, Label
@@ -36,6 +35,10 @@ class Chain(nn.ModuleList):
         for stage in rest:
             output = stage(*_arguments(stage, output))
         return output
+
+    @property
+    def split(self) -> list[str]:
+        return [str(stage) for stage in range(1, len(self))]
 
     def stages_of(self, name: str) -> range:
         stage = int(name.partition(".")[0])
@@ -133,7 +136,7 @@ def _arguments(stage: nn.Module, given: Any) -> tuple[Any, ...]:
     """A tuple is taken apart for a stage that needs several arguments."""
     if type(given) is tuple:
         try:
-            inspect.signature(stage.forward).bind(given)
+            _private.signature_of(stage).bind(given)
         except TypeError:
             return given
     return (given,)

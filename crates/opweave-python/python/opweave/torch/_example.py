@@ -22,6 +22,7 @@ from opweave.torch._errors import SplitError
 from opweave.torch._group import Group
 from opweave.torch._measurement import Measurement
 from opweave.torch._measuring import TIMES, measure_blocks
+from opweave.torch._plain import listed
 from opweave.torch._schedule import Schedule
 
 # A rank within this factor of the typical one is taken to be as fast. Devices of one kind differ
@@ -49,8 +50,8 @@ def measure(
     _private.check_release()
     check_cut(cut)
     microbatches = Schedule().microbatches(microbatches)
-    chosen, whole = choose_device(model, device, 1), {whole} if isinstance(whole, str) else {*whole}
-    cutter = Cutter(batch_in(example, model), microbatches, cut, whole, chosen, ())
+    chosen = choose_device(model, device, 1)
+    cutter = Cutter(batch_in(example, model), microbatches, cut, set(listed(whole)), chosen, ())
     alone = Group(Job.alone(), None, 1, "host")
     return measure_together(Training(model, loss), cutter, chosen, [], alone, optimizer_states)[0]
 

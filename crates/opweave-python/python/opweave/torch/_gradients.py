@@ -78,7 +78,7 @@ class Gradients:
                 # Until its users are known for sure, all copies have to stay alike.
                 ranks = ranks if ranks == set(weight.users) else set(weight.ranks)
                 everywhere = group.everywhere(sorted(ranks))
-                self._add_up(weight.tensor, weight.size, everywhere, weights.transport)
+                self._add_up(weight.tensor, weight.size, everywhere, group.transport)
         for path in sorted({path for own in guests for path in own}):
             tensor = self._guests.get(path)
             if path not in self._alike:

@@ -62,7 +62,7 @@ class Group:
 
     def gather_copies(self, value: Any) -> list[Any]:
         """The small `value` of this rank in each copy."""
-        return list(self._step(("copies",), value)) if self.copies > 1 else [value]
+        return list(self._step(("copies",), value))
 
     def swap_copies(self, tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
         """The tensors of this rank in each other copy, in their order."""
@@ -129,7 +129,10 @@ class Group:
             return
         key = (kind, transport, ranks)
         if key not in self._runs:
-            self._start(key, self._collective(kind, transport, ranks))
+            graph = Graph(actors=map(str, self.ranks))
+            graph.output(*(graph.task(str(one), str(one), self._outbox.pop) for one in self.ranks))
+            graph.collective(kind, map(str, ranks), transport=transport)
+            self._start(key, graph)
         if self.rank not in ranks:
             return
         gives = kind != "broadcast" or self.rank == ranks[0]
@@ -151,12 +154,6 @@ class Group:
             given = [graph.task(f"give{rank}", str(rank), self._outbox.pop) for rank in team]
             for rank in team:
                 graph.output(graph.task(f"get{rank}", str(rank), lambda *got: got, inputs=given))
-        return graph
-
-    def _collective(self, kind: str, transport: str, ranks: Sequence[int]) -> Graph:
-        graph = Graph(actors=map(str, self.ranks))
-        graph.output(*(graph.task(str(rank), str(rank), self._outbox.pop) for rank in self.ranks))
-        graph.collective(kind, map(str, ranks), transport=transport)
         return graph
 
     def _step(self, key: tuple[Any, ...], value: Any) -> Any:

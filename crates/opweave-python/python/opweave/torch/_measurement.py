@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 import os
@@ -11,15 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from opweave import _native
 from opweave._errors import UsageError
 from opweave._graph import Plan, Timeline
 from opweave.torch import _private
 from opweave.torch._errors import MemoryLimitError, SplitError
+from opweave.torch._plain import check_count, listed
 from opweave.torch._schedule import Given, Schedule
-from opweave.torch._weights import find_weights
+from opweave.torch._weights import Weight
 
 Size = str | int | float
 
@@ -80,22 +80,6 @@ class Measurement:
         """The same for the same figures."""
         return f"{zlib.crc32(json.dumps(self._file, sort_keys=True).encode()):08x}"
 
-    def check_is_of(self, model: nn.Module) -> None:
-        """Raises unless the same weights were measured, and as many of them learn."""
-        parts = (*self._file["blocks"], *self._file.get("tied", ()))
-        theirs = sum(part.get("fixed_memory", 0) for part in parts)
-        ours = sum(one.size * (1 + one.tensor.requires_grad) for one in find_weights(model))
-        if theirs != ours:
-            raise UsageError(
-                f"the measurement is of another model: its weights and gradients take "
-                f"{theirs:,.0f} bytes, and this one's {ours:,}",
-                hint="measure anew, with `example`",
-            )
-
-    def with_optimizer_states(self, count: float) -> Measurement:
-        """For an optimizer that keeps so many tensors for each gradient."""
-        return Measurement(self._file | {"optimizer_states": count})
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file that `opweave split` and `Pipeline(measurement=...)` take."""
         Path(path).write_text(json.dumps(self._file, indent=1) + "\n", encoding="utf-8")
@@ -143,8 +127,32 @@ class Measurement:
             raise error
         return self._report(json.loads(text), Plan(plan, {}), copies)
 
+    def _for(self, weights: list[Weight], optimizer_states: float | None) -> Measurement:
+        """Raises unless the same weights were measured, and as many of them learn."""
+        parts = (*self._file["blocks"], *self._file.get("tied", ()))
+        theirs = sum(part.get("fixed_memory", 0) for part in parts)
+        ours = sum(one.size * (1 + one.tensor.requires_grad) for one in weights)
+        if theirs != ours:
+            raise UsageError(
+                f"the measurement is of another model: its weights and gradients take "
+                f"{theirs:,.0f} bytes, and this one's {ours:,}",
+                hint="measure anew, with `example`",
+            )
+        if optimizer_states is None:
+            return self
+        return Measurement(self._file | {"optimizer_states": optimizer_states})
+
+    def _accumulating(self, copies: int) -> Measurement:
+        """With each gradient held twice in a step, though not in the optimizer's."""
+        file = copy.deepcopy(self._file)
+        for part in (*file["blocks"], *file.get("tied", ())):
+            part["fixed_memory"] = part.get("fixed_memory", 0) + part.get("gradient_size", 0)
+        # Each copy's share of this is what counts.
+        file["optimizer_working"] = max(file.get("optimizer_working", 0) - copies, 0)
+        return Measurement(file)
+
     def _cuts(self, split: Iterable[str], ranks: int, schedule: Schedule) -> list[int]:
-        names = list(map(_private.own_name, [split] if isinstance(split, str) else split))
+        names = list(map(_private.own_name, listed(split)))
         blocks = list(map(_private.own_name, self.blocks))
         for name in names:
             if name not in blocks:
@@ -173,9 +181,8 @@ class Measurement:
 
 
 def ranks_of_a_copy(ranks: int, copies: int) -> int:
-    for name, number in (("ranks", ranks), ("data_parallel", copies)):
-        if type(number) is not int or number < 1:
-            raise UsageError(f"`{name}` must be a whole number from 1 up, not {number!r}")
+    check_count("ranks", ranks)
+    check_count("data_parallel", copies)
     if ranks % copies:
         raise UsageError(
             f"the job has {ranks} rank{'s' * (ranks > 1)}, "

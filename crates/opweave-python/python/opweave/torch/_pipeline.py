@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,12 +22,12 @@ from opweave.torch import (
     _pretrained,
     _private,
     _publishing,
-    _regrouping,
     _state,
     _stopping,
     _transformers,
 )
-from opweave.torch._arrangement import Arrangement, Arranger, agree
+from opweave.torch._arranged import Arranged
+from opweave.torch._arrangement import Arranger, agree
 from opweave.torch._assembly import Training
 from opweave.torch._attempt import Loss
 from opweave.torch._batch import Batch, Cut, Cutter, batch_of, check_cut
@@ -37,20 +35,17 @@ from opweave.torch._by_hand import Chain
 from opweave.torch._check import in_mode
 from opweave.torch._device import choose_device
 from opweave.torch._errors import CheckpointError
-from opweave.torch._example import batch_in, measure_together
+from opweave.torch._example import batch_in
 from opweave.torch._group import Group
 from opweave.torch._initializing import initialize
-from opweave.torch._layout import Layout
 from opweave.torch._measurement import Measurement, Report, Size, bytes_in, ranks_of_a_copy
-from opweave.torch._memory import Levels
-from opweave.torch._optimizers import Optimizers
+from opweave.torch._plain import check_count, listed
 from opweave.torch._random import TURN
 from opweave.torch._schedule import Given, Schedule
 from opweave.torch._sharding import Shards
-from opweave.torch._steps import Steps
 from opweave.torch._trials import Found, Outcome
 from opweave.torch._verify import Verified, verify
-from opweave.torch._weights import Weights
+from opweave.torch._weights import find_weights
 
 
 class Pipeline:
@@ -97,7 +92,6 @@ class Pipeline:
 
     Attributes:
         model: the model, of which this rank holds a part.
-        split: the names of the modules that begin each later stage.
         metrics: what `loss` has returned beside the loss in the last `step` or `evaluate`, worked
             out for the whole batch.
     """
@@ -127,8 +121,7 @@ class Pipeline:
         record: bool = False,
     ) -> None:
         check_cut(cut)
-        if type(keep := keep_checkpoints) is not int or keep < 1:
-            raise UsageError(f"`keep_checkpoints` must be a whole number from 1 up, not {keep!r}")
+        check_count("keep_checkpoints", keep_checkpoints)
         order, limit = Schedule.of(schedule), bytes_in(memory)
         if example is not None and measurement is not None:
             raise UsageError("pass an `example` to measure on or a `measurement`, not both")
@@ -137,62 +130,46 @@ class Pipeline:
             raise UsageError(f"`{what}` needs a measured model", hint="pass `example=batch`")
         if not isinstance(measurement, Measurement | None):
             measurement = Measurement.read(measurement)
+        found = find_weights(model)
         if measurement is not None:
-            measurement.check_is_of(model)
-            if optimizer_states is not None:
-                measurement = measurement.with_optimizer_states(optimizer_states)
+            measurement = measurement._for(found, optimizer_states)
         job = job or (join() if "RANK" in os.environ else Job.alone())
         ranks_of_a_copy(job.world_size, data_parallel)
-        if isinstance(model, Chain):
-            split = [str(at) for at in range(1, len(model))]
-        else:
+        training = self._training = Training(model, loss, count, per_microbatch)
+        layout = None
+        if not isinstance(model, Chain):
             _private.check_release()
-            if split is not None:
-                split = Layout(model, [split] if isinstance(split, str) else list(split)).split
-        self.model, self._training = model, Training(model, loss, count, per_microbatch)
+        if split is not None or isinstance(model, Chain):
+            layout = training.layout([] if split is None else listed(split))
+        microbatches = order.microbatches(microbatches)
+        self.model, self._cut, self._whole = model, cut, set(listed(whole))
         self.metrics: dict[str, float] = {}
-        self._microbatches, self._cut, self._record = order.microbatches(microbatches), cut, record
-        self._whole = {whole} if isinstance(whole, str) else set(whole)
         self._caches = _transformers.Caches(model)
-        self._own_batch, self._keep = own_batch and data_parallel > 1, keep
+        self._own_batch, self._keep = own_batch and data_parallel > 1, keep_checkpoints
         self._is_stopping = self._has_stepped = self._has_given_parameters = False
 
         chosen = choose_device(model, device, job.world_size)
         transport = "nccl" if chosen.type == "cuda" else "host"
         group = self._group = Group(job, timeout, data_parallel, transport)
-        arranger = self._arranger = Arranger(group, split, order, self._microbatches, measurement)
-        settings: dict[str, Any] = {"data_parallel": data_parallel, "split": split}
-        settings |= {"schedule": order.name or order.csv, "microbatches": self._microbatches}
+        given = None if layout is None else layout.split
+        # How many microbatches the batch that this rank passes is cut into.
+        self._parts = microbatches * (1 if self._own_batch else data_parallel)
+        settings: dict[str, Any] = {"data_parallel": data_parallel, "split": given}
+        settings |= {"schedule": order.name or order.csv, "microbatches": microbatches}
         settings |= {"own_batch": own_batch, "per_microbatch": per_microbatch}
         settings |= {"example": example is not None, "optimizer_states": optimizer_states}
         settings |= {"measurement": measurement and measurement.digest, "device": chosen.type}
-        on_meta = agree(group, model, settings)
+        on_meta = agree(group, found, settings)
+        arranger = self._arranger = Arranger(group, given, order, microbatches, measurement, limit)
         if example is not None:
             with group.together(UsageError, "cannot cut `example`"):
                 cutter = Cutter(batch_in(example, model), self._parts, cut, self._whole, chosen, ())
             cutter.is_own = self._own_batch
-            states = 2 if optimizer_states is None else optimizer_states
-            arranger.measurement, arranger.speed = measure_together(
-                self._training, cutter, chosen, split or [], group, states
-            )
-        arranger.memory = group.gather(limit)
-        arranger.speed = arranger.speed or [1.0] * job.world_size
-        self._arrange(arranger.choose(model))
-
-        weights = self._weights = Weights(
-            model, self._layout.stages_of, self._rank_of, group, chosen
+            arranger.measure(training, cutter, chosen, optimizer_states)
+        arranged = self._arranged = Arranged(
+            training, arranger, layout, found, on_meta, chosen, record
         )
-        if data_parallel > 1:
-            group.join_copies()
-        if isinstance(self._layout, Layout):
-            # Within a limit, there is no room for the weights that a rank only might need.
-            is_tight = min(arranger.memory) < math.inf
-            weights.guess(
-                range(len(weights.all)) if is_tight else on_meta, self._layout.likely_stage
-            )
-        weights.distribute(on_meta)
-        self._optimizers = Optimizers(weights)
-        self._assemble()
+        self._weights, self._optimizers = arranged.weights, arranged.optimizers
 
     @classmethod
     def from_stages(
@@ -235,6 +212,11 @@ class Pipeline:
         if any(pipe._group.gather(bool(pipe._weights.unloaded))):
             pipe.initialize()
         return pipe
+
+    @property
+    def split(self) -> list[str]:
+        """The names of the modules that begin each later stage."""
+        return list(self._arranged.layout.split)
 
     @property
     def copy_index(self) -> int:
@@ -301,7 +283,7 @@ class Pipeline:
         optimizer = cls(list(params) or [{"params": []}], **settings)
         if self.data_parallel > 1:
             shape = {"data_parallel": self.data_parallel, "split": self.split}
-            shape["schedule"] = self._arrangement.schedule.name
+            shape["schedule"] = self._arranged.arrangement.schedule.name
             Shards(self._weights, optimizer, f"{self.world_size}, with {shape}")
         return optimizer
 
@@ -322,16 +304,17 @@ class Pipeline:
         `kwargs`. Every tensor with as many rows as the first is cut into microbatches.
         """
         cutter, self._has_stepped = self._cutter(input, target, kwargs), True
+        self._arranged.make_room()
         with self._caches.off():
-            loss = self._note(self._steps.run(cutter, backward=True))
-        self._optimizers.join_scalers(self._trials.journal.latest().found.values())
+            loss = self._note(self._arranged.steps.run(cutter, backward=True))
+        self._optimizers.join_scalers(self._arranged.trials.journal.latest().found.values())
         return loss
 
     def evaluate(self, input: Any, target: Any = None, **kwargs: Any) -> float:
         """The loss of one batch, in `eval` mode and without gradients."""
         cutter = self._cutter(input, target, kwargs)
         with in_mode(self.model, training=False), self._caches.off():
-            return self._note(self._steps.run(cutter, backward=False))
+            return self._note(self._arranged.steps.run(cutter, backward=False))
 
     def predict(self, input: Any, **kwargs: Any) -> Any:
         """The model's output for one batch, on every rank, in `eval` mode and without gradients.
@@ -340,7 +323,7 @@ class Pipeline:
         """
         cutter = self._cutter(input, None, kwargs, is_cut=False)
         with in_mode(self.model, training=False), self._caches.off():
-            outcome = self._steps.run(cutter, backward=False, predicts=True)
+            outcome = self._arranged.steps.run(cutter, backward=False, predicts=True)
         self._is_stopping |= Found.STOPPING in outcome.found
         return _outputs.spread(self._weights, outcome.outputs or [])
 
@@ -355,7 +338,7 @@ class Pipeline:
         """
         cutter = self._cutter(input, target, kwargs, first_only=True)
         with self._caches.off():
-            return verify(self._steps, self._training.loss, cutter, tolerance)
+            return verify(self._arranged.steps, self._training.loss, cutter, tolerance)
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
@@ -395,7 +378,7 @@ class Pipeline:
         for one in stateful:
             if isinstance(one, Optimizer):
                 self._optimizers.before_step(one)
-        chosen = self._arranger.to_keep(self._arrangement)
+        chosen = self._arranger.to_keep(self._arranged.arrangement)
         return _checkpoint.save(self._weights, Path(folder), stateful, extra, self._keep, chosen)
 
     def load(self, folder: str | os.PathLike[str], /, *stateful: Any) -> dict[str, Any] | None:
@@ -407,9 +390,12 @@ class Pipeline:
         and moves the weights in its optimizers with them.
         """
         stateful = tuple(one for one in stateful if one is not self.model)
-        keep = partial(
-            self._keep_arrangement, [one for one in stateful if isinstance(one, Optimizer)]
-        )
+        optimizers = [one for one in stateful if isinstance(one, Optimizer)]
+
+        def keep(saved: Any) -> None:
+            if not self._has_stepped:
+                self._arranged.go_back_to(saved, optimizers, self._has_given_parameters)
+
         return _checkpoint.load(self._weights, self._optimizers, Path(folder), stateful, keep)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -425,8 +411,9 @@ class Pipeline:
     def report(self, ranks: int | None = None, **changes: Any) -> Report:
         """The predicted step of this pipeline, or of one with these of `Measurement.report`'s
         arguments changed. It needs no other rank."""
-        if ranks in (None, self.world_size) and not changes and self._arrangement.report:
-            return self._arrangement.report
+        own = self._arranged.arrangement.report
+        if own and ranks in (None, self.world_size) and not changes:
+            return own
         return self._arranger.report(ranks, **changes)
 
     def timeline(self) -> Timeline:
@@ -434,19 +421,20 @@ class Pipeline:
 
         It needs `record=True`.
         """
-        run = self._trials.runs.get((True, self.data_parallel > 1))
-        if self._trials.levels is None or run is None:
+        trials = self._arranged.trials
+        run = trials.runs.get((True, self.data_parallel > 1))
+        if trials.levels is None or run is None:
             raise UsageError(
                 "no step has been recorded", hint="pass `record=True`, and take a step"
             )
-        everyones = self._group.gather(self._trials.levels.changes)
+        everyones = self._group.gather(trials.levels.changes)
         changes = {task: change for each in everyones for task, change in each.items()}
         return Timeline(run.timeline()._native.with_memory(changes), {})
 
     def close(self) -> None:
         """Frees the pipeline's channels, as dropping it does."""
         self._optimizers.close()
-        self._trials.close()
+        self._arranged.trials.close()
         _stopping.leave(id(self), self._is_stopping)
 
     def __enter__(self) -> Self:
@@ -454,49 +442,6 @@ class Pipeline:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    @property
-    def _parts(self) -> int:
-        """How many microbatches the batch that this rank passes is cut into."""
-        return self._microbatches * (1 if self._own_batch else self.data_parallel)
-
-    def _arrange(self, arrangement: Arrangement) -> None:
-        layout = self._layout = self._training.layout(arrangement.split)
-        self._arrangement, self.split = arrangement, list(arrangement.split)
-        if isinstance(layout, Layout):
-            self.split = list(layout.split)
-        self._passes = arrangement.passes(self._group, self._microbatches)
-        first = {
-            (one.stage, one.rank) for one in self._passes[0] if not one.rank % self.data_parallel
-        }
-        self._rank_of = [rank for _, rank in sorted(first)]
-
-    def _assemble(self) -> None:
-        training, report = self._training, self._arrangement.report
-        levels = Levels(self._weights, self._optimizers.states) if self._record else None
-        recomputed = report.recomputed if report else {}
-        self._trials = training.trials(
-            self._layout, self._weights, self._passes, recomputed, levels
-        )
-        rule = ("count" if training.count else "rows") if training.per_microbatch else None
-        self._steps = Steps(self._trials, rule)
-
-    def _keep_arrangement(self, optimizers: list[Optimizer], saved: Any) -> None:
-        """Goes back to the split and order that a checkpoint's run had."""
-        kept = None if self._has_stepped else self._arranger.kept(saved)
-        if kept is None or kept == self._arrangement:
-            return
-        # An optimizer that is not here would go on with the weights that its rank had.
-        regroup = _regrouping.prepare(self._weights, optimizers, self._has_given_parameters)
-        if regroup is None:
-            return
-        self._arrange(kept)
-        likely_stage = self._layout.likely_stage if isinstance(self._layout, Layout) else None
-        self._weights.rearrange(self._layout.stages_of, self._rank_of, likely_stage)
-        regroup()
-        self._optimizers.note_shares()
-        self._trials.close_runs()
-        self._assemble()
 
     def _note(self, outcome: Outcome) -> float:
         self._is_stopping |= Found.STOPPING in outcome.found
@@ -515,7 +460,9 @@ class Pipeline:
         batch = batch_of(input, target, kwargs)
         batch = Batch(batch.args, self._caches.with_keywords(batch.kwargs), batch.target)
         parts = self._parts if is_cut else 1
-        cutter = Cutter(batch, parts, self._cut, self._whole, self.device, self._steps.filled)
+        cutter = Cutter(
+            batch, parts, self._cut, self._whole, self.device, self._arranged.steps.filled
+        )
         if self._own_batch:
             cutter.is_idle = first_only and self.copy_index > 0
             _copies.agree(cutter, self._group)

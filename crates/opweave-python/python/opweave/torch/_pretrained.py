@@ -15,6 +15,7 @@ from torch import nn
 from opweave._errors import UsageError
 from opweave.torch import _private, _released
 from opweave.torch._errors import CheckpointError
+from opweave.torch._plain import filled
 from opweave.torch._random import TURN
 from opweave.torch._weights import Weight, Weights
 
@@ -184,9 +185,8 @@ def adapter_weights(weights: Weights) -> dict[str, Weight]:
     model = _private.uncompiled(weights.model)
     state, by_key = weights.in_state_dict()
     known = {id(state[key]): weight for key, weight in by_key.items()}
-    own = {_private.own_name(key): one for key, one in state.items()}
     with _released.unguarded():
-        chosen = peft.get_peft_model_state_dict(model, own)
+        chosen = peft.get_peft_model_state_dict(model, _private.by_own_names(state))
     return {key: known[id(tensor)] for key, tensor in chosen.items()}
 
 
@@ -214,14 +214,8 @@ def _in_parts(
         blocks[
             found[0] if (found := re.match(r".*?\.\d+\.", key)) else key.rpartition(".")[0]
         ].append(weight)
-    part: list[Weight] = []
-    for block in blocks.values():
-        if part and sum(weight.size for weight in (*part, *block)) > room:
-            yield {weight: keys[weight] for weight in part}
-            part = []
-        part += block
-    if part:
-        yield {weight: keys[weight] for weight in part}
+    for part in filled(blocks.values(), lambda block: sum(one.size for one in block), room):
+        yield {weight: keys[weight] for block in part for weight in block}
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ Nothing here is looked up on import, so that `Pipeline.from_stages` works on any
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -47,8 +48,17 @@ def own_name(name: str) -> str:
     return name.replace(f"{COMPILED_CHILD}.", "")
 
 
+def by_own_names(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {own_name(key): value for key, value in state.items()}
+
+
 def uncompiled(model: nn.Module) -> Any:
     return getattr(model, COMPILED_CHILD, model)
+
+
+def signature_of(module: nn.Module) -> inspect.Signature:
+    """Of its own `forward`. That of a compiled module takes anything."""
+    return inspect.signature(uncompiled(module).forward)
 
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:

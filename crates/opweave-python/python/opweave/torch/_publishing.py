@@ -34,7 +34,7 @@ def save(weights: Weights, place: Path) -> None:
         state = {name: one for weight, one in copies.items() for name in weight.names}
     else:
         state = _state.own_part(weights)
-    state = {_private.own_name(key): one for key, one in state.items()}
+    state = _private.by_own_names(state)
     with staging(group, place) as partial:
         with (
             group.together(CheckpointError, doing),

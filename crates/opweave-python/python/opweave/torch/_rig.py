@@ -22,7 +22,7 @@ from opweave.torch._layout import Layout
 from opweave.torch._lending import Lender
 from opweave.torch._recomputing import Recomputing
 from opweave.torch._weighing import Weigher
-from opweave.torch._weights import Weight, Weights
+from opweave.torch._weights import Weight, Weights, find_weights
 
 
 class Rig:
@@ -36,8 +36,9 @@ class Rig:
     ) -> None:
         self.layout, self.lender, self.count = training.layout(split), lender, len(split) + 1
         group = Group(Job.alone(), None, 1, "host")
+        model, stages_of = training.model, self.layout.stages_of
         self.weights = Weights(
-            training.model, self.layout.stages_of, [0] * self.count, group, device
+            model, find_weights(model), stages_of, [0] * self.count, group, device
         )
         self.trials = training.trials(self.layout, self.weights, ([], []), recomputed)
         self.trials.backups.leaves_out = self._is_left_out

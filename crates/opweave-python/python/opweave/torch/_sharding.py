@@ -9,14 +9,15 @@ from __future__ import annotations
 import itertools
 import types
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import optim
 
 from opweave._errors import UsageError
 from opweave.torch._group import GPU_PIECE_BYTES, PIECE_BYTES
+from opweave.torch._plain import filled
 from opweave.torch._weights import Weight, Weights
 
 # These treat each element by itself. Any other gets whole weights, as Muon and Adafactor need.
@@ -26,6 +27,15 @@ _BY_ELEMENT = (
 )
 # In each of the optimizer's groups: whose share its state is.
 KEY = "opweave_share"
+
+
+class _Piece(NamedTuple):
+    weight: Weight
+    rows: range | None
+    size: int
+
+    def values(self) -> torch.Tensor:
+        return narrowed(self.weight.tensor.data, self.rows)
 
 
 class Shards:
@@ -39,6 +49,9 @@ class Shards:
                 load = loads[weights.stages_of(weight.names[0])[0]]
                 turn = self._turns[weight] = min(range(self._group.copies), key=load.__getitem__)
                 load[turn] += weight.size
+        # The weights that were last exchanged, and in each round of that the pieces of each copy.
+        self._exchanged: list[Weight] = []
+        self._rounds: list[tuple[list[_Piece], ...]] = []
         self.stamp = f"rank {self._group.rank} of {shape}"
         self._take_over(optimizer)
 
@@ -96,30 +109,28 @@ class Shards:
 
     def _exchange(self, weights: list[Weight]) -> None:
         group = self._group
-        rounds = (self._rounds(weights, copy) for copy in range(group.copies))
-        for each in map(list, itertools.zip_longest(*rounds, fillvalue=[])):
-            own = each.pop(group.copy)
+        if weights != self._exchanged:
+            # A round brings a piece from every other copy.
+            room = GPU_PIECE_BYTES // group.copies if group.transport == "nccl" else PIECE_BYTES
+            shares = (self._pieces(weights, copy, room) for copy in range(group.copies))
+            rounds = (filled(pieces, lambda piece: piece.size, room) for pieces in shares)
+            self._exchanged, self._rounds = weights, [*itertools.zip_longest(*rounds, fillvalue=[])]
+        for each in map(list, self._rounds):
+            own = [piece.values() for piece in each.pop(group.copy)]
             for pieces, theirs in zip(each, group.swap_copies(own), strict=True):
                 for piece, new in zip(pieces, theirs, strict=True):
-                    piece.copy_(new)
+                    piece.values().copy_(new)
 
-    def _rounds(self, weights: list[Weight], copy: int) -> list[list[torch.Tensor]]:
-        rounds: list[list[torch.Tensor]] = []
-        # A round brings a piece from every other copy.
-        on_gpu = self._group.transport == "nccl"
-        room, free = GPU_PIECE_BYTES // self._group.copies if on_gpu else PIECE_BYTES, 0
+    def _pieces(self, weights: list[Weight], copy: int, room: int) -> Iterator[_Piece]:
         for weight in weights:
-            share = narrowed(weight.tensor.data, self.rows(weight, copy))
-            pieces = [share] if share.numel() else []
+            share = narrowed(weight.tensor.data, rows := self.rows(weight, copy))
             if share.nbytes > room:
-                pieces = share.split(max(1, room * len(share) // share.nbytes))
-            for piece in pieces:
-                if piece.nbytes > free:
-                    rounds.append([])
-                    free = room
-                rounds[-1].append(piece)
-                free -= piece.nbytes
-        return rounds
+                rows, row = rows or range(len(share)), share.nbytes // len(share)
+                step = max(1, room // row)
+                for part in (rows[at : at + step] for at in range(0, len(rows), step)):
+                    yield _Piece(weight, part, len(part) * row)
+            elif share.numel():
+                yield _Piece(weight, rows, share.nbytes)
 
     def _stamp(self, _: optim.Optimizer, state: dict[str, Any]) -> None:
         for group in state["param_groups"]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from opweave._errors import UsageError
+from opweave.torch import _private
 from opweave.torch._weights import Weight, Weights
 
 
@@ -21,7 +21,7 @@ class Caches:
     def __init__(self, model: nn.Module) -> None:
         configs = (vars(module).get("config") for module in model.modules())
         self._settings = list({id(one): vars(one) for one in configs if _has_cache(one)}.values())
-        takes_it = "use_cache" in inspect.signature(model.forward).parameters
+        takes_it = "use_cache" in _private.signature_of(model).parameters
         self._keywords = {"use_cache": False} if takes_it and hasattr(model, "config") else {}
 
     def with_keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:

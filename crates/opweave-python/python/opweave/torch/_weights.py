@@ -55,15 +55,14 @@ class Weights:
     def __init__(
         self,
         model: nn.Module,
+        found: list[Weight],
         stages_of: Callable[[str], range],
         rank_of: Sequence[int],
         group: Group,
         device: torch.device,
     ) -> None:
         self.model, self.rank_of, self.group, self.device = model, rank_of, group, device
-        self.stages_of = stages_of
-        self.transport = group.transport
-        self.all = find_weights(model)
+        self.stages_of, self.all = stages_of, found
         for weight in self.all:
             weight.ranks = self._ranks_by_name(weight)
         _check_ties(self.all)

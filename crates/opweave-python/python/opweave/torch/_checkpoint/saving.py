@@ -17,6 +17,7 @@ from opweave.torch import _private, _state
 from opweave.torch._checkpoint import folder, optimizers, values
 from opweave.torch._errors import CheckpointError
 from opweave.torch._group import Group
+from opweave.torch._plain import filled
 from opweave.torch._weights import Weights
 
 # So much is copied from a GPU at once.
@@ -46,7 +47,7 @@ def save(
     with group.together(UsageError, "cannot save"):
         keys: dict[int, str] = {}
         own: dict[str, Any] = {"weights": {}, "others": {}, "objects": []}
-        for key, value in ((_private.own_name(key), one) for key, one in state.items()):
+        for key, value in _private.by_own_names(state).items():
             if isinstance(value, torch.Tensor):
                 # A tied weight is stored under its first name.
                 own["weights"][key] = [keys.setdefault(id(value), key), list(value.shape)]
@@ -110,38 +111,30 @@ def _write(
     files: dict[str, list[int]] = {}
     places: dict[str, str] = {}
     for kind, some in tensors.items():
-        for number, keys in enumerate(_in_files(some)):
+        for number, own in enumerate(map(dict, filled(some.items(), _size, _FILE_BYTES))):
             path = partial / f"{kind}-{rank:05}-{number:03}.safetensors"
-            save_file(_apart({key: some[key] for key in keys}), path, {"format": "pt"})
+            save_file(_apart(own), path, {"format": "pt"})
             # safetensors ignores the umask, which would keep a team's files from the team.
             path.chmod(partial.stat().st_mode & 0o666)
             folder.sync(path)
             files[path.name] = folder.fingerprint(path)
-            places |= dict.fromkeys(keys, path.name)
+            places |= dict.fromkeys(own, path.name)
     return files, places
 
 
-def _in_files(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
-    files: list[list[str]] = []
-    free = -1
-    for key, tensor in tensors.items():
-        if (size := tensor.numel() * tensor.element_size()) > free:
-            files.append([])
-            free = _FILE_BYTES
-        files[-1].append(key)
-        free -= size
-    return files
+def _size(named: tuple[str, torch.Tensor]) -> int:
+    return named[1].numel() * named[1].element_size()
 
 
 def _apart(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """safetensors takes only dense tensors that share no memory."""
-    seen = set()
+    seen, apart = set(), {}
     for key, tensor in tensors.items():
         tensor = tensor.cpu().to_dense().contiguous()
         memory = tensor.untyped_storage().data_ptr()
-        tensors[key] = tensor.clone() if memory in seen else tensor
+        apart[key] = tensor.clone() if memory in seen else tensor
         seen.add(memory)
-    return tensors
+    return apart
 
 
 def _merged(parts: list[dict[str, Any]], kinds: list[str], copies: int) -> dict[str, Any]:
