@@ -18,6 +18,8 @@ pub const PROGRESS_FILE_VAR: &str = "OPWEAVE_PROGRESS_FILE";
 
 /// Starts a mark, which goes on to the end of the line.
 const MARK: &str = "\x1eopweave: ";
+/// A pipe keeps no longer write whole.
+const MAX_MARK_BYTES: usize = 4096;
 const MAX_NOTE_BYTES: u64 = 2_000;
 
 /// The signs of life of an attempt's workers.
@@ -89,8 +91,9 @@ impl Failure {
     }
 }
 
-/// Takes the marks out of a part of a container's log. Each was written at once.
-pub(crate) fn strip_marks(bytes: &mut Vec<u8>) {
+/// Takes the marks out of a part of a container's log. Also takes out, and gives, what may be the
+/// start of a mark that the next part ends.
+pub(crate) fn strip_marks(bytes: &mut Vec<u8>) -> Vec<u8> {
     let mut from = 0;
     while let Some(start) = memchr::memmem::find(&bytes[from..], MARK.as_bytes())
         && let Some(length) = memchr::memchr(b'\n', &bytes[from + start..])
@@ -98,6 +101,12 @@ pub(crate) fn strip_marks(bytes: &mut Vec<u8>) {
         from += start;
         bytes.drain(from..=from + length);
     }
+    let mark = MARK.as_bytes();
+    let start = memchr::memrchr(mark[0], bytes).filter(|&start| {
+        let rest = &bytes[start..];
+        mark.starts_with(rest) || (rest.starts_with(mark) && rest.len() < MAX_MARK_BYTES)
+    });
+    bytes.split_off(start.unwrap_or(bytes.len()))
 }
 
 #[cfg(test)]
@@ -107,7 +116,7 @@ mod tests {
     #[test]
     fn a_mark_in_the_middle_of_a_line_leaves_it_whole() {
         let mut log = b"10%\x1eopweave: progress\n 20%\n\x1eopweave: stall 1 x\n\x1e\n".to_vec();
-        strip_marks(&mut log);
+        assert_eq!(strip_marks(&mut log), b"");
         assert_eq!(log, b"10% 20%\n\x1e\n");
     }
 

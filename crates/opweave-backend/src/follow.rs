@@ -2,6 +2,7 @@
 //! the start, reading all ranks at once and connecting again are the same everywhere.
 
 use std::collections::{BTreeMap, HashSet};
+use std::mem;
 use std::ops::{Range, RangeInclusive};
 use std::pin::pin;
 use std::sync::Arc;
@@ -72,6 +73,8 @@ pub struct LogSink {
     rank: u32,
     /// The ranks that share the log, the one that is wanted of them, and the log's two streams.
     shared: Option<(Range<u32>, LogQuery, [Tagged; 2])>,
+    /// The end of the output so far, while it may yet be a mark.
+    held: Vec<u8>,
     name: String,
     follows: bool,
     logs: watch::Receiver<Logs>,
@@ -147,9 +150,14 @@ impl LogSink {
 
     /// Returns once `chunk` has been taken.
     pub async fn send(&mut self, mut chunk: LogChunk) {
-        if self.logs.borrow().has_marks {
-            strip_marks(&mut chunk.bytes);
+        if chunk.stream == Stream::Stdout && self.logs.borrow().has_marks {
+            chunk.bytes.splice(..0, mem::take(&mut self.held));
+            self.held = strip_marks(&mut chunk.bytes);
         }
+        self.pass_on(chunk).await;
+    }
+
+    async fn pass_on(&mut self, chunk: LogChunk) {
         if chunk.bytes.is_empty() {
             return;
         }
@@ -211,6 +219,7 @@ async fn read_all(
             let sink = LogSink {
                 rank,
                 shared: shared.map(|ranks| (ranks, query, Default::default())),
+                held: Vec::new(),
                 name,
                 follows: false,
                 logs,
@@ -294,6 +303,8 @@ async fn read_rank<S: LogSource>(source: &S, follow: bool, mut sink: LogSink) ->
                 sink.name.clone_from(&name);
                 outcome =
                     outcome.and(read_log(source, follow, &name, &mut cursor, &mut sink).await);
+                let rest = LogChunk::new(sink.rank, Stream::Stdout, mem::take(&mut sink.held));
+                sink.pass_on(rest).await;
                 done.push(name);
             }
             None if follow && !ended && outcome.is_ok() && sink.logs.changed().await.is_ok() => {}

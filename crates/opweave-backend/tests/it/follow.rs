@@ -183,3 +183,40 @@ async fn a_login_that_expires_and_an_outage_of_the_logs_alone_are_sat_out() {
         assert_eq!((ranks, error), (vec![vec![0, 1], (0..200).collect()], None));
     }
 }
+
+/// The log of a container with one worker, which arrives in parts of this size.
+struct Container(&'static [u8], usize);
+
+#[async_trait]
+impl LogSource for Container {
+    type Cursor = ();
+
+    async fn look(&self) -> Result<Logs> {
+        let mut logs = Logs::default();
+        logs.add_replica(0..1, "log", false);
+        Ok(logs)
+    }
+
+    async fn changed(&self) {}
+
+    fn pauses(&self) -> RangeInclusive<Duration> {
+        seconds(1)..=seconds(1)
+    }
+
+    async fn read(&self, _: &str, _: &mut (), sink: &mut LogSink) -> Result<()> {
+        for part in self.0.chunks(self.1) {
+            sink.send(LogChunk::new(0, Stream::Stdout, part)).await;
+        }
+        Ok(())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn marks_are_left_out_wherever_the_log_is_cut() {
+    let log = b"10%\x1eopweave: progress\n 20%\n\x1e\x1eopweave: stall 1 x\nend\x1eop";
+    for size in 1..=log.len() {
+        let chunks = follow(Container(log, size), LogQuery::default());
+        let output = chunks.map(|chunk| chunk.unwrap().bytes).concat().await;
+        assert_eq!(output, b"10% 20%\n\x1eend\x1eop", "in parts of {size}");
+    }
+}
