@@ -261,7 +261,11 @@ impl Job {
         let mut is_wanted = true;
         while is_wanted && self.stop_request().is_none() {
             sleep(QUIET_INTERVAL).await;
-            is_wanted = self.store.read(&self.id).is_ok_and(|it| it.is_held());
+            is_wanted = match self.store.read(&self.id) {
+                Ok(record) => record.is_held(),
+                // A read that fails, as for lack of descriptors, cancels nothing.
+                Err(error) => !matches!(error, opweave_store::Error::NotFound(_)),
+            };
         }
     }
 

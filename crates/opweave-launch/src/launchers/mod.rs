@@ -223,14 +223,21 @@ impl Launchers {
     }
 
     /// Applies the settings files, and puts ids in `after`. A job that is run again is as it was, but
-    /// it waits only if it never started, and then for the newest runs of the same jobs.
+    /// it waits for the newest runs of the same jobs: if it has run before, only for those under way.
     async fn fill_in(&self, job: &mut JobSpec, like: Option<&Record>) -> Result<()> {
         let earlier = match like {
             None => {
                 self.context.config.apply(job);
                 self.find_latest(&job.after).await?
             }
-            Some(like) if like.started.is_some() => Vec::new(),
+            Some(like) if like.started.is_some() => {
+                let (store, mut newest) = (self.context.store()?, self.newest_runs(&job.after)?);
+                newest.retain(|id| {
+                    !job.after.contains(&id.to_string())
+                        && store.read(id).is_ok_and(|it| !it.status.state.is_final())
+                });
+                newest
+            }
             Some(_) => self.newest_runs(&job.after)?,
         };
         job.after = earlier.iter().map(JobId::to_string).collect();

@@ -3,5 +3,6 @@
 mod choosing;
 mod detaching;
 mod failover;
+mod many;
 mod scripted;
 mod supervising;

@@ -27,7 +27,7 @@ impl Launchers {
         mode: Mode,
         cancel: impl Future<Output = ()>,
     ) -> Result<JobHandle> {
-        let (mut keeper, mut orders, state_dir) = self.spawn_keeper()?;
+        let (mut keeper, mut orders, state_dir) = self.spawn_keeper(true).await?;
         let (job, like) = (Box::new(job.clone()), self.like.clone());
         send(
             &mut orders,
@@ -68,7 +68,7 @@ impl Launchers {
             let job = Arc::clone(&handle.job);
             handle.job.drive_with(async move {
                 while let Some(report) = keeper.report().await {
-                    if let Report::Record(record) = report {
+                    if let Report::Ended(record) = report {
                         job.publish(&record);
                         return Ok(());
                     }
@@ -86,7 +86,7 @@ impl Launchers {
 
     /// Has a keeper supervise a cluster's job, which has been launched.
     pub(in crate::launchers) async fn attach_keeper(&self, id: &JobId) -> Result<()> {
-        let (mut keeper, mut orders, state_dir) = self.spawn_keeper()?;
+        let (mut keeper, mut orders, state_dir) = self.spawn_keeper(false).await?;
         let id = id.clone();
         send(&mut orders, &Order::Attach { id, state_dir }).await?;
         keeper.launched().await.map(drop)
@@ -99,9 +99,7 @@ impl Launchers {
         ids: Vec<JobId>,
         mode: Mode,
     ) -> Result<BoxFuture<'static, ()>> {
-        let mut deaf = self.clone();
-        deaf.context.input = None;
-        let (mut keeper, mut orders, state_dir) = deaf.spawn_keeper()?;
+        let (mut keeper, mut orders, state_dir) = self.spawn_keeper(false).await?;
         let is_detached = mode == Mode::Detached;
         send(
             &mut orders,
@@ -129,11 +127,16 @@ impl Launchers {
     }
 
     /// Also gives the state folder, for the first order.
-    fn spawn_keeper(&self) -> Result<(Keeper, ChildStdin, Vec<u8>)> {
+    async fn spawn_keeper(&self, with_input: bool) -> Result<(Keeper, ChildStdin, Vec<u8>)> {
         let state_dir = self.context.store()?.dir().as_os_str().as_bytes().to_vec();
         let default = ["opweave".into(), "keeper".into()];
         let command = self.keeper.as_deref().unwrap_or(&default);
-        let (keeper, orders) = Keeper::spawn(command, self.context.clone())?;
+        let mut context = self.context.clone();
+        context.input = context.input.filter(|_| with_input);
+        let (keeper, mut orders) = Keeper::spawn(command, context)?;
+        if !self.context.secrets.is_empty() {
+            send(&mut orders, &Order::Secrets(self.context.secrets.clone())).await?;
+        }
         Ok((keeper, orders, state_dir))
     }
 }
@@ -201,7 +204,7 @@ impl Keeper {
     async fn launched(&mut self) -> Result<JobId> {
         let error = loop {
             match self.report().await {
-                Some(Report::Record(record)) => self.record = Some(record),
+                Some(Report::Created(record)) => self.record = Some(record),
                 Some(Report::Launched(id)) => return Ok(id),
                 Some(Report::Failed(error)) => break error,
                 _ => return Err(gone()),

@@ -1,10 +1,10 @@
 //! The keeper: a process that supervises jobs, in a session of its own.
 //!
 //! Client and keeper talk in lines of JSON over the keeper's standard input and output. The keeper
-//! inherits the client's environment and working directory, so secrets need not be sent. If its
-//! input closes before the client has said [`Order::Detach`], the client was killed or has given
-//! up, and the keeper cancels the job. Its standard error is a lone worker's input, since a child
-//! is given no fourth descriptor. All else goes through the job's record.
+//! inherits the client's environment and working directory. If its input closes before the client
+//! has said [`Order::Detach`], the client was killed or has given up, and the keeper cancels the
+//! job. Its standard error is a lone worker's input, since a child is given no fourth descriptor.
+//! All else goes through the job's record.
 //!
 //! A keeper may instead attach to a cluster's job that has been detached. That one it never cancels.
 //! Or it may launch and supervise many jobs in turn, of which it cancels those on this machine.
@@ -12,6 +12,7 @@
 mod client;
 mod serve;
 
+use opweave_backend::Env;
 use opweave_job::{JobId, JobSpec};
 use opweave_store::Record;
 use serde::{Deserialize, Serialize};
@@ -22,6 +23,9 @@ use crate::{Error, Notice};
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 enum Order {
+    /// Before any other, if the client was given values for `secret_env`. In the keeper's
+    /// environment, every local worker would inherit them.
+    Secrets(Env),
     /// The folder goes as bytes, since a path need not be text.
     Launch {
         job: Box<JobSpec>,
@@ -57,9 +61,10 @@ enum Report {
     Settled,
     /// The record has changed.
     Changed,
-    /// For a client that may not be able to read it: just before `Launched`, and with an outcome
-    /// that could not be written.
-    Record(Box<Record>),
+    /// The record, just before `Launched`, for a client that may not be able to read it.
+    Created(Box<Record>),
+    /// The record with an outcome that could not be written.
+    Ended(Box<Record>),
     /// A line of the keeper's log.
     Log(String),
 }

@@ -60,7 +60,14 @@ impl Launchers {
         shutdown: impl Future<Output = ()>,
     ) -> Result<()> {
         let (mut orders, mut signals) = (read_orders()?, UserSignals::new()?);
-        let (mut job, state_dir) = match orders.recv().await {
+        let first = match orders.recv().await {
+            Some(Order::Secrets(secrets)) => {
+                self.context.secrets.extend(secrets);
+                orders.recv().await
+            }
+            order => order,
+        };
+        let (mut job, state_dir) = match first {
             Some(Order::Launch {
                 job,
                 state_dir,
@@ -120,7 +127,7 @@ impl Launchers {
         let handle = launchers
             .start_here(&job, Mode::Attached, cancel.clone())
             .await?;
-        report(Report::Record(Box::new(
+        report(Report::Created(Box::new(
             handle.job.record().as_ref().clone(),
         )));
         report(Report::Launched(handle.id().clone()));
@@ -143,7 +150,7 @@ impl Launchers {
         }
         let (job, stored) = (&handle.job, handle.job.store.read(handle.id()));
         if !stored.is_ok_and(|record| record.status.state.is_final()) {
-            report(Report::Record(Box::new(job.record().as_ref().clone())));
+            report(Report::Ended(Box::new(job.record().as_ref().clone())));
             // The supervisor has the lease until it has written the record.
             tokio::select! {
                 _ = job.lease() => {}

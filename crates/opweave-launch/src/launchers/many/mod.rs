@@ -36,7 +36,7 @@ const CALLS_AT_ONCE: usize = 100;
 pub enum Many {
     /// The members of a job's sweep, or else the job alone.
     Sweep(Box<JobSpec>),
-    /// Recorded jobs to run again, each with its code.
+    /// Recorded jobs to run again, each with its code. They take their turns oldest first.
     Again(Vec<JobId>),
 }
 
@@ -203,8 +203,13 @@ impl Launchers {
             Many::Sweep(job) => return self.record(*job, self.model()?, held).await,
             Many::Again(ids) => ids,
         };
+        let mut jobs = Vec::new();
         for id in ids {
-            let old = self.attach(&id).await?;
+            jobs.push(self.attach(&id).await?);
+        }
+        // A job can come `after` the new run of another only if that has been recorded.
+        jobs.sort_by_key(|old| old.job.record().created);
+        for old in jobs {
             let like = old.job.record().as_ref().clone();
             self.record(old.recorded()?, Some(like), held).await?;
         }
