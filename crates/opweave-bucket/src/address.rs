@@ -40,7 +40,8 @@ impl TryFrom<String> for Address {
         let endpoint = match scheme {
             "s3" => None,
             "http" | "https" => {
-                let host = parts.next().filter(|host| !host.contains('@'));
+                let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._:[]".contains(c);
+                let host = parts.next().filter(|host| host.chars().all(is_plain));
                 Some(format!("{scheme}://{}", host.ok_or(FORMS)?))
             }
             _ => return Err(FORMS),
@@ -48,10 +49,8 @@ impl TryFrom<String> for Address {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
         let name = parts.next().filter(|name| name.chars().all(is_plain));
         let (name, folders) = (name.ok_or(FORMS)?.to_owned(), Vec::from_iter(parts));
-        if folders
-            .iter()
-            .any(|it| matches!(*it, "." | "..") || it.contains(char::is_control))
-        {
+        let is_odd = |it: &str| matches!(it, "." | "..") || it.contains(char::is_control);
+        if is_odd(&name) || folders.iter().copied().any(is_odd) {
             return Err(FORMS);
         }
         let prefix = folders.iter().flat_map(|it| [it, "/"]).collect();
@@ -88,7 +87,10 @@ fn an_address_reads_back_as_it_prints() {
         ("gs://team", None),
         ("s3://", None),
         ("s3://team/../x", None),
+        ("https://host/../team", None),
         ("https://key:secret@host/team", None),
+        ("https://host?key=secret/team", None),
+        ("https://ho\nst/team", None),
     ] {
         let address = Address::try_from(text.to_owned()).ok();
         assert_eq!(address.as_ref().map(Address::to_string).as_deref(), printed);
