@@ -102,6 +102,25 @@ open({:?}, 'wb').write(data); print(hashlib.sha256(data).hexdigest())",
     assert_has(&refusal, "there is no such bucket");
 }
 
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn a_gang_with_code_shares_a_token_that_batch_is_never_sent() {
+    let world = World::new();
+    let (keys, folder) = (bucket(&world, "token"), world.dir.path().join("project"));
+    std::fs::create_dir(&folder).unwrap();
+    let spec = job(2, "echo $OPWEAVE_JOB_TOKEN").code(&folder);
+    let handle = world.launch(with(spec, keys)).await;
+    let tokens = output(&handle).await;
+    assert_eq!(wait(&handle).await.state, State::Succeeded);
+    assert_eq!((tokens[&0].trim().len(), &tokens[&0]), (32, &tokens[&1]));
+    for call in ["registerjobdefinition", "submitjob"] {
+        let sent = world.aws.state().calls_to(call).pop().unwrap();
+        assert!(!sent.to_string().contains(tokens[&0].trim()), "{sent}");
+    }
+    handle.remove().await.unwrap();
+    assert_eq!(objects("token"), "");
+}
+
 /// moto checks no signature, so a server of this test's has botocore do that.
 #[test]
 #[ignore = "needs moto"]

@@ -96,9 +96,15 @@ impl Request {
                 mut env,
                 script,
             } = start.map_err(|error| role_fault(role, error))?;
-            scripts.extend(claim.as_ref().map(|_| (name, script)));
             container["command"] = command;
-            env.extend(token.map(|token| (TOKEN_VAR.to_owned(), token.to_owned())));
+            // Whoever may describe the job reads its variables, but not its script in the bucket.
+            match token {
+                Some(token) if claim.is_some() => {
+                    scripts.push((name, format!("export {TOKEN_VAR}={token}\n{script}")));
+                }
+                Some(token) => drop(env.insert(TOKEN_VAR.to_owned(), token.to_owned())),
+                None => {}
+            }
             let nodes = format!(
                 "{}:{}",
                 job.first_replica(index),
