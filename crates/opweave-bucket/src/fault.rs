@@ -6,10 +6,10 @@ use std::iter;
 use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_s3::config::http::HttpResponse;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
-use opweave_backend::calls::{muted, traced};
+use opweave_backend::calls::traced;
 use opweave_backend::{Error, ErrorKind, Result};
 
-use crate::Address;
+use crate::{Address, muted};
 
 pub(crate) trait Call<T> {
     /// `action` is the call's name in IAM.

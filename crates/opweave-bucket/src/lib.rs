@@ -13,6 +13,7 @@
 
 mod address;
 mod fault;
+mod mute;
 mod upload;
 
 use std::time::{Duration, SystemTime};
@@ -24,13 +25,14 @@ use aws_sdk_s3::Client;
 use aws_sdk_s3::config::{Builder, RequestChecksumCalculation};
 use aws_sdk_s3::presigning::PresigningConfig;
 use aws_sdk_s3::types::Object;
-use opweave_backend::calls::{muted, traced};
+use opweave_backend::calls::traced;
 use opweave_backend::{Attempt, Error, Launch, Result};
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 pub use self::address::Address;
 use self::fault::Call;
+pub use self::mute::muted;
 
 /// The longest that S3 lets a link last.
 const LINK_TIME: Duration = Duration::from_secs(7 * 24 * 3600);

@@ -6,7 +6,8 @@ use aws_sdk_batch::config::http::HttpResponse;
 use aws_sdk_batch::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_batch::operation::list_jobs::builders::ListJobsFluentBuilder;
 use aws_sdk_batch::types::{ComputeEnvironmentDetail, JobDetail, JobQueueDetail, JobSummary};
-use opweave_backend::calls::{muted, retry_when, traced};
+use opweave_backend::calls::{retry_when, traced};
+use opweave_bucket::muted;
 
 use crate::fault::{Cause, Fault};
 use crate::options::Timing;

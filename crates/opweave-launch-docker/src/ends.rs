@@ -11,7 +11,7 @@ use tokio::sync::OnceCell;
 use crate::container::{Container, Phase};
 use crate::engine::{self, AT_ONCE, Engine};
 use crate::facts::{self, Seen};
-use crate::result_file;
+use crate::{result_file, unlogged};
 
 /// The maps are by the rank of a container's first worker.
 #[derive(Debug, Default)]
@@ -84,7 +84,7 @@ impl Ends {
         let result = result_file::read(engine, &name).await?;
         let details = match engine::call(
             &format!("inspect {name}"),
-            engine.api.inspect_container(&name, None),
+            unlogged::inspect(&engine.api, &name),
         )
         .await
         {

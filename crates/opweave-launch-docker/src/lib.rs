@@ -35,6 +35,7 @@ mod result_file;
 mod run;
 mod start;
 mod startup;
+mod unlogged;
 mod upload;
 
 pub use launcher::DockerLauncher;

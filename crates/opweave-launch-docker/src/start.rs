@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bollard::query_parameters::CreateContainerOptions;
 use futures::{StreamExt, stream};
 use opweave_backend::{Env, Error, ErrorKind, Failure, Launch, Outcome, Result, Run, shell};
 use opweave_gpus::{Allocation, Ledger};
@@ -18,7 +17,7 @@ use crate::note::{Note, Writer};
 use crate::options::{self, Options};
 use crate::run::DockerRun;
 use crate::startup::{self, Startup};
-use crate::{container, gpus, network, pull, request, result_file, upload};
+use crate::{container, gpus, network, pull, request, result_file, unlogged, upload};
 
 /// How often a waiting attempt asks again for GPUs and a network.
 const WAIT_INTERVAL: Duration = Duration::from_millis(500);
@@ -220,13 +219,9 @@ impl Starter {
             secrets,
             gpus.to_vec(),
         )?;
-        let options = CreateContainerOptions {
-            name: Some(name.to_owned()),
-            ..Default::default()
-        };
         let created = engine::call(
             &format!("create {name}"),
-            self.engine.api.create_container(Some(options), body),
+            unlogged::create(&self.engine.api, name, &body),
         )
         .await;
         let created =

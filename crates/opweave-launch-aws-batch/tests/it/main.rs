@@ -7,6 +7,7 @@ mod discovery;
 mod endings;
 mod gangs;
 mod images;
+mod logging;
 mod overlay;
 mod requests;
 mod restarts;

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod docker;
+mod logging;
 mod podman;
 
 use std::process::Command;
