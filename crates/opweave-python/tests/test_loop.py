@@ -12,6 +12,7 @@ from opweave.torch import Pipeline, VerifyError, _private
 from pool import on_processes
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 from training import assert_trains_alike, close, gradients, vectors
 
@@ -97,11 +98,36 @@ def tied():
 
 
 @on_processes()
+def test_torchs_own_clipping_is_refused_where_it_sees_one_ranks_gradients():
+    model, other, [(x, y, _)] = Net(plain), Net(plain), vectors(8)
+    pipe = Pipeline(model, SPLIT, F.mse_loss)
+    pipe.step(x, y)
+    before = gradients(pipe.named_parameters())
+    for parameters in (model.parameters(), list(pipe.parameters()), next(pipe.parameters())):
+        with pytest.raises(opweave.UsageError, match="pipe.clip_grad_norm_"):
+            clip_grad_norm_(parameters, 0.01)
+    torch.testing.assert_close(gradients(pipe.named_parameters()), before, rtol=0, atol=0)
+
+    # A model that is not split is clipped as ever, also in copies.
+    whole = copy.deepcopy(other)
+    F.mse_loss(whole(x), y).backward()
+    copies = Pipeline(other, loss=F.mse_loss, data_parallel=2)
+    copies.step(x, y)
+    close(*(clip_grad_norm_(one.parameters(), 0.01) for one in (copies, whole)), "norm")
+    close(clip_grad_norm_(whole.parameters(), 1).item(), 0.01, "clipped norm")
+
+
+@on_processes()
 def test_tied_copies_that_drift_apart_are_noticed():
     model = tied()
     pipe = Pipeline(model, SPLIT, F.mse_loss)
     optimizer = torch.optim.SGD(pipe.parameters(), 0.1)
-    train(pipe, optimizer, vectors(8), lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.01))
+
+    def clip_by_hand():
+        norm = nn.utils.get_total_norm([p.grad for p in pipe.parameters() if p.grad is not None])
+        nn.utils.clip_grads_with_norm_(pipe.parameters(), 0.01, norm)
+
+    train(pipe, optimizer, vectors(8), clip_by_hand)
     for call in (pipe.state_dict, lambda: pipe.step(*vectors(8)[0][:2])):
         with pytest.raises(opweave.UsageError, match="(?s)drifted apart.*pipe.clip_grad_norm_"):
             call()

@@ -1,4 +1,5 @@
-"""Makes torch's own optimizers and gradient scalers right on a rank's share of the weights.
+"""Makes torch's own optimizers and gradient scalers right on a rank's share of the weights, and
+refuses its clipping by norm.
 
 An optimizer saves its state by position, and which weight has a position depends on the split and
 the schedule. So each of its groups is given the names of its weights, which are saved with it. When
@@ -39,6 +40,8 @@ class Optimizers:
         self._hooks = ExitStack()
         self._unhook = weakref.finalize(self, self._hooks.close)
         _open[id(self)] = self
+        if len(weights.group.ranks) > weights.group.copies:
+            _private.before_clipping(_before_any_clipping)
 
     def note_shares(self) -> None:
         shares = [(weight.names[0], weight.ranks) for weight in self._weights.all]
@@ -83,6 +86,14 @@ class Optimizers:
         for group, stamp in zip(optimizer.param_groups, own, strict=True):
             group[_KEY] = stamp
         self._stamps[optimizer] = own
+
+    def before_clipping(self, parameters: list[torch.Tensor]) -> None:
+        group = self._weights.group
+        if len(group.ranks) > group.copies and any(map(self._weights.of, parameters)):
+            raise UsageError(
+                "torch's `clip_grad_norm_` would clip by the norm of one rank's gradients",
+                hint="call `pipe.clip_grad_norm_(max_norm)`, which takes the norm over all ranks",
+            )
 
     def _move(self, optimizer: Optimizer, stamps: list[Any]) -> None:
         weights, group = self._weights, self._weights.group
@@ -131,9 +142,18 @@ class Optimizers:
 
 
 def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
-    for reference in _open.valuerefs():
-        if (optimizers := reference()) is not None:
-            optimizers.before_step(optimizer)
+    for optimizers in _all_open():
+        optimizers.before_step(optimizer)
+
+
+def _before_any_clipping(parameters: list[torch.Tensor]) -> None:
+    for optimizers in _all_open():
+        optimizers.before_clipping(parameters)
+
+
+def _all_open() -> list[Optimizers]:
+    """From a copy, since ranks that are threads may open and close theirs meanwhile."""
+    return [one for reference in _open.valuerefs() if (one := reference()) is not None]
 
 
 _open: weakref.WeakValueDictionary[int, Optimizers] = weakref.WeakValueDictionary()

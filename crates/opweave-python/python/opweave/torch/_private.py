@@ -301,3 +301,17 @@ def agree_on_overflow(scaler: Any, anywhere: Callable[[Any, bool], bool]) -> Exi
     scaler._unscale_grads_ = unscale
     undo.callback(vars(scaler).pop, "_unscale_grads_", None)
     return undo
+
+
+@cache
+def before_clipping(check: Callable[[list[torch.Tensor]], None]) -> None:
+    """From now on, `check` sees the parameters that torch's `clip_grad_norm_` is about to clip.
+
+    That function looks this name up in each call, however it was imported itself.
+    """
+
+    def checked(parameters: list[torch.Tensor], *args: Any, **kwargs: Any) -> None:
+        check(parameters)
+        torch.nn.utils.clip_grads_with_norm_(parameters, *args, **kwargs)
+
+    torch.nn.utils.clip_grad._clip_grads_with_norm_ = checked

@@ -39,7 +39,7 @@ def reconcile(weights: Weights, everyones: list[bytes]) -> None:
             raise UsageError(
                 f"the copies of `{weight.names[0]}` on ranks {ranks} have drifted apart",
                 hint="update it alike on all ranks. Clip with `pipe.clip_grad_norm_`, "
-                "since torch's own function sees only one rank's gradients",
+                "since a norm of your own sees only one rank's gradients",
             )
         own.data.copy_(first)
 
