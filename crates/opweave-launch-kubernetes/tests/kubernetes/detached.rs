@@ -6,13 +6,9 @@ use opweave_job::{JobId, JobSpec, Reason, Role, State};
 use opweave_launch::{JobHandle, LogQuery};
 use serde_json::{Value, json};
 
-use crate::world::{GATE, IDLE, World, direct, fails, output, sh, succeeds, until, variable};
-
-async fn running(world: &World, id: &JobId, pods: usize) {
-    let job = format!("job {}", id.slug());
-    let ready = async || world.get(&job).await["status"]["ready"].clone();
-    until(ready, |ready| ready == pods).await;
-}
+use crate::world::{
+    GATE, IDLE, World, direct, fails, output, running, sh, succeeds, until, variable,
+};
 
 /// Attaches only once the Job has ended, and its deleted pods are gone.
 pub(crate) async fn come_back(world: &World, id: &JobId) -> JobHandle {

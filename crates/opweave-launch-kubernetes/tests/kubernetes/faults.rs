@@ -1,12 +1,16 @@
 //! What goes wrong on a real kubelet, with a client attached.
 
+use std::pin::pin;
 use std::time::Duration;
 
+use futures::TryStreamExt;
 use opweave_job::{JobSpec, Reason, Role, Size, State};
 use opweave_launch::LogQuery;
 use serde_json::json;
 
-use crate::world::{IDLE, World, direct, fails, output, reaches, ready, sh, succeeds, variable};
+use crate::world::{
+    GATE, IDLE, World, direct, fails, output, reaches, ready, running, sh, succeeds, variable,
+};
 
 #[tokio::test]
 #[ignore = "needs Kubernetes"]
@@ -34,16 +38,26 @@ async fn the_first_to_exit_is_named_and_not_the_peer_that_it_took_along() {
     let world = World::new().await;
     // Rank 0 fails on losing its connection, mostly in the same second as rank 2. `nc` hangs up
     // before its shell exits, so without the pauses a busy machine could swap the two.
-    let script = r#"case $RANK in
-        0) mkfifo /tmp/open; nc -l -p 7000 <>/tmp/open; echo lost rank 2; sleep 0.4; exit 1;;
-        1) echo ready; exec sleep 999;;
-        2) until (sleep 1; echo the real fault >&2; sleep 0.4) | nc $MASTER_ADDR 7000; do :; done; exit 3;;
-    esac"#;
-    let job = world.launch(direct(script).replicas(3)).await;
-    let status = fails(&job, Reason::Exited, "rank 2 exited with 3").await;
+    let script = format!(
+        "case $RANK in
+            0) echo ready; mkfifo /tmp/open; nc -l -p 7000 <>/tmp/open; echo lost rank 2; sleep 0.4; exit 1;;
+            1) exec sleep 999;;
+            2) {GATE}; until (sleep 1; echo the real fault >&2; sleep 0.4) | nc $MASTER_ADDR 7000; do :; done; exit 3;;
+        esac"
+    );
+    let job = world.launch(world.gated(direct(&script).replicas(3))).await;
+    // Followed as `opweave run` does, since the cluster may delete a peer before the client can
+    // keep it from that.
+    let log = job.logs(LogQuery::default().rank(0).follow());
+    let mut log = pin!(log.map_ok(|chunk| chunk.bytes));
+    let first = log.try_next().await.unwrap().unwrap();
+    running(&world, job.id(), 3).await;
+    world.open_gate();
+
+    let failure = fails(&job, Reason::Exited, "rank 2 exited with 3");
+    let (status, rest) = tokio::join!(failure, log.try_concat());
     assert_eq!(status.process_exit_code(), Some(3));
-    let fallout = output(&job, LogQuery::default().rank(0)).await;
-    assert_eq!(fallout, "lost rank 2\n");
+    assert_eq!([first, rest.unwrap()].concat(), b"ready\nlost rank 2\n");
 }
 
 #[tokio::test]

@@ -336,3 +336,10 @@ pub(crate) async fn ready(job: &JobHandle, ranks: usize) {
     let look = async || output(job, LogQuery::default()).await;
     until(look, |text| text.matches("ready\n").count() == ranks).await;
 }
+
+/// Waits for the Job to count so many `pods` as ready.
+pub(crate) async fn running(world: &World, id: &JobId, pods: usize) {
+    let job = format!("job {}", id.slug());
+    let ready = async || world.get(&job).await["status"]["ready"].clone();
+    until(ready, |ready| ready == pods).await;
+}
