@@ -148,27 +148,18 @@ fn a_profile_made_by_aws_login_is_used() {
 #[test]
 #[ignore = "needs moto"]
 fn the_log_holds_no_secret() {
-    const ASK: &str = r#"
-import boto3, sys
-batch = boto3.client("batch")
-named = [{"name": "JOB_NAME", "values": [sys.argv[1].split("/")[-1]]}]
-[job] = batch.list_jobs(jobQueue=sys.argv[2], filters=named)["jobSummaryList"]
-[job] = batch.describe_jobs(jobs=[job["jobId"]])["jobs"]
-print(*(one["value"] for one in job["container"]["environment"] if one["name"] == "OPWEAVE_JOB_TOKEN"))
-"#;
-    // Batch is never sent `secret_env`, so the secrets are the job token and the user's own keys.
+    // Batch is never sent `secret_env` or a lone node's token, so the secrets are the user's keys.
     let keys = ["dummy-key-id", "dummy-secret-key", "dummy-session-token"];
     let user = user()
         .env("OPWEAVE_LOG", "trace")
         .env("AWS_ACCESS_KEY_ID", keys[0])
         .env("AWS_SECRET_ACCESS_KEY", keys[1])
         .env("AWS_SESSION_TOKEN", keys[2]);
-    user.write("ask.py", ASK);
     let ran = user.shell(
         r#"queue=pt_core-cpu_cluster-us-east-1a
         id=$(opweave run --detach --on aws-batch --image trainer --queue $queue -- train) &&
-        opweave wait $id && "$PYTHON" ask.py $id $queue"#,
+        opweave wait $id"#,
     );
     scenarios::assert_log_hides(&ran.stderr, &keys);
-    scenarios::assert_log_hides(&ran.stderr, &[ran.success().trim()]);
+    ran.success();
 }

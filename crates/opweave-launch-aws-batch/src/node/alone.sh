@@ -1,5 +1,7 @@
-# shellcheck shell=sh disable=SC2154 # it shares variables with the start-up program
-# The only node of a job.
+# shellcheck shell=sh disable=SC2006,SC2154 # it shares variables with the start-up program
+# The only node of a job. It draws the token itself, so that the job's description holds none.
+OPWEAVE_JOB_TOKEN=`tr -d - </proc/sys/kernel/random/uuid` || exit
+export OPWEAVE_JOB_TOKEN
 ow_after "$ow_run_timeout" kill -s PROF $$
 ow_contain
 [ -z "$ow_cause" ] || exit "$ow_cause"

@@ -102,8 +102,10 @@ impl Request {
                 Some(token) if claim.is_some() => {
                     scripts.push((name, format!("export {TOKEN_VAR}={token}\n{script}")));
                 }
-                Some(token) => drop(env.insert(TOKEN_VAR.to_owned(), token.to_owned())),
-                None => {}
+                Some(token) if job.replica_count() > 1 => {
+                    env.insert(TOKEN_VAR.to_owned(), token.to_owned());
+                }
+                _ => {}
             }
             let nodes = format!(
                 "{}:{}",

@@ -59,7 +59,8 @@ async fn a_dry_run_shows_what_is_sent_less_the_token() {
         let overrides = submission.pointer_mut(at[replicas as usize - 1]).unwrap();
         let variables = overrides["environment"].as_array_mut().unwrap();
         let is_token = |variable: &Value| variable["name"] == "OPWEAVE_JOB_TOKEN";
-        variables.remove(variables.iter().position(is_token).unwrap());
+        let token = variables.iter().position(is_token);
+        assert_eq!(token.map(|at| variables.remove(at)).is_some(), replicas > 1);
         submission["jobDefinition"] = shown["SubmitJob"]["jobDefinition"].clone();
         let slug = shown["SubmitJob"]["jobName"].as_str().unwrap();
         let renamed = submission.to_string().replace(status.id.slug(), slug);
@@ -443,11 +444,21 @@ async fn a_programs_own_subscriber_is_told_of_calls_and_never_what_they_send() {
         .with_max_level(tracing::Level::TRACE)
         .with_writer(std::fs::File::create(&path).unwrap());
     let _guard = tracing::subscriber::set_default(subscriber.finish());
-    let handle = world.launch(job(1, "echo $OPWEAVE_JOB_TOKEN")).await;
+    let handle = world.launch(job(2, "echo $OPWEAVE_JOB_TOKEN")).await;
     let token = output(&handle).await.remove(&0).unwrap();
 
     let log = std::fs::read_to_string(path).unwrap();
     assert_has(&log, "AWS: batch:SubmitJob");
     assert_eq!(token.trim().len(), 32);
     assert!(!log.contains(token.trim()) && !log.contains("Signature="));
+}
+
+#[tokio::test]
+async fn the_workers_of_a_lone_node_share_a_token_of_its_own() {
+    let world = World::new();
+    let role = script(1, "echo $OPWEAVE_JOB_TOKEN").workers(2);
+    let spec = JobSpec::new(role).queue("main");
+    let first = output(&world.launch(spec.clone()).await).await;
+    assert_eq!((first[&0].trim().len(), &first[&0]), (32, &first[&1]));
+    assert_ne!(output(&world.launch(spec).await).await, first);
 }
