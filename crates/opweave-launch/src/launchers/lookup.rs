@@ -185,12 +185,15 @@ impl Launchers {
     }
 }
 
-/// The only record that has `word` as its name or slug, or else as its id on its backend.
+/// The only record that has `word` as its name or slug, or else as its id on its backend. A job
+/// that has been run again leaves its name to the new run.
 fn called<'a>(records: &'a [Record], word: &str) -> Result<&'a Record> {
     let is_named = |it: &&Record| it.status.name == word || it.status.id.slug() == word;
     let has_id =
         |it: &&Record| (it.launches.iter()).any(|it| it.backend_id.as_deref() == Some(word));
     let mut meant = Vec::from_iter(records.iter().filter(is_named));
+    let replaced: HashSet<_> = meant.iter().flat_map(|it| &it.rerun_of).collect();
+    meant.retain(|it| !replaced.contains(&it.status.id));
     if meant.is_empty() {
         meant.extend(records.iter().filter(has_id));
     }

@@ -26,6 +26,7 @@ async fn a_chain_that_is_run_again_keeps_its_order() {
     let again = launchers.attach(&ids[1]).await.unwrap();
     assert_eq!(again.spec().unwrap().after, [ids[0].to_string()]);
     assert_eq!(again.wait().await.unwrap().state, State::Succeeded);
+    assert_eq!(launchers.find("prepare").await.unwrap().id(), &ids[0]);
 
     let alone = launchers.rerun(&train).await.unwrap();
     assert!(alone.spec().unwrap().after.is_empty());
