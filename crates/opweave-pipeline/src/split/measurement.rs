@@ -38,10 +38,6 @@ pub struct Measurement {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(range(min = 1)))]
     pub bandwidth: Option<f64>,
-    /// How long a step takes besides its passes.
-    #[serde(default)]
-    #[cfg_attr(test, schemars(range(min = 0)))]
-    pub overhead: f64,
     /// What every rank holds for each microbatch of the batch, the other copies' too.
     #[serde(default)]
     #[cfg_attr(test, schemars(range(min = 0)))]
@@ -211,7 +207,6 @@ impl Measurement {
             schema: None,
             latency: 0.0,
             bandwidth: None,
-            overhead: 0.0,
             batch_memory: 0.0,
             optimizer_states: 0.0,
             optimizer_working: 0.0,
@@ -276,7 +271,6 @@ impl Measurement {
         }
         check_amount("latency", self.latency, 0.0)?;
         check_amount("batch_memory", self.batch_memory, 0.0)?;
-        check_amount("overhead", self.overhead, 0.0)?;
         for (key, count) in [
             ("optimizer_states", self.optimizer_states),
             ("optimizer_working", self.optimizer_working),

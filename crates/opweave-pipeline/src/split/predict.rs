@@ -21,7 +21,7 @@ pub struct Split {
     pub order: Order,
     /// That order's name, if it has one.
     pub schedule: Option<Named>,
-    /// The seconds of one step: the plan's makespan, the overhead, and adding up gradients.
+    /// The seconds of one step: the plan's makespan, and adding up gradients.
     pub step_time: f64,
     /// The most bytes that each rank holds in a step, or in the optimizer's.
     pub peak_memory: Vec<f64>,

@@ -242,7 +242,7 @@ impl<'a> Case<'a> {
         // Later stages end earlier, and add up theirs meanwhile.
         let first = model.blocks[..bounds[1]].iter();
         let own = adding_up(first.map(|block| block.gradient_size).sum(), copies);
-        model.overhead + own + tied.sum::<f64>()
+        own + tied.sum::<f64>()
     }
 }
 

@@ -348,15 +348,15 @@ fn the_optimizer_the_copies_and_a_stages_start_count() {
     for block in &mut model.blocks {
         (block.gradient_size, block.start_time, block.start_memory) = (50.0, 0.5, 3.0);
     }
-    (model.optimizer_states, model.overhead, model.bandwidth) = (2.0, 7.0, Some(1e14));
+    (model.optimizer_states, model.bandwidth) = (2.0, Some(1e14));
     let mut setup = setup(PLAIN, 2, f64::INFINITY, 4);
     let alone = choose(&model, &setup).unwrap();
     assert_eq!(alone.peak_memory, [446.0, 423.0]);
-    assert!((alone.step_time - (5.0 * 6.5 + 7.0)).abs() < 1e-9);
+    assert!((alone.step_time - 5.0 * 6.5).abs() < 1e-9);
     (setup.copies, model.bandwidth) = (2, Some(100.0));
     let copies = choose(&model, &setup).unwrap();
     assert_eq!(copies.peak_memory, [346.0, 323.0]);
-    assert_eq!(copies.step_time, copies.plan.makespan() + 7.0 + 1.0);
+    assert_eq!(copies.step_time, copies.plan.makespan() + 1.0);
     model.optimizer_working = 0.8;
     assert_eq!(choose(&model, &setup).unwrap().peak_memory, [346.0, 340.0]);
     model.batch_memory = 2.0;
