@@ -88,6 +88,10 @@ fn it_resumes_after_a_preemption_and_then_on_other_ranks() {
         let is_close = found.0 == wanted.0 && (found.1 - wanted.1).abs() < 5e-4;
         assert!(is_close, "{resumed:?} should end {unbroken:?}");
     }
+
+    user.write("project/book.txt", "Another text.");
+    user.shell("cd project && python finetune.py book.txt --model ~/tiny --lr 0.01 --out ~/tuned")
+        .fails(1, "choose a new --out");
 }
 
 fn losses(output: &str) -> Vec<(u32, f64)> {
