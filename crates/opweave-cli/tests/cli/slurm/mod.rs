@@ -74,7 +74,9 @@ pub(crate) fn squeue(cluster: &str, id: &str, format: &str) -> String {
 #[track_caller]
 pub(crate) fn hurry(cluster: &str, id: &str, what: &str, mut holds: impl FnMut() -> bool) {
     until(what, || {
-        if let Some(number) = squeue(cluster, id, "%r %T %A").strip_prefix("BeginTime PENDING ") {
+        if let Some(number) = squeue(cluster, id, "%r %T %A").strip_prefix("BeginTime PENDING ")
+            && !has_a_step(number)
+        {
             // A launch within a second or two of the last one's end is refused by the nodes.
             std::thread::sleep(std::time::Duration::from_secs(2));
             let mut scontrol = Command::new(format!("{}/scontrol", variable(cluster)));
@@ -84,6 +86,15 @@ pub(crate) fn hurry(cluster: &str, id: &str, what: &str, mut holds: impl FnMut()
         }
         holds()
     });
+}
+
+/// Slurm does not wait for the steps on a node that is down. The nodes here live on all the same,
+/// and one that is given a job which it still has is drained.
+fn has_a_step(job: &str) -> bool {
+    let title = format!("slurmstepd: [{job}.");
+    let processes = fs::read_dir("/proc").unwrap().flatten();
+    let mut titles = processes.flat_map(|it| fs::read(it.path().join("cmdline")));
+    titles.any(|it| it.starts_with(title.as_bytes()))
 }
 
 /// Keeps the user's jobs in a folder that the test can find.
