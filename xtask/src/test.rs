@@ -6,6 +6,7 @@
 
 use std::fs::{self, File};
 use std::path::Path;
+use std::sync::Mutex;
 use std::thread;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
@@ -60,6 +61,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         programs: &programs,
         target: &workspace.target_directory,
         is_alone: chosen.len() == 1,
+        slurm: Mutex::default(),
     };
     for lanes in stages(&chosen) {
         failures.extend(runner.side_by_side(&lanes));
@@ -101,21 +103,23 @@ fn has_suite(target: &Target, suite: &str) -> bool {
 /// The stages run one after another, and the lanes of a stage side by side.
 ///
 /// Kubernetes misses its deadlines on a busy machine, so it has only Slurm beside it, whose tests
-/// mostly wait. Python's take longest, and the other suites fill the gaps that they leave.
+/// mostly wait. It ends first, and the flagship takes the idle cores. Python's tests take longest,
+/// and the other suites fill the gaps that they leave.
 fn stages(suites: &[String]) -> [[Vec<&str>; 2]; 3] {
     let mut stages: [[Vec<&str>; 2]; 3] = Default::default();
     for suite in suites {
         let (stage, lane) = match tests_of(suite) {
-            "kubernetes" => (0, 0),
+            "kubernetes" | "flagship" => (0, 0),
             "slurm" => (0, 1),
-            // These two build the Python package in one folder.
-            "flagship" | "python" => (1, 0),
+            // It builds the Python package in the same folder as the flagship.
+            "python" => (1, 0),
             // It shares its servers with three other suites.
             "clusters" => (2, 0),
             _ => (1, 1),
         };
         stages[stage][lane].push(suite);
     }
+    stages[0][0].sort_by_key(|suite| *suite == "flagship");
     stages
 }
 
@@ -124,6 +128,8 @@ struct Runner<'a> {
     programs: &'a [Program],
     target: &'a Path,
     is_alone: bool,
+    /// Held by the suites that start and stop the same cluster.
+    slurm: Mutex<()>,
 }
 
 impl Runner<'_> {
@@ -131,6 +137,7 @@ impl Runner<'_> {
     fn side_by_side(&self, lanes: &[Vec<&str>]) -> Vec<Error> {
         let in_turn = |lane: &[&str]| -> Vec<Error> {
             let run = |name: &&str| {
+                let _turn = matches!(*name, "slurm" | "flagship").then(|| self.slurm.lock());
                 let what = format!("suite {name}");
                 timed(&what, || self.suite(name)).context(what).err()
             };
