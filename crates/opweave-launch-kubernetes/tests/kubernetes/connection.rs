@@ -80,13 +80,18 @@ async fn a_lost_answer_makes_one_job() {
 #[ignore = "needs Kubernetes"]
 async fn a_slow_launch_that_is_cancelled_leaves_nothing() {
     let world = World::new().await;
-    world.relay.set_delay(Duration::from_secs(1));
     let job = JobSpec::new(sh(IDLE).replicas(2)).role(sh(IDLE).named("other"));
     let half_way = async {
-        until(async || world.objects().await, |names| !names.is_empty()).await;
-        world.relay.set_delay(Duration::ZERO);
+        // One request for each look, so that the launch cannot finish between two looks.
+        let look = async || {
+            world.relay.set_holding(true);
+            world.kubectl("get jobs -o name").await
+        };
+        until(look, |names| !names.is_empty()).await;
+        world.relay.set_holding(false);
     };
     let job = world.here(job, json!({}));
+    world.relay.set_holding(true);
     match world.launchers.launch_until(job, half_way).await {
         Err(error) => assert_eq!(error.kind(), ErrorKind::Cancelled, "{error}"),
         Ok(job) => panic!("{} was launched", job.id()),

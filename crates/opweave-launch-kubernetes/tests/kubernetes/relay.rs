@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -14,7 +13,7 @@ const JOB_BYTES: usize = 2500;
 #[derive(Clone, Copy, Default)]
 struct Line {
     down: bool,
-    delay: Duration,
+    holds: bool,
 }
 
 pub(crate) struct Relay {
@@ -47,9 +46,9 @@ impl Relay {
         self.line.send_modify(|line| line.down = down);
     }
 
-    /// Holds back each request.
-    pub(crate) fn set_delay(&self, delay: Duration) {
-        self.line.send_modify(|line| line.delay = delay);
+    /// Lets through the requests that wait now. If it `holds`, later ones wait for the next call.
+    pub(crate) fn set_holding(&self, holds: bool) {
+        self.line.send_modify(|line| line.holds = holds);
     }
 
     /// Lets the next request to create a Job through, and closes its connection on the answer.
@@ -77,8 +76,9 @@ async fn carry(
         tokio::select! {
             count = client.read(&mut request) => {
                 let count @ 1.. = count? else { break };
-                let delay = line.borrow().delay;
-                tokio::time::sleep(delay).await;
+                if line.borrow_and_update().holds && line.changed().await.is_err() {
+                    break;
+                }
                 losing |= count > JOB_BYTES && lose.swap(false, Ordering::SeqCst);
                 server.write_all(&request[..count]).await?;
             }

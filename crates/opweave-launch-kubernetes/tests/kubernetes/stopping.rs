@@ -81,9 +81,10 @@ async fn a_user_signal_takes_a_right_of_its_own() {
 #[ignore = "needs Kubernetes"]
 async fn the_first_worker_to_fail_is_named_though_its_pod_ends_last() {
     let world = World::new().await;
+    // Rank 2 is stopped once its pod has seen rank 3 fail, and only then does rank 0 fail.
     let script = format!(
-        "case $RANK in 0) {GATE}; sleep 2; exit 1;; 3) {GATE}; exit 5;;
-            2) trap 'sleep 8; exit' TERM;; esac; {IDLE}"
+        "case $RANK in 0) echo ready; until [ -e /gate/seen ]; do sleep 0.2; done; sleep 1; exit 1;;
+            2) trap 'touch /gate/seen; sleep 8; exit' TERM;; 3) {GATE}; exit 5;; esac; {IDLE}"
     );
     let job = JobSpec::new(world.gated(sh(&script).replicas(2).workers(2)));
     let job = world
