@@ -80,7 +80,9 @@ pub(crate) async fn what_a_worker_leaves_gets_sigterm(case: &Case<'_>) -> Verdic
     if let Some(skipped) = lacking(case) {
         return skipped;
     }
-    let script = r#"(sh -c 'trap "sleep 1; echo flushed; exit" TERM; while :; do sleep 1 & wait; done' &); sleep 2"#;
+    // The worker reads from what it leaves until that has set its trap, and lets go of the pipe.
+    let script = r#"exec 3>&1
+        : "$(exec sh -c 'trap "sleep 1; echo flushed; exit" TERM; exec >&3; while :; do sleep 1 & wait; done' &)""#;
     let job = case
         .succeed(JobSpec::new(sh(script).workers(2)).grace(GRACE))
         .await?;
