@@ -50,7 +50,11 @@ fn a_submission_whose_answer_is_lost_is_found_and_not_repeated() {
         "sbatch",
         &format!(r#"real "$@" >> "$home/submitted"; {TIMED_OUT}"#),
     );
-    let ran = user.run("", "sleep 2; echo $SLURM_JOB_ID");
+    // Slurm soon forgets a job that has ended, so this one lasts until it has been looked for.
+    let look = r#"real "$@" || exit; [ ! -s "$home/submitted" ] || touch "$home/looked""#;
+    wrap(&user, "squeue", look);
+    let script = "until [ -e looked ]; do sleep 0.2; done; echo $SLURM_JOB_ID";
+    let ran = user.run("", script);
     assert_eq!(lines(&user, "submitted"), [ran.success().trim()]);
 
     wrap(&user, "sbatch", TIMED_OUT);
@@ -63,8 +67,10 @@ fn a_submission_whose_answer_is_lost_is_found_and_not_repeated() {
 #[ignore = "needs Slurm"]
 fn a_client_that_is_stopped_while_submitting_loses_no_job() {
     let user = user(PLAIN);
-    let slow = r#"real "$@" > "$home/number"; echo >> "$home/calls"; sleep 3; cat "$home/number""#;
+    let slow = r#"real "$@" > "$home/number"; touch "$home/hold"; echo >> "$home/calls"
+        while [ -e "$home/hold" ]; do sleep 0.2; done; cat "$home/number""#;
     wrap(&user, "sbatch", slow);
+    let answer = || fs::remove_file(user.path("hold")).unwrap();
     let is_live = || {
         let live = slurm(PLAIN, "squeue", &["-h", "-o", "%A"]);
         live.lines()
@@ -74,6 +80,7 @@ fn a_client_that_is_stopped_while_submitting_loses_no_job() {
     let mut client = user.job("", IDLE).spawn().unwrap();
     until("the submission", || lines(&user, "calls").len() == 1);
     signal(client.id(), Signal::INT);
+    answer();
     assert_eq!(client.wait().unwrap().code(), Some(130));
     assert!(!is_live() && user.jobs().is_empty());
 
@@ -81,6 +88,7 @@ fn a_client_that_is_stopped_while_submitting_loses_no_job() {
     until("the submission", || lines(&user, "calls").len() == 2);
     client.kill().unwrap();
     client.wait().unwrap();
+    answer();
     until("the job to run", || {
         user.status("halfway")["state"] == "running"
     });
@@ -169,8 +177,9 @@ fn a_job_that_a_federation_moves_ends_when_it_does() {
     let user = user(ORIGIN);
     // The two clusters race for a job, so both are filled and the sibling is freed again.
     let script = format!("echo $SLURM_CLUSTER_NAME; {IDLE}");
-    for blocker in [(); 2].map(|()| user.detach("--cpus 16 --grace 0", &script)) {
-        user.await_ready(&blocker, 1);
+    let blockers = [(); 2].map(|()| user.detach("--cpus 16 --grace 0", &script));
+    blockers.iter().for_each(|id| user.await_ready(id, 1));
+    for blocker in blockers {
         if user.logs(&blocker).contains("sibling") {
             user.opweave(&format!("cancel {blocker}")).success();
         }
