@@ -11,7 +11,7 @@ use opweave::job::{JobSpec, Role, State};
 use opweave::launch::{LogChunk, LogQuery};
 use opweave_testing::{IDLE, Ran, Signal, User, signal, until};
 
-use super::{MAIN, PLAIN, slurm, squeue, user, wrap};
+use super::{MAIN, PLAIN, await_accounted, slurm, squeue, user, wrap};
 
 const TIMED_OUT: &str = "echo 'error: Socket timed out on send/recv operation' >&2; exit 1";
 
@@ -143,6 +143,7 @@ fn jobs_are_found_when_the_accounting_limits_its_searches_or_is_down() {
     let user = user(MAIN);
     let (past, live) = (user.detach("", "true"), user.detach("", IDLE));
     until("Slurm to forget", || squeue(MAIN, &past, "%T").is_empty());
+    await_accounted(&past, "COMPLETED");
     let elsewhere = |state: &str, words: &[&str]| {
         Ran::of(
             user.command(words)

@@ -4,7 +4,7 @@ use std::fs;
 
 use opweave_testing::{IDLE, Ran, started, until, variable};
 
-use super::{MAIN, PLAIN, job_folder, slug, slurm, squeue, user};
+use super::{MAIN, PLAIN, await_accounted, job_folder, slug, slurm, squeue, user};
 use crate::scenarios;
 
 #[test]
@@ -95,6 +95,7 @@ fn a_forgotten_job_is_known_by_its_files_or_the_accounting() {
     for id in [&accounted, &cancelled] {
         until("Slurm to forget", || squeue(MAIN, id, "%T").is_empty());
     }
+    await_accounted(&accounted, "FAILED");
     fs::remove_dir_all(in_plain(&vanished)).unwrap();
     fs::remove_dir_all(in_main(&accounted)).unwrap();
 

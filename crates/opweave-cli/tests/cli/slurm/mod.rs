@@ -69,6 +69,19 @@ pub(crate) fn squeue(cluster: &str, id: &str, format: &str) -> String {
     )
 }
 
+/// Waits until the accounting has the job in `state`. The controller may have forgotten it earlier.
+#[track_caller]
+fn await_accounted(id: &str, state: &str) {
+    let query = format!(
+        "--noheader --allocations --format=State --starttime=now-1days --endtime=now --name={}",
+        slug(id)
+    );
+    let args = Vec::from_iter(query.split(' '));
+    until("the accounting", || {
+        slurm(MAIN, "sacct", &args).contains(state)
+    });
+}
+
 /// Waits for something that needs the job to be requeued, less the two minutes for which Slurm then
 /// holds a job back.
 #[track_caller]
