@@ -165,7 +165,8 @@ fn a_gang_is_carried_over_three_time_limits() {
 #[test]
 #[ignore = "needs Slurm"]
 fn a_workers_own_requeue_needs_no_budget_and_a_cancel_by_hand_is_final() {
-    let then = "save; [ $step$RANK = 10 ] && scontrol requeue $SLURM_JOB_ID";
+    let then = "save; if [ $step$RANK = 10 ]; then
+        until [ -s saved1 ]; do sleep 0.1; done; scontrol requeue $SLURM_JOB_ID; fi";
     let gang = Gang::abandoned("--requeue 0", then);
     gang.reaches(2);
     slurm(MAIN, "scancel", &[&squeue(MAIN, &gang.id, "%A")]);
