@@ -63,7 +63,8 @@ fn a_failover_has_the_launchs_environment_or_is_refused() {
     user.write_script("bin/program", "echo $API_KEY");
     // A keeper would have the environment anyway, so the client is killed instead.
     let abandoned = |name: &str| {
-        let options = format!("--name {name} --queue gpu-* --pending-timeout 6s");
+        // Other tests' jobs may be ahead of it in every partition.
+        let options = format!("--name {name} --queue gpu-* --pending-timeout 6s --keep-waiting");
         let mut client = user.job(&options, "program").spawn().unwrap();
         until("the launch", || {
             let mut jobs = user.jobs().into_iter();

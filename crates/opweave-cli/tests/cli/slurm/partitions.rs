@@ -1,9 +1,11 @@
 //! Partitions as queues.
 
+use std::fs;
+
 use opweave_testing::{IDLE, until, variable};
 use serde_json::{Value, json};
 
-use super::{MAIN, user};
+use super::{MAIN, user, wrap};
 use crate::scenarios;
 
 #[test]
@@ -57,8 +59,14 @@ fn a_job_goes_to_the_free_partition_and_leaves_one_where_it_waits() {
         ["lane-1", "lane-2"]
     );
 
+    // The keeper cannot take the job out of its queue before the test has seen it there. Running
+    // jobs are signalled with other options, or by their own script.
+    let hold = user.write("hold", "");
+    let held = r#"[ "$1$SLURM_JOB_ID" = --quiet ] && for _ in $(seq 300); do
+        [ -e "$home/hold" ] || break; sleep 0.2; done; real "$@""#;
+    wrap(&user, "scancel", held);
     let id = user.detach(
-        "--queue lane-* --cpus 2 --pending-timeout 8s",
+        "--queue lane-* --cpus 2 --pending-timeout 8s --keep-waiting",
         "echo $SLURM_JOB_PARTITION",
     );
     until("a reason", || {
@@ -81,6 +89,7 @@ fn a_job_goes_to_the_free_partition_and_leaves_one_where_it_waits() {
     );
 
     user.opweave(&["cancel", &blockers[1]]).success();
+    fs::remove_file(hold).unwrap();
     // The keeper moves it, with no client attached.
     until("the end", || user.status(&id)["state"] == "succeeded");
     assert_eq!(queue(&id), "lane-2");
