@@ -1,6 +1,6 @@
 //! One pattern over real Slurm, Kueue's objects on a real API server, and moto.
 
-use opweave_testing::{User, variable};
+use opweave_testing::{User, until, variable};
 use serde_json::{Value, json};
 
 const RUN: &str = "--on slurm,kubernetes,aws-batch --queue *gpu*";
@@ -41,7 +41,11 @@ fn user() -> User {
             object("LocalQueue", json!({"clusterQueue": "team-gpu"})),
         ]),
     );
-    user.shell("$KUBECTL apply -f kinds.json && $KUBECTL wait -f kinds.json --for condition=Established && $KUBECTL apply -f queues.json").success();
+    user.shell("$KUBECTL apply -f kinds.json").success();
+    // `wait` fails on a kind that has no conditions yet, and discovery learns of it later still.
+    let add =
+        "$KUBECTL wait -f kinds.json --for condition=Established && $KUBECTL apply -f queues.json";
+    until("Kueue's kinds", || user.shell(add).code == 0);
     user
 }
 
