@@ -10,10 +10,6 @@ use super::{MAIN, PLAIN, attached, hurry, job_folder, settings, slurm, squeue, u
 const LISTEN: &str = "trap 'echo USR1' USR1; trap 'echo USR2' USR2; echo ready
     until [ -e go ]; do sleep 0.2 & wait; done";
 
-fn count(user: &User, id: &str, line: &str) -> usize {
-    user.logs(id).matches(line).count()
-}
-
 #[test]
 #[ignore = "needs Slurm"]
 fn usr1_and_usr2_reach_every_worker_however_they_are_sent() {
@@ -24,13 +20,17 @@ fn usr1_and_usr2_reach_every_worker_however_they_are_sent() {
         let number = squeue(cluster, &id, "%A");
         for how in ["--quiet", "--batch", "--full"] {
             for signal in ["USR1", "USR2"] {
-                let before = [0, 1, 2, 3].map(|rank| {
-                    let line = format!("[{rank}] {signal}");
-                    (count(&user, &id, &line), line)
-                });
+                let counts = || {
+                    let logs = user.logs(&id);
+                    [0, 1, 2, 3].map(|rank| logs.matches(&format!("[{rank}] {signal}")).count())
+                };
+                let before = counts();
                 slurm(cluster, "scancel", &[how, "--signal", signal, &number]);
                 until(&format!("{signal} {how}"), || {
-                    (before.iter()).all(|(before, line)| count(&user, &id, line) > *before)
+                    counts()
+                        .into_iter()
+                        .zip(before)
+                        .all(|(now, then)| now > then)
                 });
             }
         }
@@ -38,7 +38,7 @@ fn usr1_and_usr2_reach_every_worker_however_they_are_sent() {
         assert_eq!(user.outcome(&id)["state"], "succeeded");
         // Without cgroups, Slurm also signals each worker itself.
         if cluster == MAIN {
-            assert_eq!(count(&user, &id, "USR"), 4 * 6);
+            assert_eq!(user.logs(&id).matches("USR").count(), 4 * 6);
         }
     }
 }
