@@ -1,5 +1,7 @@
 //! An engine that is slow, drops connections or fails, and how often it is asked.
 
+use std::fs;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -9,14 +11,22 @@ use opweave::job::{JobSpec, Role, State};
 use opweave_testing::{IDLE, Ran, Signal, signal, until};
 
 use super::proxy::{Answer, Proxy};
-use super::{container, docker, image};
+use super::{container, docker, image, keepers};
+
+fn has_open(process: u32, file: &Path) -> bool {
+    let all = fs::read_dir(format!("/proc/{process}/fd")).unwrap();
+    all.flatten()
+        .any(|one| fs::read_link(one.path()).is_ok_and(|target| target == file))
+}
 
 #[test]
 #[ignore = "needs a Docker engine"]
 fn ctrl_c_while_creating_removes_what_was_created() {
-    let proxy = Proxy::new(|request| {
+    let is_told = Arc::new(AtomicBool::new(false));
+    let switch = Arc::clone(&is_told);
+    let proxy = Proxy::new(move |request| {
         if request.line.contains("/containers/create") {
-            std::thread::sleep(Duration::from_secs(3));
+            until("the keeper to be told", || is_told.load(SeqCst));
         }
         Answer::Pass
     });
@@ -29,7 +39,12 @@ fn ctrl_c_while_creating_removes_what_was_created() {
     until("creating to begin", || {
         !proxy.seen("/containers/create").is_empty()
     });
+    // The client tells its keeper by closing the keeper's input.
+    let orders = fs::read_link(format!("/proc/{}/fd/0", keepers(&user)[0])).unwrap();
+    assert!(has_open(client.id(), &orders));
     signal(client.id(), Signal::INT);
+    until("the client to give up", || !has_open(client.id(), &orders));
+    switch.store(true, SeqCst);
     assert_eq!(client.wait().unwrap().code(), Some(130));
 
     let filter = format!("--filter=label=opweave.name={name}");
