@@ -70,6 +70,7 @@ fn a_log_stream_that_breaks_gives_each_line_once() {
     let mut follower = user.command(&["logs", "--follow", &id]);
     let follower = std::thread::spawn(move || Ran::of(&mut follower));
     until("the third stream", || proxy.seen("follow=true").len() >= 3);
+    until("the last line", || user.logs(&id).contains("ready"));
     user.opweave(&["cancel", &id]).success();
     let lines: String = (1..=100).map(|line| format!("{line}\n")).collect();
     assert_eq!(follower.join().unwrap().stdout, lines + "ready 0\n");
@@ -94,7 +95,7 @@ fn a_job_outlasts_an_engine_that_cannot_be_reached() {
 
     switch.store(true, SeqCst);
     let before = proxy.seen("/containers/json").len();
-    docker(&["stop", &container(&id, 0)]);
+    docker(&["stop", "-t", "180", &container(&id, 0)]);
     until("failed calls", || {
         proxy.seen("/containers/json").len() >= before + 3
     });
@@ -124,6 +125,10 @@ async fn fifty_jobs_share_their_calls() {
 
     let (before, began) = (proxy.seen("").len(), Instant::now());
     tokio::time::sleep(Duration::from_secs(5)).await;
+    // A stall of this process can take up all of that time.
+    while proxy.seen("").len() == before && began.elapsed().as_secs() < 180 {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
     let (calls, took) = (proxy.seen("").len() - before, began.elapsed());
     println!("{calls} calls in {took:.1?}");
     let ends = try_join_all(jobs.iter().map(|job| job.terminate(None)))
