@@ -60,11 +60,13 @@ fn workers_have_ranks_and_logs_of_their_own() {
 #[ignore = "needs a Docker engine"]
 fn the_first_worker_to_fail_is_named_though_its_container_ends_last() {
     let user = user();
-    // Rank 2 hears of rank 3's failure, passes the word on, and stays until rank 0 has been stopped.
+    // Rank 2 passes the word on once its container has reported rank 3's failure, and stays until
+    // rank 4 has been stopped. Its pause sets the times of the two failures apart.
     let script = r#"case $RANK in
         0) until [ -e /s/told ]; do sleep 0.1; done; exit 1;;
         1) exec sleep 600;;
-        2) trap 'sleep 1; touch /s/told' TERM; touch /s/ready; until [ -e /s/stopped ]; do sleep 0.1 & wait; done;;
+        2) trap 'until [ -s /.opweave/result ]; do sleep 0.1; done; sleep 1; touch /s/told' TERM
+           touch /s/ready; until [ -e /s/stopped ]; do sleep 0.1 & wait; done;;
         3) until [ -e /s/ready ] && [ -e /s/ready4 ]; do sleep 0.1; done; exit 7;;
         4) trap 'touch /s/stopped; exit' TERM; touch /s/ready4; while :; do sleep 0.1 & wait; done;;
         5) exec sleep 600;;
@@ -105,11 +107,22 @@ fn a_container_that_is_gone_is_named_by_its_first_rank() {
 #[test]
 #[ignore = "needs a Docker engine"]
 fn a_trainer_behind_a_script_saves_with_its_children_at_the_timeout() {
-    let trainer = r#"sleep 600 & child=$!
-        trap "sleep 3; kill -0 $child && echo saved; exit" TERM; wait"#;
-    let user = user();
+    let trainer = r#"trap "sleep 3; kill -0 \$! && echo saved; exit" TERM
+        (: >/s/ready; exec sleep 600) & wait"#;
+    let shared = tempfile::tempdir().unwrap();
+    let ready = shared.path().join("ready");
+    // The time may be up before the trainer has set its trap.
+    let proxy = Proxy::new(move |request| {
+        if request.line.contains("/kill") {
+            until("the trainer to be ready", || ready.exists());
+        }
+        Answer::Pass
+    });
+    let (user, source) = (proxy.user(), text(shared.path()));
+    let job = format!("[[role]]\nmounts = [{{ source = '{source}', target = '/s' }}]");
+    user.write("job.toml", job);
     let ran = user.run(
-        "--timeout 3s --grace 10m",
+        "job.toml --timeout 1s --grace 10m",
         &format!("sh -c '{trainer}'; echo after"),
     );
     assert_eq!((ran.code, ran.stdout.as_str()), (124, "saved\n"), "{ran:?}");
