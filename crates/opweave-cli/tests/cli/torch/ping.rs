@@ -47,10 +47,17 @@ fn ranks_of_two_torchruns_meet_beside_the_port_that_pytorch_holds() {
 #[test]
 #[ignore = "needs PyTorch"]
 fn under_torchrun_a_rank_without_the_agreed_token_is_turned_away() {
-    let user = crate::user().env("OPWEAVE_JOIN_TIMEOUT", "3s");
+    let user = crate::user().env("OPWEAVE_JOIN_TIMEOUT", "2m");
+    // Rank 0 listens for as long as rank 1 takes to get its answer.
     user.write_script(
         "rank",
-        r#"[ $RANK = 0 ] || unset TORCHELASTIC_USE_AGENT_STORE; opweave ping || true"#,
+        r#"if [ $RANK = 0 ]; then
+            opweave ping &
+            until [ -e answered ]; do sleep 0.2; done
+            kill $!; wait
+        else
+            unset TORCHELASTIC_USE_AGENT_STORE; opweave ping; touch answered
+        fi"#,
     );
     let python = variable("TEST_PYTHON");
     let ran = user.shell(&format!(
@@ -58,7 +65,7 @@ fn under_torchrun_a_rank_without_the_agreed_token_is_turned_away() {
          --no-python ./rank"
     ));
     assert!(
-        ran.stdout.is_empty() && ran.stderr.contains("token"),
+        ran.stdout.is_empty() && ran.stderr.contains("does not hold this job's token"),
         "{ran:?}"
     );
 }
