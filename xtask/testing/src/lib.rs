@@ -1,5 +1,5 @@
-//! What the tests of the `opweave` command share: a [`User`] who types commands, and what they
-//! [`Ran`] to.
+//! What the tests share: a [`User`] who types `opweave` commands, what they [`Ran`] to, and a
+//! [`Logger`].
 
 #![allow(
     clippy::unwrap_used,
@@ -7,6 +7,7 @@
     reason = "this is how a test fails"
 )]
 
+mod logger;
 mod process;
 mod ran;
 mod user;
@@ -18,6 +19,7 @@ use std::{env, thread};
 
 pub use rustix::process::Signal;
 
+pub use crate::logger::Logger;
 pub use crate::process::{Process, is_alive, proc_field, signal, started};
 pub use crate::ran::Ran;
 pub use crate::user::{User, Words};

@@ -1,31 +1,14 @@
 //! A program with a `log` logger, which is where bollard logs.
 
-use std::sync::Mutex;
-
 use futures::TryStreamExt;
 use opweave_job::{JobSpec, Role};
 use opweave_launch::{Launchers, LogQuery};
 use opweave_launch_docker::DockerLauncher;
-
-struct Logger(Mutex<String>);
-
-static LOGGER: Logger = Logger(Mutex::new(String::new()));
-
-impl log::Log for Logger {
-    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record<'_>) {
-        *self.0.lock().unwrap() += &format!("{}: {}\n", record.target(), record.args());
-    }
-
-    fn flush(&self) {}
-}
+use opweave_testing::Logger;
 
 pub(crate) async fn the_log_holds_no_secret() {
     const SECRET: &str = "correct-horse-battery-staple";
-    log::set_logger(&LOGGER).unwrap();
+    let logger = Logger::install();
     log::set_max_level(log::LevelFilter::Trace);
     let state = tempfile::tempdir().unwrap();
     let launchers = Launchers::new().register(DockerLauncher::new());
@@ -42,7 +25,7 @@ pub(crate) async fn the_log_holds_no_secret() {
     let (secret, token) = output.trim().split_once(' ').unwrap();
     assert_eq!((secret, token.len()), (SECRET, 32));
     log::set_max_level(log::LevelFilter::Off);
-    let log = LOGGER.0.lock().unwrap();
+    let log = logger.take();
     assert!(log.contains("/containers/create"));
     assert!(!log.contains(secret) && !log.contains(token));
 }
