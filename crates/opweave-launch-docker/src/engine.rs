@@ -12,14 +12,14 @@ use bollard::errors::Error as Fault;
 use bollard::query_parameters::{EventsOptions, ListContainersOptions};
 use bollard::{API_DEFAULT_VERSION, Docker};
 use futures::StreamExt;
-use opweave_backend::calls::{log_retry, muted, traced};
+use opweave_backend::calls::{backoff, log_retry, muted, retry_when, traced};
 use opweave_backend::{Batcher, Error, ErrorKind, Result};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::container::{self, Container};
-use crate::podman::Podman;
+use crate::podman::{self, Podman};
 use crate::{host, login};
 
 /// How long the engine may take to begin an answer.
@@ -28,6 +28,8 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// The least time between two listings.
 const LIST_INTERVAL: Duration = Duration::from_millis(100);
+/// How often a listing is tried again when a container that it held has gone meanwhile.
+const LIST_RETRIES: usize = 9;
 /// How many attempts one listing asks for, all in its URL.
 const MAX_LISTED: usize = 200;
 /// How often to look when no event comes, in case one was missed.
@@ -155,7 +157,14 @@ async fn by_attempt(
         filters: Some(filters),
         ..Default::default()
     };
-    let listed = call("list containers", api.list_containers(Some(options))).await;
+    let list = || {
+        call(
+            "list containers",
+            api.list_containers(Some(options.clone())),
+        )
+    };
+    let pauses = backoff(LIST_INTERVAL, LIST_INTERVAL).with_max_times(LIST_RETRIES);
+    let listed = retry_when(pauses, |fault| status(fault) == Some(404), list).await;
     let listed = listed.map_err(|fault| failed("list containers", &fault))?;
     let mut attempts = HashMap::<_, Vec<_>>::new();
     for container in listed.into_iter().filter_map(Container::of) {
@@ -180,9 +189,10 @@ pub(crate) async fn call<T>(
     traced(&format!("Docker: {to}"), muted(call)).await
 }
 
-/// The HTTP status, if the engine answered.
+/// The HTTP status, if the engine answered. For a container that is gone, it is always 404.
 pub(crate) fn status(fault: &Fault) -> Option<u16> {
     match fault {
+        Fault::DockerResponseServerError { message, .. } if podman::says_gone(message) => Some(404),
         Fault::DockerResponseServerError { status_code, .. } => Some(*status_code),
         _ => None,
     }

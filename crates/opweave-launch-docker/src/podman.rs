@@ -11,6 +11,12 @@ use crate::{host, request};
 /// Before this, the socket drops a request for GPUs without a word.
 const FIRST_WITH_GPUS: Podman = Podman { major: 5, minor: 5 };
 
+/// Podman answers with 500 if a container is removed during a call, and only its words tell.
+pub(crate) fn says_gone(message: &str) -> bool {
+    let causes = ["no such container", "container has already been removed"];
+    causes.iter().any(|cause| message.trim().ends_with(cause))
+}
+
 /// Its version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Podman {

@@ -104,6 +104,34 @@ fn a_job_outlasts_an_engine_that_cannot_be_reached() {
     assert_eq!(user.outcome(&id)["state"], "succeeded");
 }
 
+#[test]
+#[ignore = "needs a Docker engine"]
+fn a_list_outlasts_containers_that_go_meanwhile_in_podmans_words() {
+    let owner = super::user();
+    let id = owner.detach("", "true");
+    owner.outcome(&id);
+    let has_listed = AtomicBool::new(false);
+    let proxy = Proxy::new(move |request| {
+        let is_listing = request.line.contains("/containers/json");
+        if is_listing && !has_listed.swap(true, SeqCst) {
+            Answer::Refuse(
+                500,
+                "container 36 is not valid: container has already been removed",
+            )
+        } else if !is_listing && request.line.contains("/json") {
+            Answer::Refuse(
+                500,
+                "container 36 does not exist in database: no such container",
+            )
+        } else {
+            Answer::Pass
+        }
+    });
+    let listed = proxy.user().opweave("list --on docker --json");
+    assert!(listed.success().contains(&id), "{listed:?}");
+    assert!(proxy.seen("/json").len() > proxy.seen("/containers/json").len());
+}
+
 #[tokio::test]
 #[ignore = "needs a Docker engine"]
 async fn fifty_jobs_share_their_calls() {
