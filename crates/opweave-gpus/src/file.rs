@@ -1,8 +1,7 @@
 //! The ledger's file. The format only gains optional keys; any other change is a new version.
 
-use std::fs::{self, Permissions};
-use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::Duration;
 
@@ -63,11 +62,9 @@ pub(crate) fn read(folder: &Path) -> Result<Vec<Entry>, Error> {
     Ok(stored.entries)
 }
 
+/// Only the lock's holder writes, so the draft has one name, and a killed writer's is used again.
 pub(crate) fn write(folder: &Path, entries: &[Entry]) -> io::Result<()> {
-    // As for the lock and the other files beside it, the umask decides.
-    let (mode, version) = (Permissions::from_mode(0o666), VERSION);
-    let mut draft = (tempfile::Builder::new().permissions(mode)).tempfile_in(folder)?;
-    draft.write_all(&serde_json::to_vec(&Stored { version, entries })?)?;
-    draft.persist(folder.join(NAME))?;
-    Ok(())
+    let (draft, version) = (folder.join("ledger.draft"), VERSION);
+    fs::write(&draft, serde_json::to_vec(&Stored { version, entries })?)?;
+    fs::rename(draft, folder.join(NAME))
 }

@@ -96,6 +96,18 @@ fn only_what_is_pinned_for_an_owner_that_has_ended_is_reclaimed() {
 }
 
 #[test]
+fn what_a_killed_writer_has_left_is_cleared_away() {
+    let (dir, ledger) = four_gpus();
+    let _first = ledger.take("first", 1).unwrap();
+    let host = std::fs::read_dir(dir.path().join("gpus")).unwrap().next();
+    let draft = host.unwrap().unwrap().path().join("ledger.draft");
+    std::fs::write(&draft, "{".repeat(9_999)).unwrap();
+    let _second = ledger.take("second", 1).unwrap();
+    assert_eq!(ledger.holders().unwrap(), ["first", "second"]);
+    assert!(!draft.exists());
+}
+
+#[test]
 fn a_ledger_that_cannot_be_read_hands_out_nothing_and_says_what_to_do() {
     let (dir, ledger) = four_gpus();
     ledger.take("first", 1).unwrap();
