@@ -14,7 +14,8 @@ mod reference;
 
 use std::ffi::OsString;
 
-use clap::Parser;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::{CommandFactory, Parser};
 use opweave::launch::Launchers;
 use opweave::logging;
 
@@ -22,9 +23,14 @@ use crate::failure::{Failure, Result};
 
 /// Runs the command line `args`, whose first item is the program's name, and returns the exit code.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
-    match Cli::try_parse_from(args) {
+    let args = Vec::from_iter(args);
+    match Cli::try_parse_from(&args) {
         Ok(cli) => cli.run().map_or_else(Failure::report, |()| 0),
-        Err(usage) if usage.use_stderr() => {
+        Err(mut usage) if usage.use_stderr() => {
+            if lacks_dashes(&usage, &args) {
+                let tip = ContextValue::StyledStrs(vec!["a command goes after `--`".into()]);
+                usage.insert(ContextKind::Suggested, tip);
+            }
             output::note(usage);
             2
         }
@@ -34,6 +40,16 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
             0
         }
     }
+}
+
+/// As in `opweave run python train.py`.
+fn lacks_dashes(usage: &clap::Error, args: &[OsString]) -> bool {
+    let cli = Cli::command();
+    let chosen = args.iter().find_map(|word| cli.find_subcommand(word));
+    let word = usage.get(ContextKind::InvalidArg);
+    usage.kind() == ErrorKind::UnknownArgument
+        && word.is_some_and(|word| !word.to_string().starts_with('-'))
+        && chosen.is_some_and(|chosen| chosen.get_arguments().any(clap::Arg::is_last_set))
 }
 
 /// Select a queue, launch a job, plan its graph and execute the plan.

@@ -65,6 +65,7 @@ fn bad_input_is_named_and_creates_nothing() {
         ("run empty.toml", 2, "empty.toml: the job has no `role`"),
         ("run missing.toml", 2, "missing.toml: cannot be read"),
         ("run train.sh", 2, "a command goes after `--`"),
+        ("run -n 2 python train.py", 2, "a command goes after `--`"),
         ("run two.yaml -n 2", 2, "several roles"),
         ("run -n 0 -- true", 2, "0 is not in 1..=100000"),
         ("run --memory 12 -- true", 2, "it needs a unit"),
