@@ -41,7 +41,7 @@ class Arrangement:
 
     def passes(self, group: Group, microbatches: int) -> tuple[list[Action], list[Action]]:
         """Of a step, and of the checks, in which one copy has the microbatches of several."""
-        ranks, plan = len(group.ranks) // group.copies, self.report.plan if self.report else None
+        ranks, plan = group.ranks_per_copy, self.report.plan if self.report else None
 
         def actions(count: int) -> list[Action]:
             return self.schedule.actions(ranks, count, len(self.split) + 1, group.copies, plan)
@@ -85,7 +85,7 @@ class Arranger:
     def choose(self, model: nn.Module) -> Arrangement:
         if self.measurement is not None:
             return Arrangement.of(self.report())
-        ranks = len(self.group.ranks) // self.group.copies
+        ranks = self.group.ranks_per_copy
         split = (
             divide(model, self.schedule.usual_stages(ranks)) if self.split is None else self.split
         )

@@ -27,6 +27,7 @@ class Group:
         self.job, self.timeout = job, timeout
         self.rank, self.ranks = job.rank, tuple(range(job.world_size))
         self.copies, self.copy = copies, job.rank % copies
+        self.ranks_per_copy = job.world_size // copies
         # The rank of the first copy that runs the same stages as this one.
         self.first = self.rank - self.copy
         self.transport = transport

@@ -40,7 +40,7 @@ class Optimizers:
         self._hooks = ExitStack()
         self._unhook = weakref.finalize(self, self._hooks.close)
         _open[id(self)] = self
-        if len(weights.group.ranks) > weights.group.copies:
+        if weights.group.ranks_per_copy > 1:
             _private.before_clipping(_before_any_clipping)
 
     def note_shares(self) -> None:
@@ -88,8 +88,7 @@ class Optimizers:
         self._stamps[optimizer] = own
 
     def before_clipping(self, parameters: list[torch.Tensor]) -> None:
-        group = self._weights.group
-        if len(group.ranks) > group.copies and any(map(self._weights.of, parameters)):
+        if self._weights.group.ranks_per_copy > 1 and any(map(self._weights.of, parameters)):
             raise UsageError(
                 "torch's `clip_grad_norm_` would clip by the norm of one rank's gradients",
                 hint="call `pipe.clip_grad_norm_(max_norm)`, which takes the norm over all ranks",
