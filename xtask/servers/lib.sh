@@ -83,14 +83,20 @@ socks = [socket.create_server(("127.0.0.1", 0)) for _ in range(int(sys.argv[1]))
 print(*(s.getsockname()[1] for s in socks))' "$1"
 }
 
+# new_venv DIR. Debian's Python is an optimised build, a fifth faster than one made with the defaults.
+new_venv() {
+  apt_need python3-venv python3-dev
+  [ -x "$1/bin/python" ] || /usr/bin/python3 -m venv "$1"
+}
+
 # venv_need DIR PACKAGE...: a Python virtual environment in DIR that holds the packages.
 # uv unpacks PyTorch's gigabytes in a fraction of pip's time, and shares files between environments.
 venv_need() {
   local dir=$1 uv=${S%/*}/uv; shift
   [ "$(cat "$dir/wanted" 2>/dev/null)" != "$*" ] || return 0
+  new_venv "$dir"
   say "installing $* into $dir"
   { { [ -x "$uv/bin/uv" ] || flock "$uv.lock" python3 -m pip install --target "$uv" uv; } &&
-    python3 -m venv "$dir" &&
     "$uv/bin/uv" pip install --system-certs --cache-dir "$uv/cache" --python "$dir/bin/python" "$@"; } \
     >"$S/pip.log" 2>&1 9>&- || die "installing failed: see $S/pip.log"
   echo "$*" >"$dir/wanted"

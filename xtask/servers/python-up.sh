@@ -10,7 +10,7 @@ torch=$(bash "$here/torch-up.sh" "$1" 9>&-)
 eval "$torch"
 
 packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
-[ -x "$S/venv/bin/python" ] || python3 -m venv "$S/venv"
+new_venv "$S/venv"
 packages "$TEST_PYTHON" >"$(packages "$S/venv/bin/python")/torch.pth"
 echo torch >"$S/borrowed"
 venv_need "$S/venv" --excludes "$S/borrowed" 'maturin>=1.9,<2' pytest pytest-timeout 'transformers==5.27.*' 'peft==0.22.*'
