@@ -110,7 +110,10 @@ async fn output_need_not_be_text_or_lines() {
 #[ignore = "needs Kubernetes"]
 async fn a_log_that_the_node_has_rotated_is_said_to_lack_its_start() {
     let world = World::new().await;
-    let script = format!("{GATE}; yes $(printf %4000d 0) | head -c 11000000; exec sleep 999");
+    // Few and long lines, since each costs the node far more than its bytes do.
+    let script = format!(
+        "{GATE}; yes $(printf %04000d 0) | head -c 11000000; while :; do echo 0; sleep 1; done"
+    );
     let job = JobSpec::new(world.gated(sh(&script))).role(world.gated(direct(&script).named("b")));
     let job = world.launch_with(job, json!({})).await;
     ready(&job, 2).await;
@@ -127,7 +130,7 @@ async fn a_log_that_the_node_has_rotated_is_said_to_lack_its_start() {
             .await;
         let pod = pod["items"][0]["metadata"]["name"].as_str().unwrap();
         let start = async || world.kubectl(&format!("logs {pod} --limit-bytes 99")).await;
-        until(start, |start| !start.contains("ready")).await;
+        until(start, |start| start.starts_with('0')).await;
     }
     assert!(!output(&job, LogQuery::default()).await.contains("ready"));
     assert!(
