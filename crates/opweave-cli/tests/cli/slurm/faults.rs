@@ -67,8 +67,9 @@ fn a_submission_whose_answer_is_lost_is_found_and_not_repeated() {
 #[ignore = "needs Slurm"]
 fn a_client_that_is_stopped_while_submitting_loses_no_job() {
     let user = user(PLAIN);
+    // The hold waits for the test's signal, and the pause gives the client time to act on it.
     let slow = r#"real "$@" > "$home/number"; touch "$home/hold"; echo >> "$home/calls"
-        while [ -e "$home/hold" ]; do sleep 0.2; done; cat "$home/number""#;
+        while [ -e "$home/hold" ]; do sleep 0.2; done; sleep 3; cat "$home/number""#;
     wrap(&user, "sbatch", slow);
     let answer = || fs::remove_file(user.path("hold")).unwrap();
     let is_live = || {
